@@ -1,0 +1,173 @@
+import datetime
+import gzip
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal, assert_equal
+
+from jmmd import _files
+from jmmd._files import read_matrix, read_table, split_table
+from jmmd._tables import encode_tables
+
+CLEAN = "mass,kind,n\n1.5,é,1200\nNA,b,3\n-2.25,b,4\n"
+TABLE = {"mass": [1.5, np.nan, -2.25], "kind": ["é", "b", "b"], "n": [1200, 3, 4]}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="table.csv"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+def check(table, expected):
+    assert list(table) == list(expected)
+    assert_equal({name: values.tolist() for name, values in table.items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", ", "), {}),
+        (CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"), {}),
+        (CLEAN.replace("1200", '"1,200"'), {}),
+        (CLEAN.replace("\n", ",\r\n"), {}),
+        (CLEAN.replace("NA", "\n  \n,,\nNA"), {}),
+        ("\ufeff" + CLEAN, {}),
+        ("Penguins, by mass and kind, 2024, final\n" + CLEAN, {"skip": 1}),
+        ("Penguins\n\n" + CLEAN, {}),
+        ("Penguins,,\n,,\n" + CLEAN, {}),
+        (CLEAN.replace(",", ":"), {"delimiter": ":"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+    ],
+)
+def test_text_as_people_save_it(save, content, options):
+    check(read_table(save(content), **options), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("a,1.5\nb,2\n", {}, {"1": ["a", "b"], "2": [1.5, 2]}),
+        ("1,5;2,5\n3,5;4\n", {}, {"1": [1.5, 3.5], "2": [2.5, 4]}),
+        ("1 2\n3 4\n", {}, {"1": [1, 3], "2": [2, 4]}),
+        (",0,1\nr,0.5,1.5\n", {}, {"unnamed 1": ["r"], "0": [0.5], "1": [1.5]}),
+        (",a\nr,x\ns,y\n", {}, {"unnamed 1": ["r", "s"], "a": ["x", "y"]}),
+        ("7,9\n1,2\n", {"header": True}, {"7": [1], "9": [2]}),
+        ("a\nb\n", {"header": False}, {"1": ["a", "b"]}),
+        ('a\n1\n\n""\n2\n', {}, {"a": [1, np.nan, 2]}),
+        ("a;b\n1,234;1\n", {"decimal": ","}, {"a": [1.234], "b": [1]}),
+        ('"x""); --",b\n1,2_0\n', {}, {'x"); --': [1], "b": ["2_0"]}),
+    ],
+)
+def test_headers_and_options(save, content, options, expected):
+    check(read_table(save(content), **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "t.csv", "no rows"),
+        ("a,b\n", "t.csv", "no rows"),
+        ("Title\na,b\n1,2\n\n3,4\n5,6,7\n", "t.csv", "Line 6 has more cells"),
+        ("a,b,c\n1,2,3\n1,2\n4,5,6\n", "t.csv", "Line 3 has fewer cells"),
+        ('a,b\n1,2\n3,"4\n', "t.csv", "unclosed quote"),
+        ("a;b\n1,234;1\n", "t.csv", "--decimal"),
+        ("2019,2020,2021\n5,3,8\n", "t.csv", "--header or --no-header"),
+        ("a,b\nmm,kg\n1,2\n3,4\n", "t.csv", "Line 2 has text above"),
+        ("a,b\nx,2\ny,4\nTotal,6\n", "t.csv", "totals"),
+        ("1,#REF!,3\n4,5,6\n", "t.csv", "--header or --no-header"),
+        ("Title,,\n1,2,3\n4,5,6\n", "t.csv", "--skip 1"),
+        ("a,b\n-,-\n1,2\n3,4\n", "t.csv", "if units, delete it"),
+        ("a,A\n1,2\n", "t.csv", "same name"),
+        (CLEAN.encode("cp1252"), "t.csv", "--encoding"),
+        (bytes(range(128)), "t.csv", "binary"),
+        (gzip.compress(CLEAN.encode())[:-9], "t.csv.gz", "gzip"),
+        (CLEAN, "t.parquet", "not what its suffix says"),
+        ("", "t.npy", "not a whole .npy"),
+    ],
+)
+def test_errors_name_the_file_and_the_cause(save, content, name, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read_table(save(content, name))
+
+
+def test_the_size_limit_counts_uncompressed_bytes(save, monkeypatch):
+    path = save(gzip.compress(CLEAN.encode() + b"\n" * 2000), "T.CSV.GZ")
+    check(read_table(path), TABLE)
+    monkeypatch.setattr(_files, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="too large"):
+        read_table(path)
+
+
+def test_a_name_is_never_a_pattern_or_a_partition(save, tmp_path):
+    (tmp_path / "k=1").mkdir()
+    save("other\n1\n", "k=1/it's1.csv")
+    check(read_table(save(CLEAN, "k=1/it's[1].csv")), TABLE)
+    with pytest.raises(FileNotFoundError):
+        read_table(tmp_path / "k=1" / "*.csv")
+
+
+def test_parquet(tmp_path):
+    noon = datetime.datetime(2024, 1, 31, 12)
+    columns = {
+        "n": [1, None],
+        'a"b': ["x", None],
+        "ok": [True, False],
+        "day": [noon.date(), None],
+        "at": [noon.replace(tzinfo=datetime.UTC), None],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    times = {"day": [noon.replace(hour=0), None], "at": [noon, None]}
+    check(
+        read_table(tmp_path / "t.parquet"), columns | {"n": [1, np.nan], 'a"b': ["x", ""]} | times
+    )
+
+
+def test_npy_needs_no_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "narwhals", None)
+    array = np.random.default_rng(0).normal(size=(4, 12)).astype(np.float32)
+    np.save(path := tmp_path / "t.npy", array)
+    assert_array_equal(read_matrix(path), array, strict=True)
+    assert_array_equal(encode_tables(read_table(path), read_table(path)).x, array)
+    np.save(path, [1, 2])
+    check(read_table(path), {"1": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.array([{}]), "pickled"),
+        (np.zeros((2, 2, 2)), "shape"),
+        (np.array([[1, 2], [3, np.nan]]), "Row 2 of column '2' is missing"),
+    ],
+)
+def test_bad_npy(tmp_path, array, message):
+    np.save(tmp_path / "t.npy", array)
+    with pytest.raises(ValueError, match=message):
+        read_matrix(tmp_path / "t.npy")
+
+
+def test_matrix_from_text(save):
+    assert_array_equal(read_matrix(save("b,a\n1,2\n3,4\n")), [[1, 2], [3, 4]])
+    with pytest.raises(ValueError, match="Row 3 of column 'a' holds 'x'"):
+        read_matrix(save("b,a\n1,2\n3,4\n5,x\n"))
+
+
+def test_split_table():
+    table = {"Sex": np.array(["m", "F", "NA", "f"]), "v": np.arange(4)}
+    a, b, note = split_table(table, "sex")
+    check(a, {"v": [1, 3]})
+    check(b, {"v": [0]})
+    assert "2 rows with 'f' against 1 with 'm'. Dropped 1 row" in note
+    with pytest.raises(ValueError, match="has 4 values"):
+        split_table(table, "v")
