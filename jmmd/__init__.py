@@ -1,0 +1,1 @@
+from jmmd._api import *

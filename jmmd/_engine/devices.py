@@ -1,0 +1,94 @@
+"""Where a computation runs: the `Engine` options, and what its devices share."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jmmd._kernels.base import MAX_ARRAY_BYTES
+from jmmd._pytree import PyTree
+from jmmd._samples import check_count
+
+_PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """How sums over pairs are run. It changes speed, memory and rounding only.
+
+    Args:
+        tile_size: Rows per side of a tile. `None` chooses from the backend and the shapes.
+        precision: The precision of every matmul. On a GPU or TPU only `"highest"` is float32;
+            `"high"` and `"default"` are quicker there and keep about three digits.
+        mesh: A `jax.sharding.Mesh` to spread the rows over.
+        axis_name: The axis of `mesh` that holds the rows, needed if it has several. With no
+            mesh, the axis of your own `shard_map`: each device passes its rows, and gets the
+            result for all of them.
+    """
+
+    tile_size: int | None = None
+    precision: Any = "highest"
+    mesh: Any = None
+    axis_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tile_size is not None:
+            check_count(self.tile_size, "tile_size", 1)
+        if isinstance(self.precision, jax.lax.Precision):
+            object.__setattr__(self, "precision", self.precision.name.lower())
+        if self.precision not in _PRECISIONS:
+            raise ValueError(f"precision must be one of {_PRECISIONS}, but is {self.precision!r}.")
+        if self.mesh is None:
+            return
+        if not isinstance(self.mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+            raise TypeError(
+                f"mesh must be a Mesh, as from jax.make_mesh, but is {self.mesh!r:.80}."
+            )
+        names = self.mesh.axis_names
+        if self.axis_name is None and len(names) == 1:
+            object.__setattr__(self, "axis_name", names[0])
+        if self.axis_name not in names:
+            raise ValueError(
+                f"axis_name must say which of the mesh's axes {names} holds the rows, "
+                f"but is {self.axis_name!r}."
+            )
+
+
+def check_fits(size: float, what: str, remedy: str, limit: int = MAX_ARRAY_BYTES) -> None:
+    if size > limit:
+        raise MemoryError(
+            f"{what} would take {size / 2**30:.1f} GiB of memory, past the limit of "
+            f"{limit / 2**30:g} GiB per device. {remedy}, or take linear time and little memory "
+            "with a kernel from random_features or nystrom."
+        )
+
+
+def num_devices(engine: Engine) -> int:
+    return 1 if engine.axis_name is None else jax.lax.axis_size(engine.axis_name)
+
+
+def device_index(engine: Engine) -> Any:
+    return 0 if engine.axis_name is None else jax.lax.axis_index(engine.axis_name)
+
+
+def combine(engine: Engine, tree: PyTree) -> PyTree:
+    """Add up what each device found."""
+    return tree if engine.axis_name is None else jax.lax.psum(tree, engine.axis_name)
+
+
+def total(engine: Engine, values: Any) -> Any:
+    """The sum over the rows of all devices."""
+    return combine(engine, jnp.sum(values, axis=0))
+
+
+def largest(engine: Engine, values: Any) -> Any:
+    """The maximum over the rows of all devices, with no gradient."""
+    local = jnp.max(jax.lax.stop_gradient(values), axis=0)
+    return local if engine.axis_name is None else jax.lax.pmax(local, engine.axis_name)
+
+
+def local(engine: Engine) -> Engine:
+    """The engine for work on one device's rows alone."""
+    return dataclasses.replace(engine, mesh=None, axis_name=None)

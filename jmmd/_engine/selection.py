@@ -1,0 +1,153 @@
+"""Choosing and shuffling rows by rank, so that masks and meshes change nothing.
+
+A row's rank is its place among the unmasked rows of all devices.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._engine.devices import Engine, combine, device_index, num_devices, total
+from jmmd._samples import Sample
+
+_ROUNDS = 12
+
+
+def count(engine: Engine, sample: Sample) -> Any:
+    """The number of unmasked rows: a Python integer if there is no mask."""
+    return capacity(engine, sample) if sample.mask is None else total(engine, sample.mask)
+
+
+def capacity(engine: Engine, *samples: Sample) -> int:
+    """The number of rows, masked or not."""
+    return sum(len(sample.points) for sample in samples) * num_devices(engine)
+
+
+def row_weights(engine: Engine, sample: Sample) -> Array:
+    """Each row's share of its sample."""
+    weights = sample.mask if sample.weights is None else sample.weights
+    if weights is None:
+        return jnp.full_like(sample.points, 1 / count(engine, sample), shape=len(sample.points))
+    weights = weights.astype(sample.points.dtype)
+    return weights / total(engine, weights)
+
+
+def draw_permutations(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """The random bits that define independent permutations, one per entry of `shape`."""
+    return jax.random.bits(key, (_ROUNDS, 2, *shape), jnp.uint32)
+
+
+def permute(bits: Array, places: Any, size: Any) -> Array:
+    """Where a pseudo-random permutation of range(size) sends `places`; others stay put.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs up the places
+    and swaps each pair on a hashed coin. Any entry costs the same, with no sort and no state, so
+    tiles and devices work out their own. `bits` broadcast against `places`.
+    """
+    size = jnp.maximum(size, 1).astype(jnp.int32)
+    places = jnp.asarray(places, jnp.int32)
+
+    def swap(current: Array, bits: Array) -> tuple[Array, None]:
+        partner = (bits[0] % size.astype(jnp.uint32)).astype(jnp.int32) - current
+        partner = jnp.where(partner < 0, partner + size, partner)
+        coin = (jnp.maximum(current, partner).astype(jnp.uint32) ^ bits[1]) * np.uint32(0x9E3779B1)
+        coin = (coin ^ (coin >> 15)) * np.uint32(0x85EBCA6B)
+        return jnp.where(coin >= np.uint32(2**31), partner, current), None
+
+    moved, _ = jax.lax.scan(swap, swap(places, bits[0])[0], bits[1:])
+    return jnp.where(places < size, moved, places)
+
+
+def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
+    """The rows of these ranks in the samples laid end to end, the same on every device.
+
+    A rank past the last row gives a copy of a real row.
+    """
+    found, start = None, 0
+    for sample in samples:
+        size = count(engine, sample)
+        rows = _take_from(engine, sample, jnp.clip(ranks - start, 0, size - 1))
+        found = rows if found is None else _where(ranks >= start, rows, found)
+        start += size
+    assert found is not None
+    return found
+
+
+def subsample(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:
+    """At most `size` random rows of the pooled samples, the same on every device."""
+    places = np.arange(min(size, capacity(engine, *samples)))
+    if any(sample.weights is not None for sample in samples):  # each relative to its sample's mean
+        samples = [s._replace(weights=_relative_weights(engine, s)) for s in samples]
+    available = sum(count(engine, sample) for sample in samples)
+    rows = take(engine, samples, permute(draw_permutations(key), places, available))
+    return rows._replace(mask=jnp.asarray(places < available))
+
+
+def shuffle(engine: Engine, key: Array, sample: Sample, size: int | None = None) -> Sample:
+    """The first `size` rows of a sample in random order, or all, spread over the devices."""
+    available, bits = count(engine, sample), draw_permutations(key)
+    size = capacity(engine, sample) if size is None else size
+    return arrange(engine, [sample], lambda at: permute(bits, at, available), size, available)
+
+
+def arrange(
+    engine: Engine,
+    samples: Sequence[Sample],
+    ranks_at: Callable[[Any], Array],
+    size: int,
+    used: Any,
+) -> Sample:
+    """A sample spread over the devices, whose row at each of `size` places has the given rank.
+
+    Places from `used` on are masked.
+    """
+    share = -(-size // num_devices(engine))
+
+    def rows_for(device: Any) -> Sample:
+        return take(engine, samples, ranks_at(device * share + np.arange(share)))
+
+    def keep_own(kept: Sample, device: Any) -> tuple[Sample, None]:
+        return _where(device == device_index(engine), rows_for(device), kept), None
+
+    rows = rows_for(0)
+    if engine.axis_name is not None:
+        rows, _ = jax.lax.scan(keep_own, keep_own(rows, 0)[0], jnp.arange(1, num_devices(engine)))
+    if isinstance(used, int) and min(used, size) == share * num_devices(engine):
+        return rows
+    mask = places_here(engine, share) < jnp.minimum(used, size)
+    return rows._replace(mask=mask, weights=None if rows.weights is None else mask * rows.weights)
+
+
+def places_here(engine: Engine, share: int) -> Array:
+    """The places of this device's rows, when each device has `share` of them."""
+    return device_index(engine) * share + jnp.arange(share)
+
+
+def _relative_weights(engine: Engine, sample: Sample) -> Array:
+    if sample.weights is None:
+        return jnp.ones_like(sample.points, shape=len(sample.points))
+    weights = sample.weights
+    return weights / (total(engine, weights) / total(engine, weights > 0))
+
+
+def _take_from(engine: Engine, sample: Sample, ranks: Array) -> Sample:
+    held: Any = len(sample.points) if sample.mask is None else sample.mask.sum()
+    if engine.axis_name is not None:
+        devices, me = jnp.arange(num_devices(engine)), device_index(engine)
+        ranks = ranks - jnp.sum(combine(engine, held * (devices == me)) * (devices < me))
+    index = ranks if sample.mask is None else jnp.searchsorted(jnp.cumsum(sample.mask), ranks + 1)
+    rows = jax.tree.map(lambda a: a.at[index].get(mode="clip"), sample._replace(mask=None))
+    if engine.axis_name is None:
+        return rows
+    here = (ranks >= 0) & (ranks < held)
+    return combine(engine, _where(here, rows, jax.tree.map(jnp.zeros_like, rows)))
+
+
+def _where(rows: Any, chosen: Sample, other: Sample) -> Sample:
+    return jax.tree.map(
+        lambda a, b: jnp.where(jnp.reshape(rows, (-1, *[1] * (a.ndim - 1))), a, b), chosen, other
+    )

@@ -1,0 +1,135 @@
+"""Averages of a kernel over pairs of rows: over tiles, or through features in linear time.
+
+Both ways compute with the kernel less some a(x) + a(y), which keeps digits and leaves MMD alone.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jmmd._engine.devices import Engine, total
+from jmmd._engine.selection import count, row_weights, take
+from jmmd._engine.tiles import Rows, Sums, over_pairs, over_rows, weighted_sum
+from jmmd._kernels.base import Kernel, middle, probe_ranks
+from jmmd._samples import Sample
+
+
+class Moments(NamedTuple):
+    """A block of the Gram matrix, as weighted sums that leave out a row's pair with itself."""
+
+    a: Array  # for each row of a, the sum of k over b
+    b: Array  # for each row of b, the sum of k over a
+    square: Array  # the sum of k^2 over all pairs
+
+
+def probe_of(engine: Engine, sample: Sample) -> Array:
+    return take(engine, [sample], probe_ranks(count(engine, sample))).points
+
+
+def pair_sums(
+    engine: Engine, kernel: Kernel, probe: Array, levelled: bool = True
+) -> "TileSums | FeatureSums":
+    """The way to sum `kernel` over rows such as those of `probe`."""
+    features = kernel._feature_map(probe)
+    if features is None:
+        return TileSums(engine, kernel, probe, levelled)
+    return FeatureSums(engine, features, probe)
+
+
+class TileSums:
+    """Sums that visit every pair."""
+
+    def __init__(self, engine: Engine, kernel: Kernel, probe: Array, levelled: bool) -> None:
+        self.engine, self.probe = engine, probe
+        self.embed, self.tile, _ = kernel._plan(probe, levelled)
+
+    def rows(self, sample: Sample) -> Rows:
+        return Rows(self.embed(sample.points), row_weights(self.engine, sample))
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        def within(rows: Rows) -> Array:
+            found = weighted_sum(self.engine, self.tile, rows, None, not unbiased)
+            return found / distinct_share(self.engine, rows) if unbiased else found
+
+        between = weighted_sum(self.engine, self.tile, x, y, True)
+        return (within(x) - between) + (within(y) - between)
+
+    def moments(self, a: Rows, b: Rows | None = None) -> Moments:
+        def visit(a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+            k = off_diagonal(self.tile(a.data, b.data))
+            return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)
+
+        square, for_a, for_b = over_pairs(self.engine, visit, a, b)
+        return Moments(for_a, for_a if b is None else for_b, square)
+
+    def mean_at(self, points: Rows, rows: Rows) -> Array:
+        """For each point, the weighted sum of k over `rows`."""
+
+        def visit(a: Rows, b: Rows, _: Any) -> Sums:
+            return Sums(None, self.tile(a.data, b.data) @ b.weight)
+
+        return over_pairs(self.engine, visit, points, rows).a
+
+    def self_similarity(self) -> Array:
+        """A typical k(x, x)."""
+        row = self.embed(self.probe[:1])
+        return self.tile(row, row)[0, 0]
+
+
+class FeatureSums:
+    """The same sums for k = phi(x) . phi(y), holding one tile of features at a time."""
+
+    def __init__(self, engine: Engine, features: Callable[[Array], Array], probe: Array) -> None:
+        self.engine, self.features, self.probe = engine, features, probe
+        self.origin = middle(features(probe))
+
+    def centred(self, points: Array) -> Array:
+        return self.features(points) - self.origin
+
+    def rows(self, sample: Sample) -> Rows:
+        return Rows(sample.points, row_weights(self.engine, sample))
+
+    def _over(self, rows: Rows, visit: Callable[[Array, Array], Sums]) -> Sums:
+        return over_rows(self.engine, lambda t: visit(self.centred(t.data), t.weight), rows)
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        def visit(phi: Array, w: Array) -> Sums:
+            return Sums((w @ phi, w**2 @ jnp.sum(phi**2, axis=1)))
+
+        means, value = [], 0.0
+        for rows in (x, y):
+            mean, diagonal = self._over(rows, visit).total
+            means.append(mean)
+            if unbiased:
+                repeated = total(self.engine, rows.weight**2)
+                value += (repeated * (mean @ mean) - diagonal) / (1 - repeated)
+        return value + jnp.sum((means[0] - means[1]) ** 2)
+
+    def moments(self, a: Rows, b: Rows | None = None) -> Moments:
+        def spread(phi: Array, w: Array) -> Sums:
+            norms = w * jnp.sum(phi**2, axis=1)
+            return Sums((w @ phi, (phi.T * w) @ phi, norms @ norms), norms)
+
+        def against(rows: Rows, mean: Array) -> Array:
+            return self._over(rows, lambda phi, _: Sums(None, phi @ mean)).a
+
+        (mean_a, outer_a, diagonal), norms, _ = self._over(a, spread)
+        if b is None:
+            sums = against(a, mean_a) - norms
+            return Moments(sums, sums, jnp.sum(outer_a**2) - diagonal)
+        mean_b, outer_b, _ = self._over(b, spread).total
+        return Moments(against(a, mean_b), against(b, mean_a), jnp.sum(outer_a * outer_b))
+
+    def mean_at(self, points: Rows, rows: Rows) -> Array:
+        mean = self._over(rows, lambda phi, w: Sums(w @ phi)).total + self.origin
+        return self._over(points, lambda phi, _: Sums(None, (phi + self.origin) @ mean)).a
+
+    def self_similarity(self) -> Array:
+        return jnp.mean(jnp.sum(self.centred(self.probe) ** 2, axis=1))
+
+
+def distinct_share(engine: Engine, rows: Rows) -> Array:
+    """The weight of the pairs of two different rows."""
+    return 1 - total(engine, rows.weight**2)

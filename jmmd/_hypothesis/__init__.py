@@ -1,0 +1,1 @@
+"""Two-sample tests: statistics turned into p-values."""

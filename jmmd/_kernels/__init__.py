@@ -1,0 +1,1 @@
+"""Kernels. Each says how to compute one tile of its values."""

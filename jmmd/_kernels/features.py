@@ -1,0 +1,265 @@
+"""Kernels that are built on inner products or on a map of the rows."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._kernels.base import (
+    FIXED,
+    FREE,
+    NON_NEGATIVE,
+    POSITIVE,
+    Kernel,
+    Plan,
+    Product,
+    Scaled,
+    Sum,
+    check_is_kernel,
+    middle,
+    plain_plan,
+    probe_ranks,
+)
+from jmmd._kernels.radial import Radial
+from jmmd._pytree import STATIC, PyTree
+from jmmd._samples import SampleLike, check_count, check_key, validate
+
+MAX_FEATURES = 16384
+
+
+class Polynomial(Kernel):
+    """(scale x·y + offset)^degree. It compares moments up to `degree`, and no others.
+
+    Args:
+        degree: A positive integer.
+        scale: Positive. `None` is one over the number of features.
+        offset: Non-negative.
+    """
+
+    degree: int = dataclasses.field(default=3, kw_only=True, metadata=STATIC)
+    scale: Any = dataclasses.field(default=None, kw_only=True, metadata=POSITIVE)
+    offset: Any = dataclasses.field(default=1.0, kw_only=True, metadata=NON_NEGATIVE)
+
+    def __post_init__(self) -> None:
+        self.degree = check_count(self.degree, "degree", 1)
+        super().__post_init__()
+
+    def _plan(self, probe: Array, levelled: bool) -> Plan:
+        return plain_plan(lambda rows: rows, Partial(_polynomial, self), probe, levelled)
+
+
+class Deep(Kernel):
+    """kernel(apply_fn(params, x), apply_fn(params, y)): a kernel on learned features.
+
+    Args:
+        apply_fn: Maps `params` and a batch of rows of any shape to one output per row, which is
+            flattened. It must treat each row alone (no batch statistics, no dropout).
+        params: Any pytree of arrays.
+        kernel: The kernel on the outputs.
+    """
+
+    apply_fn: Callable[[PyTree, Array], Array] = dataclasses.field(metadata=STATIC)
+    params: PyTree = dataclasses.field(metadata=FREE)
+    kernel: Kernel = dataclasses.field()
+
+    def __post_init__(self) -> None:
+        if not callable(self.apply_fn):
+            raise TypeError("apply_fn must be a function; write Deep(apply_fn, params, kernel).")
+        check_is_kernel(self.kernel)
+
+    def _apply(self, rows: Array) -> Array:
+        outputs = self.apply_fn(self.params, rows)
+        if outputs.shape[:1] != rows.shape[:1]:
+            raise ValueError(
+                f"apply_fn turned rows of shape {rows.shape} into shape {outputs.shape}. It must "
+                "give one output per row; use jax.vmap on a function of a single row."
+            )
+        outputs = outputs.reshape(len(rows), -1).astype(rows.dtype)
+        self.kernel._check_rows(outputs.shape[1:])
+        return outputs
+
+    def _plan(self, probe: Array, levelled: bool) -> Plan:
+        plan = self.kernel._plan(self._apply(probe), levelled)
+        return plan._replace(embed=lambda rows: plan.embed(self._apply(rows)))
+
+    def _feature_map(self, probe: Array) -> Callable[[Array], Array] | None:
+        features = self.kernel._feature_map(self._apply(probe))
+        return features and (lambda rows: features(self._apply(rows)))
+
+    def _check_rows(self, shape: tuple[int, ...]) -> None:
+        """Nothing to check yet: the inner kernel sees the outputs."""
+
+    def _any_shape(self) -> bool:
+        return True
+
+
+class _Finite(Kernel):
+    """phi(x) . phi(y) for a short phi. Sums over pairs then take time linear in the rows."""
+
+    @abc.abstractmethod
+    def _feature_map(self, probe: Array) -> Callable[[Array], Array]: ...
+
+    def _plan(self, probe: Array, levelled: bool) -> Plan:
+        return plain_plan(self._feature_map(probe), Partial(jnp.inner), probe, levelled)
+
+
+class Linear(_Finite):
+    """x·y, with which `mmd2` is the squared distance between the means. Takes linear time."""
+
+    def _feature_map(self, probe: Array) -> Callable[[Array], Array]:
+        return lambda rows: rows
+
+
+class RandomFeatures(_Finite):
+    """What `random_features` returns. `frequencies` are those of `kernel` at sigma = 1."""
+
+    kernel: Kernel
+    frequencies: list[Array] = dataclasses.field(metadata=FIXED)
+
+    def _feature_map(self, probe: Array) -> Callable[[Array], Array]:
+        origin = jax.lax.stop_gradient(middle(probe))
+        draws = iter(self.frequencies)
+        terms = [
+            (weight, sum(next(draws) / jnp.reshape(k.sigma, (-1, 1)) for k in factors))
+            for weight, factors in _expand(self.kernel)
+        ]
+
+        def features(rows: Array) -> Array:
+            waves = []
+            for weight, frequencies in terms:
+                phase = (rows - origin) @ frequencies
+                size = (weight / phase.shape[1]) ** 0.5
+                waves += [size * jnp.cos(phase), size * jnp.sin(phase)]
+            return jnp.concatenate(waves, axis=1)
+
+        return features
+
+    def _check_rows(self, shape: tuple[int, ...]) -> None:
+        if shape != (dim := self.frequencies[0].shape[0],):
+            raise ValueError(
+                f"These random features were drawn for dim={dim}, but the rows have {shape[0]} "
+                f"features. Draw them with dim={shape[0]}."
+            )
+        super()._check_rows(shape)
+
+    def _shifted(self, centre: np.ndarray) -> Self:
+        return self
+
+
+class Nystrom(_Finite):
+    """What `nystrom` returns."""
+
+    kernel: Kernel
+    landmarks: Any = dataclasses.field(metadata=FIXED)
+
+    def _feature_map(self, probe: Array) -> Callable[[Array], Array]:
+        points = self.landmarks.astype(probe.dtype)
+        embed, tile, _ = self.kernel._plan(points[probe_ranks(len(points))], False)
+        landmarks = embed(points)
+        gram = tile(landmarks, landmarks)
+        # Cholesky with a ridge, since an eigendecomposition has no gradient at repeated landmarks.
+        info, identity = jnp.finfo(gram.dtype), jnp.eye(len(gram), dtype=gram.dtype)
+        ridge = 16 * info.eps * jnp.trace(gram) + info.tiny
+        root = jnp.linalg.cholesky(gram + ridge * identity)
+        whiten = jax.scipy.linalg.solve_triangular(root, identity, lower=True).T
+        return lambda rows: tile(embed(rows), landmarks) @ whiten
+
+    def _check_rows(self, shape: tuple[int, ...]) -> None:
+        if shape != self.landmarks.shape[1:]:
+            raise ValueError(
+                f"The landmarks have shape {self.landmarks.shape}, but each row has shape {shape}. "
+                "Take the landmarks from rows with the same features."
+            )
+        super()._check_rows(shape)
+
+    def _shifted(self, centre: np.ndarray) -> Self | None:
+        kernel = self.kernel._shifted(centre)
+        return kernel and self._replace(kernel=kernel, landmarks=self.landmarks - 1.0 * centre)
+
+    def _any_shape(self) -> bool:
+        return self.kernel._any_shape()
+
+
+def random_features(key: Array, kernel: Kernel, *, dim: int, num_features: int) -> Kernel:
+    """An unbiased approximation of `kernel` with which estimators and tests take linear time.
+
+    The features are the cosines and sines of random projections. The result is a kernel in its own
+    right, so tests stay exact. It stays differentiable in `sigma`; `alpha` is fixed by the draw.
+
+    Args:
+        key: A JAX random key.
+        kernel: `RBF`, `Laplace`, `Matern`, `RationalQuadratic` or `IMQ`, or sums, products and
+            multiples of them.
+        dim: The number of features in a row of the data.
+        num_features: The length of the feature map: even, and shared among the terms of a sum.
+
+    Examples:
+        >>> fast = jmmd.random_features(jax.random.key(0), jmmd.RBF(1.0), dim=1, num_features=4096)
+        >>> print(f"{jmmd.mmd2([0, 1, 2], [1, 2, 4], fast):.1f}")
+        0.2
+    """
+    terms = _expand(check_is_kernel(kernel))
+    dim = check_count(dim, "dim", 1)
+    pairs, odd = divmod(check_count(num_features, "num_features", 2 * len(terms)), 2)
+    if odd or num_features > MAX_FEATURES:
+        raise ValueError(
+            f"num_features must be even (a cosine and a sine per frequency) and at most "
+            f"{MAX_FEATURES}, but is {num_features}."
+        )
+    frequencies = []
+    for i, (_, factors) in enumerate(terms):
+        shape = dim, len(range(i, pairs, len(terms)))
+        keys = jax.random.split(jax.random.fold_in(check_key(key), i), len(factors))
+        frequencies += [k._frequencies(key, shape) for key, k in zip(keys, factors, strict=True)]
+    return RandomFeatures(kernel, frequencies)
+
+
+def nystrom(kernel: Kernel, landmarks: SampleLike) -> Kernel:
+    """`kernel` projected on the span of a few rows, with which sums take linear time.
+
+    Args:
+        kernel: Any positive semi-definite kernel.
+        landmarks: Rows like the data's, usually a few hundred. For a test, draw them at random
+            from both samples pooled, or from other data: never from one sample alone.
+    """
+    if not check_is_kernel(kernel)._definite():
+        raise ValueError(
+            "nystrom needs a positive semi-definite kernel, and Energy is only conditionally so. "
+            "Use Matern(sigma, nu=0.5) with a wide sigma instead."
+        )
+    (sample,) = validate({"landmarks": landmarks}, any_shape=kernel._any_shape())
+    if sample.mask is not None or sample.weights is not None:
+        raise ValueError("landmarks take no mask or weights; pass the rows themselves.")
+    if len(sample.points) > MAX_FEATURES:
+        raise ValueError(
+            f"{len(sample.points)} landmarks are past the limit of {MAX_FEATURES}; "
+            "take a few hundred rows at random."
+        )
+    return Nystrom(kernel, 1.0 * sample.points)
+
+
+def _expand(kernel: Kernel) -> list[tuple[Any, list[Radial]]]:
+    """A kernel as a weighted sum of products of radial kernels."""
+    if isinstance(kernel, Radial):
+        return [(1.0, [kernel])]
+    if isinstance(kernel, Sum):
+        return [term for part in kernel.terms for term in _expand(part)]
+    if isinstance(kernel, Scaled):
+        return [(kernel.weight * weight, factors) for weight, factors in _expand(kernel.kernel)]
+    if isinstance(kernel, Product):
+        return [(v * w, f + g) for v, f in _expand(kernel.left) for w, g in _expand(kernel.right)]
+    raise TypeError(
+        f"random_features needs a bounded kernel of x - y such as RBF, not {type(kernel).__name__}. "
+        "Use nystrom, or put the random features inside a Deep kernel."
+    )
+
+
+def _polynomial(kernel: Polynomial, a: Array, b: Array) -> Array:
+    scale = 1 / a.shape[1] if kernel.scale is None else kernel.scale
+    return (scale * (a @ b.T) + kernel.offset) ** kernel.degree

@@ -1,0 +1,201 @@
+"""Kernels that are functions of a distance."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+from jax.tree_util import Partial
+
+from jmmd._kernels import distances
+from jmmd._kernels.base import POSITIVE, Kernel, Plan, middle, safe_sqrt
+from jmmd._pytree import STATIC
+
+_FAR = 1e30  # distances are capped here, so that an overflow gives 0 and not NaN
+
+
+class Radial(Kernel):
+    """exp(-decay(distance)), with the distance measured in units of `sigma`."""
+
+    sigma: Any = dataclasses.field(metadata=POSITIVE)
+
+    @abc.abstractmethod
+    def _decay(self, distance: Array) -> Array:
+        """-log k, given what `_metric` returns."""
+
+    @abc.abstractmethod
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        """Columns drawn from the kernel's Fourier transform at sigma = 1."""
+
+    def _metric(self) -> Callable[..., Array]:
+        return distances.squared_l2
+
+    def _plan(self, probe: Array, levelled: bool) -> Plan:
+        # One sigma is applied to the finished distances, so its gradient needs no further matmul.
+        unit = self.sigma if jnp.ndim(self.sigma) else stop_gradient(self.sigma)
+        profile, level = self._profile(probe, unit, levelled)
+        return Plan(lambda rows: rows, Partial(_tile, profile, self._distance(probe, unit)), level)
+
+    def _distance(self, probe: Array, unit: Array) -> Partial:
+        return Partial(self._metric(), stop_gradient(middle(probe)), unit)
+
+    def _profile(self, probe: Array, unit: Array, levelled: bool) -> tuple[Partial, Any]:
+        """The function from distances in `unit` to k - level, and the level."""
+        power = 1 if self._metric() is distances.l1 else 2
+        stretch = 1.0 if jnp.ndim(self.sigma) else (self.sigma / unit) ** -power
+        level: Any = 0.0
+        if levelled:
+            typical = middle(jnp.sum(jnp.abs((probe[1:] - probe[:-1]) / unit) ** power, axis=1))
+            level = stop_gradient(jnp.exp(-self._decay(jnp.minimum(typical * stretch, _FAR))))
+        return Partial(_profile, self._replace(sigma=None), stretch, level), level
+
+    def _shifted(self, centre: np.ndarray) -> Self:
+        return self
+
+
+class RBF(Radial):
+    """The Gaussian kernel, exp(-r² / 2), with r = |x - y| / sigma.
+
+    Args:
+        sigma: The bandwidth: one length, or one per feature.
+    """
+
+    def _decay(self, distance: Array) -> Array:
+        return 0.5 * distance
+
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return jax.random.normal(key, shape)
+
+
+class Laplace(Radial):
+    """exp(-|x - y|₁ / sigma), on the L1 distance. `sigma` is one length, or one per feature."""
+
+    def _metric(self) -> Callable[..., Array]:
+        return distances.l1
+
+    def _decay(self, distance: Array) -> Array:
+        return distance
+
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return jax.random.cauchy(key, shape)
+
+
+class Matern(Radial):
+    """exp(-s), (1 + s) exp(-s) or (1 + s + s² / 3) exp(-s), with s = sqrt(2 nu) |x - y| / sigma.
+
+    Args:
+        sigma: One length, or one per feature.
+        nu: The smoothness: 0.5, 1.5 or 2.5, for the three formulas in order.
+    """
+
+    nu: float = dataclasses.field(default=1.5, kw_only=True, metadata=STATIC)
+
+    def __post_init__(self) -> None:
+        if self.nu not in (0.5, 1.5, 2.5):
+            raise ValueError(f"nu must be 0.5, 1.5 or 2.5, but is {self.nu}. RBF is nu = inf.")
+        super().__post_init__()
+
+    def _metric(self) -> Callable[..., Array]:
+        return distances.exact_squared_l2 if self.nu == 0.5 else distances.squared_l2
+
+    def _decay(self, distance: Array) -> Array:
+        squared = 2 * self.nu * distance
+        s = safe_sqrt(squared)
+        if self.nu == 0.5:
+            return s
+        # Near 0 the exact form cancels, and its second derivative is lost at a tie.
+        if self.nu == 1.5:
+            exact, series = s - jnp.log1p(s), 1 / 2 - s / 3 + squared / 4
+        else:
+            exact, series = s - jnp.log1p(s + squared / 3), 1 / 6 - squared / 36
+        near = s < jnp.finfo(s.dtype).eps ** 0.25
+        return jnp.where(near, squared * jnp.where(near, series, 0), exact)
+
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        normal, mixing = jax.random.split(key)
+        precision = jax.random.gamma(mixing, self.nu, shape[1:]) / self.nu
+        return jax.random.normal(normal, shape) / jnp.sqrt(precision)
+
+
+class RationalQuadratic(Radial):
+    """(1 + r² / (2 alpha))^(-alpha), with r = |x - y| / sigma: a mixture of RBF kernels.
+
+    Args:
+        sigma: One length, or one per feature.
+        alpha: Positive. The larger it is, the closer the kernel is to `RBF(sigma)`.
+    """
+
+    alpha: Any = dataclasses.field(default=1.0, kw_only=True, metadata=POSITIVE)
+
+    def _decay(self, distance: Array) -> Array:
+        return self.alpha * jnp.log1p(distance / (2 * self.alpha))
+
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        normal, mixing = jax.random.split(key)
+        precision = jax.random.gamma(mixing, self.alpha, shape[1:]) / self.alpha
+        return jax.random.normal(normal, shape) * safe_sqrt(precision)
+
+
+class IMQ(Radial):
+    """The inverse multiquadric, (1 + r²)^(-1/2), with r = |x - y| / sigma.
+
+    `sigma` is one length, or one per feature.
+    """
+
+    def _decay(self, distance: Array) -> Array:
+        return 0.5 * jnp.log1p(distance)
+
+    def _frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return RationalQuadratic(1.0, alpha=0.5)._frequencies(key, shape)
+
+
+class Energy(Kernel):
+    """-|x - y|, with which `mmd2` is the energy distance.
+
+    It is only conditionally positive definite. That is enough for MMD, but not for products
+    or `nystrom`.
+    """
+
+    def _plan(self, probe: Array, levelled: bool) -> Plan:
+        probe = stop_gradient(probe)
+        steps = probe[1:] - probe[:-1]
+        unit = middle(jnp.abs(steps).max(axis=1))
+        unit = jnp.where(unit > 0, unit, jnp.abs(steps).max())
+        unit = jnp.where(unit > 0, unit, 1)
+        level = -unit * middle(jnp.linalg.norm(steps / unit, axis=1)) if levelled else 0.0
+        return Plan(lambda rows: rows, Partial(_energy_tile, middle(probe), unit, level), level)
+
+    def _shifted(self, centre: np.ndarray) -> Self:
+        return self
+
+    def _definite(self) -> bool:
+        return False
+
+
+def _tile(profile: Partial, distance: Partial, a: Array, b: Array) -> Array:
+    return profile(distance(a, b))
+
+
+def _energy_tile(origin: Array, unit: Array, level: Array, a: Array, b: Array) -> Array:
+    return -unit * safe_sqrt(distances.exact_squared_l2(origin, unit, a, b)) - level
+
+
+def _profile(kernel: Radial, stretch: Array, level: Array, distance: Array) -> Array:
+    capped = jnp.where(distance > _FAR, _FAR, distance)
+    return _exp_minus_level(kernel._decay(capped * stretch), level)
+
+
+@jax.custom_jvp
+def _exp_minus_level(t: Array, level: Array) -> Array:
+    """exp(-t) - level, with all its digits both where t is tiny and where it is large."""
+    series = t * (1 - t * (1 / 2 - t * (1 / 6 - t * (1 / 24))))
+    tiny = t < 2 * jnp.finfo(t.dtype).eps ** 0.25
+    return jnp.where(tiny, (1 - level) - series, jnp.exp(-t) - level)
+
+
+_exp_minus_level.defjvps(lambda tangent, _, t, level: -jnp.exp(-t) * tangent, None)

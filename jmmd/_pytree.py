@@ -1,0 +1,92 @@
+"""The immutable pytree that kernels, samples and results are made of."""
+
+import abc
+import dataclasses
+import inspect
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+PyTree = Any
+STATIC = {"static": True}
+
+
+class _Sealing(abc.ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__call__(*args, **kwargs)
+        object.__setattr__(made, "_sealed", True)
+        return made
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+class Frozen(metaclass=_Sealing):
+    """Subclasses are dataclasses and pytrees, and cannot change once constructed.
+
+    Every attribute is a child of the tree, unless its field has `metadata={"static": True}`.
+    """
+
+    __slots__ = ("_sealed",)
+
+    def __init_subclass__(cls) -> None:
+        if inspect.get_annotations(cls):
+            dataclasses.dataclass(cls, eq=False, repr=False, init="__init__" not in vars(cls))
+        fields = getattr(cls, "__dataclass_fields__", {}).values()
+        static = {field.name for field in fields if field.metadata.get("static")}
+
+        def flatten(self: Frozen) -> tuple[list[Any], Any]:
+            items = sorted(vars(self).items())
+            children = [(jax.tree_util.GetAttrKey(k), v) for k, v in items if k not in static]
+            fixed = tuple(item for item in items if item[0] in static)
+            return children, (tuple(key.name for key, _ in children), fixed)
+
+        def unflatten(aux: Any, children: Any) -> Frozen:
+            return _restore(cls, dict(zip(aux[0], children, strict=True), **dict(aux[1])))
+
+        # Not `register_dataclass`: it gives two classes with the same fields equal structures,
+        # and `jit` can then run one class's code for the other.
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_sealed"):
+            raise dataclasses.FrozenInstanceError(
+                f"{type(self).__name__} is immutable: make a new one to change {name}."
+            )
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"{type(self).__name__} is immutable.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), vars(self))
+
+    def __repr__(self) -> str:
+        names = dict.fromkeys([*getattr(self, "__dataclass_fields__", ()), *vars(self)])
+        shown = (f"{name}={_brief(getattr(self, name))}" for name in names if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _replace(self, **changes: Any) -> Self:
+        """A copy with other attributes. Skips the constructor and its checks."""
+        return _restore(type(self), vars(self) | changes)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _restore(cls: type, attributes: dict[str, Any]) -> Any:
+    made: Any = object.__new__(cls)
+    vars(made).update(attributes)
+    object.__setattr__(made, "_sealed", True)
+    return made
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.size > 8 or is_traced(value):
+            return f"{value.dtype}{list(value.shape)}"
+        return np.array2string(
+            np.asarray(value), separator=", ", formatter={"float_kind": lambda v: f"{v:.6g}"}
+        )
+    text = repr(value)
+    return text if len(text) <= 300 else text[:300] + "..."

@@ -1,0 +1,91 @@
+"""The unbiased estimate and its variance, from the row sums of the Gram matrix's blocks."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jmmd._engine.devices import Engine, total
+from jmmd._engine.sums import FeatureSums, TileSums, pair_sums, probe_of
+from jmmd._engine.tiles import Rows
+from jmmd._kernels.base import Kernel
+from jmmd._samples import Sample
+
+_REGULARISER = 1e-6
+
+
+class Block(NamedTuple):
+    """The pairs within one sample, or between two."""
+
+    mean: Array  # of k
+    square: Array  # the mean of k^2
+    noise: Array  # the variance of `mean` that row effects do not explain, of order 1 / n^2
+    a: Array  # for each row of the first sample, the mean of k
+    b: Array  # likewise for the second
+
+
+def within(sums: TileSums | FeatureSums, rows: Rows) -> Block:
+    engine, w = sums.engine, rows.weight
+    found = sums.moments(rows)
+    repeated = total(engine, w**2)
+    mean, square = total(engine, w * found.a) / (1 - repeated), found.square / (1 - repeated)
+    means = found.a / (1 - w)
+    residual = square - mean**2 - 2 * total(engine, w * (means - mean) ** 2)
+    per_pair = 2 * (repeated**2 - total(engine, w**4)) / (1 - repeated) ** 2
+    return Block(mean, square, per_pair * jnp.maximum(residual, 0), means, means)
+
+
+def between(sums: TileSums | FeatureSums, a: Rows, b: Rows) -> Block:
+    engine = sums.engine
+    found = sums.moments(a, b)
+    mean = total(engine, a.weight * found.a)
+    residual, per_pair = found.square - mean**2, 1.0
+    for w, means in ((a.weight, found.a), (b.weight, found.b)):
+        residual -= total(engine, w * (means - mean) ** 2)
+        per_pair *= total(engine, w**2)
+    return Block(mean, found.square, per_pair * jnp.maximum(residual, 0), found.a, found.b)
+
+
+def variance_of_mean(engine: Engine, values: Array, w: Array) -> Array:
+    deviations = values - total(engine, w * values)
+    return total(engine, (w * deviations) ** 2) / (1 - total(engine, w**2))
+
+
+def variance(
+    sums: TileSums | FeatureSums,
+    effects: list[tuple[Array, Rows]],
+    blocks: list[tuple[float, Block]],
+) -> Array:
+    """The variance of a combination of block means, given each row's effect on it.
+
+    F, the first-order variance, holds the second-order one Q twice. So F - Q is unbiased, and is
+    floored at Q, which is all there is under the null. The regulariser keeps it positive unless
+    the data is constant, without depending on the kernel's scale.
+    """
+    engine = sums.engine
+    first = sum(4 * variance_of_mean(engine, f, rows.weight) for f, rows in effects)
+    second = sum(factor**2 * block.noise for factor, block in blocks)
+    size = sum(block.square for _, block in blocks) + _REGULARISER * sums.self_similarity() ** 2
+    per_row = sum(total(engine, rows.weight**2) for _, rows in effects)
+    return jnp.maximum(first - second, second) + _REGULARISER * size * per_row**2
+
+
+def estimate(
+    sums: TileSums | FeatureSums, x: Rows, y: Rows, xx: Block | None = None
+) -> tuple[Array, Array]:
+    """U and its variance. `xx` is the block within x, if that is known already."""
+    xx, yy, xy = xx or within(sums, x), within(sums, y), between(sums, x, y)
+    effects = [(xx.a - xy.a, x), (yy.a - xy.b, y)]
+    value = (xx.mean - xy.mean) + (yy.mean - xy.mean)
+    return value, variance(sums, effects, [(1, xx), (1, yy), (-2, xy)])
+
+
+def standardised(value: Array, variance: Array) -> Array:
+    """value / sqrt(variance), and 0 where nothing varies."""
+    constant = variance < jnp.finfo(variance.dtype).tiny * 1e4
+    return jnp.where(constant, 0, value / jnp.sqrt(jnp.where(constant, 1, variance)))
+
+
+def proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
+    sums = pair_sums(engine, kernel, probe_of(engine, x))
+    return standardised(*estimate(sums, sums.rows(x), sums.rows(y)))
