@@ -145,7 +145,7 @@ def _at_points(
     if points.weights is not None:
         raise ValueError("points are only evaluated, so weights mean nothing there; drop them.")
     _, found = _embedding(engine, kernel, points, *samples, per_row=True)
-    return found.values[: len(points.points)]
+    return found.first(len(points.points))
 
 
 @compiled

@@ -14,7 +14,7 @@ from jmmd._engine.devices import Engine, combine, num_devices
 from jmmd._engine.selection import capacity, shuffle, subsample
 from jmmd._kernels.base import Kernel, is_kernel, prepare, prepare_family
 from jmmd._kernels.radial import RBF
-from jmmd._pytree import Frozen, PyTree
+from jmmd._pytree import Frozen, PyTree, is_float
 from jmmd._samples import Sample, SampleLike, check_count, check_key
 from jmmd._scales import (
     QUANTILE_ROWS,
@@ -283,7 +283,7 @@ def _rules(kernel: Kernel) -> Kernel:
     def rule(named: str, leaf: Any) -> Any:
         if is_kernel(leaf):
             return _rules(leaf)
-        return named if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else "none"
+        return named if is_float(leaf) else "none"
 
     return kernel._replace(
         **{

@@ -6,6 +6,7 @@ import inspect
 from typing import Any, Self, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
@@ -72,6 +73,10 @@ class Frozen(metaclass=_Sealing):
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(value).dtype, jnp.floating))
 
 
 def _restore(cls: type, attributes: dict[str, Any]) -> Any:

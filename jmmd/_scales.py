@@ -119,7 +119,7 @@ def _unit(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
 
 def _distances(rows: Sample, unit: Array, metric: Callable[..., Array]) -> tuple[Array, Array]:
     points = stop_gradient(rows.points)
-    values = metric(points[0], unit, points, points)
+    values = metric(points[0], unit, *[distances.lay_out(points)] * 2)
     weights = rows.mask * (1.0 if rows.weights is None else stop_gradient(rows.weights))
     return values, (values > 0) * weights[:, None] * weights
 

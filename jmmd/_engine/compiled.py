@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jmmd._engine.devices import Engine, largest, total
 from jmmd._engine.selection import take
 from jmmd._kernels.base import cast, kernels_in, working_dtype
-from jmmd._pytree import Frozen, PyTree
+from jmmd._pytree import Frozen, PyTree, is_float, is_traced
 from jmmd._samples import Sample, pad
 
 
@@ -21,6 +21,14 @@ class PerRow(Frozen):
     """One value per row of a sample, spread over the devices as those rows are."""
 
     values: Any
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def first(self, size: int) -> Any:
+        """The values without the padding that a mesh needed."""
+        values = self.values
+        if len(values) > size and _split_axes(values):
+            values = jax.sharding.reshard(values, jax.typeof(values).sharding.update(spec=P()))
+        return values[:size]
 
 
 def compiled(core: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,9 +59,43 @@ def compiled(core: Callable[..., Any]) -> Callable[..., Any]:
         engine = Engine() if engine is None else engine
         if not isinstance(engine, Engine):
             raise TypeError(f"engine must be a jmmd.Engine or None, but is {engine!r:.80}.")
+        engine, args = _placed(engine, args)
         return jitted(engine, tuple(options.items()), per_row, *args)
 
     return call
+
+
+def _placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
+    """Swap an Explicit mesh for its Auto twin where a gradient would ask for `jax.set_mesh`.
+
+    Otherwise the result keeps the type of mesh that the input has, so that the two can be combined.
+    """
+    mesh, leaves = engine.mesh, jax.tree.leaves(args)
+    if mesh is None:
+        if engine.axis_name is None and any(map(_split_axes, leaves)):
+            raise ValueError("The input is sharded; pass its mesh as engine=jmmd.Engine(mesh=...).")
+        return engine, args
+    if not mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty:
+        return engine, args
+    traced_outside_jit = any(map(is_traced, leaves)) and not is_traced(jnp.negative(0))
+    if any(map(_explicit, leaves)) and not traced_outside_jit:
+        return engine, args
+    auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+    def retyped(leaf: Any) -> Any:
+        if not _explicit(leaf):
+            return leaf
+        return jax.device_put(leaf, NamedSharding(auto, jax.typeof(leaf).sharding.spec))
+
+    return dataclasses.replace(engine, mesh=auto), jax.tree.map(retyped, args)
+
+
+def _explicit(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
+
+
+def _split_axes(leaf: Any) -> bool:
+    return _explicit(leaf) and any(jax.typeof(leaf).sharding.spec)
 
 
 def _on_mesh(engine: Engine, function: Callable[..., Any], args: Any, per_row: bool) -> Any:
@@ -108,6 +150,6 @@ def _clean_sample(engine: Engine, sample: Sample, dtype: Any) -> tuple[Sample, A
 
 
 def _nan_unless(valid: Any, value: PyTree) -> Any:
-    if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+    if not is_float(value):
         return value
     return value * jnp.where(valid, 1, jnp.nan).astype(jnp.result_type(value))

@@ -28,6 +28,7 @@ from jmmd._engine.selection import (
 from jmmd._engine.sums import FeatureSums, probe_of
 from jmmd._engine.tiles import Rows, Sums, over_pairs, over_rows
 from jmmd._kernels.base import Kernel
+from jmmd._kernels.distances import lay_out
 from jmmd._kernels.radial import Radial
 from jmmd._samples import Sample
 
@@ -225,7 +226,7 @@ def _share_tiles(
         )
         distance = kernels[members[0]]._distance(probe, unit)  # type: ignore[attr-defined]
         shared = functools.partial(_reduce_shared, distance, profiles)
-        groups.append((members, (points, shared), jnp.concatenate(levels)))
+        groups.append((members, (lay_out(points), shared), jnp.concatenate(levels)))
     return groups
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jmmd._engine.devices import Engine, check_fits, combine, num_devices
 from jmmd._kernels.distances import vary_alike
 from jmmd._pytree import PyTree
 
+_STRIPS = 8
 _checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
@@ -41,7 +43,7 @@ def over_rows(engine: Engine, visit: Callable[[Rows], Sums], rows: Rows, group: 
 
     If each entry of `rows` is itself a `group` of rows, a tile has that many times fewer.
     """
-    size, limit = _length(rows), engine.tile_size or _tile_size(rows)
+    size, limit = _length(rows), _tile_size(engine)
     tiles = _cut(rows, *_layout(size, max(limit // group, 1), False))
     visit = _checkpoint(visit)
 
@@ -73,10 +75,23 @@ def _tile_sum(diagonal: bool, tile: Partial, a: Rows, b: Rows, off_diagonal: Any
     return a.weight @ ((values if diagonal else off_diagonal(values)) @ b.weight)
 
 
+def _quick_tile_sum(diagonal: bool, tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    """With few features, storing a tile costs as much as computing it. So add up strips of it."""
+    height, uneven = divmod(_length(a), _STRIPS)
+    if uneven or height < 64 or any(leaf.ndim > 1 for leaf in jax.tree.leaves(a)):
+        return Sums(_tile_sum(diagonal, tile, a, b, off_diagonal))
+    folded = jnp.zeros((), a.weight.dtype)
+    for start in range(0, _length(a), height):
+        strip = jax.tree.map(itemgetter(slice(start, start + height)), a)
+        values = tile(strip.data, b.data)
+        folded += strip.weight[:, None] * (values if diagonal else off_diagonal(values, start))
+    return Sums(jnp.sum(folded @ b.weight))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _weighted_sum(engine: Engine, diagonal: bool, tile: Partial, a: Rows, b: Rows | None) -> Array:
     with jax.default_matmul_precision(engine.precision):
-        return _on_ring(engine, lambda *t: Sums(_tile_sum(diagonal, tile, *t)), a, b).total
+        return _on_ring(engine, functools.partial(_quick_tile_sum, diagonal, tile), a, b).total
 
 
 @functools.partial(_weighted_sum.defjvp, symbolic_zeros=True)
@@ -139,17 +154,22 @@ def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, 
     In the symmetric case it stops half way, and a meeting that also happens the other way round
     counts half. `home` says whether `b` is this device's own.
     """
-    limit = engine.tile_size or _tile_size(a)
+    limit = _tile_size(engine)
     (count_a, size_a), (count_b, size_b) = (_layout(_length(r), limit, symmetric) for r in (a, b))
     check_fits(16.0 * size_a * size_b, f"Tiles of {size_a} x {size_b} rows", "Lower tile_size")
     tiles_a, tiles_b = _cut(a, count_a, size_a), _cut(b, count_b, size_b)
 
     @_checkpoint
     def meet(tile_a: Rows, j: Any, shift: Any) -> Sums:
+        def off_diagonal(values: Array, first_row: int = 0) -> Array:
+            if not symmetric:
+                return values
+            itself = jnp.eye(*values.shape, k=first_row, dtype=bool) & (home & (shift == 0))
+            return jnp.where(itself, 0, values)
+
+        found = visit(tile_a, _at(tiles_b, j), off_diagonal)
         if not symmetric:
-            return visit(tile_a, _at(tiles_b, j), lambda values: values)
-        itself = jnp.eye(size_a, dtype=bool) & (home & (shift == 0))
-        found = visit(tile_a, _at(tiles_b, j), lambda values: jnp.where(itself, 0, values))
+            return found
         return _scale(jnp.where(2 * shift % count_b == 0, 0.5, 1.0), found)
 
     first = meet(_at(tiles_a, 0), 0, 0)
@@ -177,10 +197,9 @@ def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, 
     return Sums(total, _join(for_a, _length(a)), _join(for_b, _length(b)))
 
 
-def _tile_size(rows: Rows) -> int:
-    if jax.default_backend() != "cpu":
-        return 4096
-    return 1024
+def _tile_size(engine: Engine) -> int:
+    """On a CPU, tiles of 512 to 1024 rows are equally quick at any width, and others are slower."""
+    return engine.tile_size or (1024 if jax.default_backend() == "cpu" else 4096)
 
 
 def _layout(length: int, limit: int, odd: bool) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._pytree import Frozen, PyTree, is_traced
+from jmmd._pytree import Frozen, PyTree, is_float, is_traced
 from jmmd._samples import (
     Sample,
     SampleLike,
@@ -330,9 +330,7 @@ def working_dtype(*points: Array) -> Any:
 
 
 def cast(tree: PyTree, dtype: Any) -> PyTree:
-    return jax.tree.map(
-        lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
-    )
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
 @jax.jit

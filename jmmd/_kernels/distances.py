@@ -1,61 +1,72 @@
-"""One tile of distances: by matmul where that is exact enough, by differences elsewhere."""
+"""One tile of distances: by matmul where that is exact enough, by differences elsewhere.
+
+Each metric takes an origin near the rows, the unit (one, or one per feature) and two sets of rows
+from `lay_out`.
+"""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._pytree import PyTree
+from jmmd._pytree import PyTree, is_float
 
+Points = Array | list[Array]
+
+FAR = 1e30  # distances are capped here, so that an overflow gives k = 0 and not NaN
 _UNROLL = 8  # features whose differences fuse into one pass over the tile
-_FEW_FEATURES = 4  # up to here, differences are as quick as a matmul
-# The matmul form is off by a few roundings of |a|^2 + |b|^2, in bandwidths from the origin.
+_FEW_FEATURES = 4  # up to here, differences are quicker than a matmul
+# The matmul form is off by a few roundings of |a|^2 + |b|^2, measured from the origin.
 _MAX_SQUARED_RADIUS = 1024.0
 _MIN_SEPARATION = 1e-2
 
 
-def l1(origin: Array, unit: Array, a: Array, b: Array) -> Array:
-    """|a - b|_1, with each feature measured in `unit`."""
+def lay_out(rows: Array) -> Points:
+    """Few features become separate columns, over which the differences vectorise."""
+    return list(rows.T) if rows.shape[1] <= _FEW_FEATURES else rows
+
+
+def l1(origin: Array, unit: Array, a: Points, b: Points) -> Array:
+    """|a - b|_1."""
     return _over_features(_absolute, unit, a, b)
 
 
-def summed_squares(origin: Array, unit: Array, a: Array, b: Array) -> Array:
+def summed_squares(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     """|a - b|^2 from the differences: slow for many features, and exactly 0 at a tie."""
     return _over_features(jnp.square, unit, a, b)
 
 
-def exact_squared_l2(origin: Array, unit: Array, a: Array, b: Array) -> Array:
-    """|a - b|^2 to a small relative error, for kernels with a kink at 0."""
-    if a.shape[1] <= _FEW_FEATURES:
-        return _over_features(jnp.square, unit, a, b)
-    unit, a, b = vary_alike((unit, a, b))
-    za, zb = _scaled(a - origin, unit), _scaled(b - origin, unit)
-    norms = jnp.sum(za * za, axis=1)[:, None] + jnp.sum(zb * zb, axis=1)
-    return jax.lax.cond(
-        _any_in_batch(~jnp.all(norms - 2 * za @ zb.T > _MIN_SEPARATION * norms)),
-        lambda: _over_features(jnp.square, unit, a, b),
-        lambda: norms - 2 * za @ zb.T,
-    )
-
-
-def squared_l2(origin: Array, unit: Array, a: Array, b: Array) -> Array:
+def squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     """|a - b|^2 to a small absolute error, where `unit` is the bandwidth."""
-    if a.shape[1] <= _FEW_FEATURES:
-        return _over_features(jnp.square, unit, a, b)
-    unit, a, b = vary_alike((unit, a, b))
-    za, zb = _scaled(a - origin, unit), _scaled(b - origin, unit)
-    na, nb = jnp.sum(za * za, axis=1), jnp.sum(zb * zb, axis=1)
+    if isinstance(a, list):
+        return summed_squares(origin, unit, a, b)
+    origin, unit, a, b = vary_alike((origin, unit, a, b))
+    za, zb, na, nb = _scaled(origin, unit, a, b)
     # A distance between one far row and one near row is large, and has digits to spare.
-    far = jnp.minimum(na.max(), nb.max()) > _MAX_SQUARED_RADIUS
-    overflows = ~jnp.isfinite(4 * (na.max() + nb.max()))
-    products = jax.lax.cond(
-        inexact := _any_in_batch(far | overflows),
-        lambda: -0.5 * _over_features(jnp.square, unit, a, b),
-        lambda: za @ zb.T,
+    exact = (jnp.minimum(na.max(), nb.max()) < _MAX_SQUARED_RADIUS) & (na.max() + nb.max() < FAR)
+    products, na, nb = jax.lax.cond(
+        _any_in_batch(~exact),
+        lambda: (summed_squares(origin, unit, a, b) / -2, *map(jnp.zeros_like, (na, nb))),
+        lambda: (za @ zb.T, na, nb),
     )
-    return jnp.where(inexact, 0, na)[:, None] + jnp.where(inexact, 0, nb) - 2 * products
+    return _differences(na, -nb) - 2 * products
+
+
+def exact_squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
+    """|a - b|^2 to a small relative error, for kernels with a kink at 0."""
+    if isinstance(a, list):
+        return summed_squares(origin, unit, a, b)
+    origin, unit, a, b = vary_alike((origin, unit, a, b))
+    za, zb, na, nb = _scaled(origin, unit, a, b)
+    quick = _differences(na, -nb) - 2 * (za @ zb.T)
+    exact = jnp.all(quick > _MIN_SEPARATION * (na[:, None] + nb))
+    return jax.lax.cond(
+        _any_in_batch(~exact), lambda: summed_squares(origin, unit, a, b), lambda: quick
+    )
 
 
 def vary_alike(tree: PyTree) -> PyTree:
@@ -64,39 +75,72 @@ def vary_alike(tree: PyTree) -> PyTree:
     The gradient of a shared value is otherwise summed over devices where it is used, which could
     be inside a branch that only some of them take.
     """
-    floats = [
-        leaf
-        for leaf in jax.tree.leaves(tree)
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-    ]
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
-    zero = sum(jnp.zeros_like(leaf, shape=()) for leaf in floats)
-    return jax.tree.map(lambda leaf: leaf + zero if any(leaf is f for f in floats) else leaf, tree)
+    zero = sum(jnp.zeros_like(leaf, shape=()) for leaf in jax.tree.leaves(tree) if is_float(leaf))
+    return jax.tree.map(lambda leaf: leaf + zero if is_float(leaf) else leaf, tree)
 
 
-def _scaled(values: Array, unit: Array) -> Array:
-    """values / unit. The plain quotient's gradient overflows for units such as 1e-20."""
+def _scaled(origin: Array, unit: Array, a: Array, b: Array) -> tuple[Array, Array, Array, Array]:
+    """Both sets of rows measured from `origin` in `unit`, and their squared norms."""
+    za, zb = (a - origin) * _reciprocal(unit), (b - origin) * _reciprocal(unit)
+    return za, zb, jnp.sum(za * za, axis=1), jnp.sum(zb * zb, axis=1)
+
+
+def _reciprocal(unit: Array) -> Array:
+    """1 / unit. The plain quotient's gradient overflows for units like 1e-20."""
     fixed = jax.lax.stop_gradient(unit)
-    return values * (1 / fixed) * (1 / (unit / fixed))
+    return (1 / fixed) * (1 / (unit / fixed))
 
 
-def _over_features(term: Callable[[Array], Array], unit: Array, a: Array, b: Array) -> Array:
+def _over_features(term: Callable[[Array], Array], unit: Array, a: Points, b: Points) -> Array:
     """The sum over features of term((a - b) / unit), with no (rows, rows, features) array."""
+    if isinstance(a, list):
+        total = _fused(term, (_reciprocal(jnp.broadcast_to(unit, len(a))), a, b))
+    else:
+        total = _in_groups(term, (_reciprocal(jnp.broadcast_to(unit, a.shape[1:])), a.T, b.T))
+    return jnp.where(total > FAR, FAR, total)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def some(unit: Array, a: Array, b: Array) -> Array:
-        terms = (term(_scaled(p[:, None] - q, u)) for u, p, q in zip(unit, a, b, strict=True))
-        return functools.reduce(jnp.add, terms)
 
-    d = a.shape[1]
-    columns = jnp.broadcast_to(unit, (d,)), a.T, b.T
-    first = (d - 1) % _UNROLL + 1
-    total = some(*(c[:first] for c in columns))
-    if first == d:
-        return total
-    groups = [c[first:].reshape(-1, _UNROLL, *c.shape[1:]) for c in columns]
-    return jax.lax.scan(lambda total, group: (total + some(*group), None), total, groups)[0]
+def _fused(term: Callable[[Array], Array], columns: Sequence[Any]) -> Array:
+    terms = (term(_differences(a, b) * scale) for scale, a, b in zip(*columns, strict=True))
+    return functools.reduce(jnp.add, terms)
+
+
+def _scan(term: Callable[[Array], Array], columns: Sequence[Array], width: int) -> Array:
+    def grouped(array: Array) -> Array:
+        padding = [(0, -len(array) % width)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, width, *array.shape[1:])
+
+    fused = jax.checkpoint(functools.partial(_fused, term), prevent_cse=False)
+    zero = jnp.zeros_like(_fused(term, [c[:1] for c in columns]))
+    groups = [grouped(c) for c in columns]
+    return jax.lax.scan(lambda total, group: (total + fused(group), None), zero, groups)[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _in_groups(term: Callable[[Array], Array], columns: Sequence[Array]) -> Array:
+    d = len(columns[0])
+    return _scan(term, columns, math.ceil(d / math.ceil(d / _UNROLL)))
+
+
+@_in_groups.defjvp
+def _in_groups_jvp(term: Callable[[Array], Array], primals: Any, tangents: Any) -> Any:
+    # Gradients take a pass per feature either way, so unrolling them only slows compilation.
+    _, tangent = jax.jvp(lambda columns: _scan(term, columns, 1), primals, tangents)
+    return _in_groups(term, *primals), tangent
+
+
+@jax.custom_jvp
+def _differences(a: Array, b: Array) -> Array:
+    return a[:, None] - b
+
+
+# As outer products, the gradients become matrix-vector products, which beat row sums on a CPU.
+_differences.defjvps(
+    lambda da, _, a, b: jnp.matmul(da[:, None], jnp.ones_like(b)[None], precision="highest"),
+    lambda db, _, a, b: jnp.matmul(jnp.ones_like(a)[:, None], -db[None], precision="highest"),
+)
 
 
 @jax.custom_jvp

@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -16,7 +18,8 @@ from jmmd._kernels import distances
 from jmmd._kernels.base import POSITIVE, Kernel, Plan, middle, safe_sqrt
 from jmmd._pytree import STATIC
 
-_FAR = 1e30  # distances are capped here, so that an overflow gives 0 and not NaN
+# (2^f - 1) / f on [-1/2, 1/2] to a relative 2e-8: a Chebyshev fit, highest power first.
+_EXP2_TERMS = (0.000154614475, 0.00133908674, 0.00961805667, 0.055503571, 0.240226509, 0.693147188)
 
 
 class Radial(Kernel):
@@ -39,7 +42,7 @@ class Radial(Kernel):
         # One sigma is applied to the finished distances, so its gradient needs no further matmul.
         unit = self.sigma if jnp.ndim(self.sigma) else stop_gradient(self.sigma)
         profile, level = self._profile(probe, unit, levelled)
-        return Plan(lambda rows: rows, Partial(_tile, profile, self._distance(probe, unit)), level)
+        return Plan(distances.lay_out, Partial(_tile, profile, self._distance(probe, unit)), level)
 
     def _distance(self, probe: Array, unit: Array) -> Partial:
         return Partial(self._metric(), stop_gradient(middle(probe)), unit)
@@ -51,7 +54,7 @@ class Radial(Kernel):
         level: Any = 0.0
         if levelled:
             typical = middle(jnp.sum(jnp.abs((probe[1:] - probe[:-1]) / unit) ** power, axis=1))
-            level = stop_gradient(jnp.exp(-self._decay(jnp.minimum(typical * stretch, _FAR))))
+            level = stop_gradient(jnp.exp(-self._decay(jnp.minimum(typical * stretch, distances.FAR))))
         return Partial(_profile, self._replace(sigma=None), stretch, level), level
 
     def _shifted(self, centre: np.ndarray) -> Self:
@@ -168,7 +171,7 @@ class Energy(Kernel):
         unit = jnp.where(unit > 0, unit, jnp.abs(steps).max())
         unit = jnp.where(unit > 0, unit, 1)
         level = -unit * middle(jnp.linalg.norm(steps / unit, axis=1)) if levelled else 0.0
-        return Plan(lambda rows: rows, Partial(_energy_tile, middle(probe), unit, level), level)
+        return Plan(distances.lay_out, Partial(_energy_tile, middle(probe), unit, level), level)
 
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
@@ -186,16 +189,29 @@ def _energy_tile(origin: Array, unit: Array, level: Array, a: Array, b: Array) -
 
 
 def _profile(kernel: Radial, stretch: Array, level: Array, distance: Array) -> Array:
-    capped = jnp.where(distance > _FAR, _FAR, distance)
-    return _exp_minus_level(kernel._decay(capped * stretch), level)
+    return _exp_minus_level(kernel._decay(distance * stretch), level)
 
 
 @jax.custom_jvp
 def _exp_minus_level(t: Array, level: Array) -> Array:
-    """exp(-t) - level, with all its digits both where t is tiny and where it is large."""
-    series = t * (1 - t * (1 / 2 - t * (1 / 6 - t * (1 / 24))))
-    tiny = t < 2 * jnp.finfo(t.dtype).eps ** 0.25
-    return jnp.where(tiny, (1 - level) - series, jnp.exp(-t) - level)
+    """exp(-t) - level, with all its digits both where t is tiny and where it is large.
+
+    Writing exp(-t) as 2^n (1 + p), with p small, lets the level cancel against 2^n before p is
+    added. In float32 this is also quicker on a CPU than `jnp.exp`.
+    """
+    if t.dtype != jnp.float32:
+        return jnp.where(t < 0.5, jnp.expm1(-t) + (1 - level), jnp.exp(-t) - level)
+    exponent = jnp.maximum(t * -math.log2(math.e), -127)
+    n = jnp.round(exponent)
+    # Adding 2^23 puts the biased n in the lowest bits. At -127 this makes 0.
+    bits = jax.lax.bitcast_convert_type(n + (2**23 + 127), jnp.int32) << 23
+    power = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    f = exponent - n
+    p = f * functools.reduce(lambda value, term: value * f + term, _EXP2_TERMS)
+    return power * p + (power - level)
 
 
-_exp_minus_level.defjvps(lambda tangent, _, t, level: -jnp.exp(-t) * tangent, None)
+@_exp_minus_level.defjvp
+def _exp_minus_level_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    t, level = primals  # the level has no gradient
+    return _exp_minus_level(t, level), -_exp_minus_level(t, 0.0) * tangents[0]
