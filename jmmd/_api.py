@@ -16,6 +16,7 @@ from jmmd._hypothesis.aggregated import AggregatedTestResult, aggregated_test, f
 from jmmd._hypothesis.asymptotic import cross_test, relative_test
 from jmmd._hypothesis.permutation import TunedTestResult, permutation_test, tuned_test
 from jmmd._hypothesis.results import TestResult
+from jmmd._hypothesis.two_sample import TwoSampleTestResult, two_sample_test
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.check import KernelCheck, check_kernel
 from jmmd._kernels.features import Deep, Linear, Polynomial, nystrom, random_features
@@ -23,3 +24,56 @@ from jmmd._kernels.radial import IMQ, RBF, Energy, Laplace, Matern, RationalQuad
 from jmmd._optimize import History, Optimization, optimize_bandwidth, optimize_kernel
 from jmmd._samples import Sample, stack
 from jmmd._scales import median_heuristic
+from jmmd._tables import EncodedTables, encode_tables
+
+__all__ = [
+    "IMQ",
+    "RBF",
+    "AggregatedTestResult",
+    "Deep",
+    "EncodedTables",
+    "Energy",
+    "Engine",
+    "Estimate",
+    "Evaluation",
+    "History",
+    "Kernel",
+    "KernelCheck",
+    "Laplace",
+    "Linear",
+    "Matern",
+    "Optimization",
+    "Polynomial",
+    "RationalQuadratic",
+    "Sample",
+    "SubsetEstimate",
+    "TestResult",
+    "TunedTestResult",
+    "TwoSampleTestResult",
+    "aggregated_test",
+    "block_mmd2",
+    "check_kernel",
+    "cmmd",
+    "cross_test",
+    "encode_tables",
+    "evaluate",
+    "fuse_test",
+    "kid",
+    "kid_subsets",
+    "mean_embedding",
+    "median_heuristic",
+    "mmd",
+    "mmd2",
+    "mmd2_with_stderr",
+    "nystrom",
+    "optimize_bandwidth",
+    "optimize_kernel",
+    "permutation_test",
+    "power_proxy",
+    "random_features",
+    "relative_test",
+    "stack",
+    "tuned_test",
+    "two_sample_test",
+    "witness",
+]

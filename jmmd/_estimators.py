@@ -114,7 +114,7 @@ def block_mmd2(
     block_size: int,
     engine: Engine | None = None,
 ) -> Estimate:
-    """The mean of the unbiased MMD² over disjoint random blocks, in time rows × `block_size`.
+    """The mean of the unbiased MMD² over disjoint random blocks, in time linear in the rows.
 
     Each block has `block_size` rows of either sample, and there are as many blocks as the shorter
     sample fills: at least two. The rows that are left over are a random choice, never a tail.

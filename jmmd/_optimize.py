@@ -27,7 +27,7 @@ from jmmd._variance import proxy
 
 BATCH_SIZE = 1024
 _SCAN_POINTS = 32
-_STARTS = 3
+_STARTS = 2
 _RATES = {"scale": 0.1, "guess": 0.05, "add": 0.003}  # Adam's, by how a parameter moves
 
 
@@ -97,7 +97,7 @@ def optimize_bandwidth(
         y: Likewise.
         ard: Learn one sigma per feature. The result then scales with each column's unit.
         optimizer: Any optax optimiser. It sees log(sigma / start). The default is Adam.
-        num_steps: Steps from each start: by default 30, or 100 with `ard`.
+        num_steps: Steps from each start: by default 15, or 40 with `ard`.
         batch_size: Rows per side in each step, 1024 by default. Giving it needs a `key`.
         key: Draws a fresh minibatch for each step, if a sample is larger than a batch. With no key,
             all steps use one batch, in the fixed order of `jax.random.key(0)`.
@@ -187,13 +187,16 @@ def learn(
         starts, grid, curve = _scan(engine, scan_key, x, y, score, options.ard)
     else:
         starts, grid, curve = jax.tree.map(lambda leaf: leaf[None], kernel), None, None
-    default_steps = 30 if kernel is None and not options.ard else 100
+    default_steps = 100 if kernel is not None else 40 if options.ard else 15
     steps = default_steps if options.num_steps is None else options.num_steps
-    ascend = functools.partial(_ascend, engine, objective, options.optimizer, steps, noisy)
-    ends, scores, path, sigmas = jax.vmap(ascend)(starts)
+    ascend = functools.partial(
+        _ascend, engine, objective, options.optimizer, steps, noisy, x.points.dtype
+    )
+    number = 1 if kernel is not None else _STARTS
+    ends, scores, path, sigmas = _each(ascend, starts, number)
     if noisy:  # scores on different batches do not compare
         ends = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), starts, ends)
-        scores = jax.lax.map(score, ends)
+        scores = _each(score, ends, 2 * number)
     best = jnp.argmax(jnp.nan_to_num(scores, nan=-jnp.inf))
     history = History(path, sigmas if kernel is None else None, grid, curve)
     return Optimization(jax.tree.map(lambda leaf: leaf[best], ends), scores[best], history)
@@ -217,7 +220,10 @@ def _scan(
     curve = jax.lax.map(score, kernels)
     edged = jnp.pad(curve, 1, constant_values=-jnp.inf)
     peaks = (curve >= edged[:-2]) & (curve >= edged[2:])
-    chosen = jnp.lexsort((-curve, ~peaks))[:_STARTS]
+    heights = jnp.nan_to_num(curve)
+    chosen = jax.lax.top_k(heights + peaks * (jnp.ptp(heights) + 1), _STARTS)[1]
+    if ard:  # a change in a few features may leave no peak, so also start from a middling width
+        chosen = chosen.at[-1].set(jnp.abs(jnp.log(grid / (far / 3))).argmin())
     return RBF(kernels.sigma[chosen]), grid, curve
 
 
@@ -227,6 +233,7 @@ def _ascend(
     optimizer: Any,
     num_steps: int,
     noisy: bool,
+    dtype: Any,
     start: Kernel,
 ) -> tuple[Kernel, Array, Array, Any]:
     """The best finite iterate, or the last if the objective is noisy; its value; and the path."""
@@ -263,8 +270,7 @@ def _ascend(
             best_value,
         ), record
 
-    unknown = jnp.full_like(objective(start, jnp.array(0)), jnp.nan)
-    first = origin, optimizer.init(origin), origin, unknown
+    first = origin, optimizer.init(origin), origin, jnp.full((), jnp.nan, dtype)
     (_, _, best, value), (path, sigmas) = jax.lax.scan(step, first, jnp.arange(num_steps + 1))
     return moved(best), value, path, sigmas
 
@@ -302,6 +308,11 @@ def _move(rule: str, start: Array, offset: Array) -> Array:
         return start * jnp.exp(offset)
     positive = rule == "guess" and start.ndim <= 1 and jnp.all(start > 0)
     return jnp.where(positive, start * jnp.exp(jnp.where(positive, offset, 0)), start + offset)
+
+
+def _each(function: Callable[[Kernel], PyTree], kernels: Kernel, number: int) -> PyTree:
+    """Map over stacked kernels, which may have no leaves. On a CPU this beats `vmap`."""
+    return jax.lax.scan(lambda _, kernel: (None, function(kernel)), None, kernels, number)[1]
 
 
 def _finite(tree: PyTree) -> Any:

@@ -88,6 +88,10 @@ def as_array(values: Any, name: str) -> Any:
     """A real NumPy or JAX array. Host data stays on the host, with all its digits."""
     if np.ma.is_masked(values):
         raise TypeError(f"{name} is a NumPy masked array; pass Sample(points, mask=rows_to_keep).")
+    if isinstance(values, Frozen):
+        raise TypeError(
+            f"{name} must be an array, not {type(values).__name__}. Tests take a key first."
+        )
     if not isinstance(values, jax.Array):
         traced = isinstance(values, list | tuple) and any(map(is_traced, jax.tree.leaves(values)))
         try:
@@ -131,8 +135,9 @@ def validate(
             raise ValueError(f"{name} has {rows} row(s), but needs at least {min_rows}. {remedy}")
         if unweighted and sample.weights is not None:
             raise ValueError(
-                f"{name} has weights. Weighted rows are not exchangeable, so shuffling them "
-                "would break a test's level and bias an estimate. Drop the weights, or use mmd2_with_stderr, which takes them."
+                f"{name} has weights. Weighted rows are not exchangeable, so shuffling them would "
+                "break a test's level and bias an estimate. Drop the weights, or use "
+                "mmd2_with_stderr, which takes them."
             )
     check_alike(samples)
     return [s._replace(points=s.points[:, None]) if s.points.ndim == 1 else s
@@ -180,7 +185,7 @@ def check_key(key: Any) -> jax.Array:
     typed = isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == np.uint32 and shape == (2,)):
         raise TypeError(
-            f"key must be one JAX random key, such as jax.random.key(0), but is {type(key).__name__}"
+            f"key must be one JAX random key, like jax.random.key(0), but is {type(key).__name__}"
             f"{'' if shape is None else list(shape)}. Functions that need a key take it first."
         )
     return key
@@ -278,7 +283,7 @@ def _check_mask_and_weights(sample: Sample, name: str) -> None:
     if not given or is_traced(mask):
         return
     with jax.ensure_compile_time_eval():
-        kept = True if mask is None else _nearby(mask)
+        kept: Any = True if mask is None else _nearby(mask)
         if weights is not None and not is_traced(weights):
             weights = _nearby(weights)
             if (kept & ~((weights >= 0) & (weights < np.inf))).any():

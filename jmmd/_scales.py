@@ -16,7 +16,7 @@ from jmmd._kernels.base import prepare_family, safe_sqrt
 from jmmd._samples import Sample, SampleLike, check_key
 
 MEDIAN_ROWS = 1024
-QUANTILE_ROWS = 512
+QUANTILE_ROWS = 384
 _CLIPPED = 0.025  # the share of each tail that does not count towards a column's spread
 
 

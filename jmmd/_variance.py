@@ -1,7 +1,9 @@
 """The unbiased estimate and its variance, from the row sums of the Gram matrix's blocks."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -32,6 +34,7 @@ def within(sums: TileSums | FeatureSums, rows: Rows) -> Block:
     means = found.a / (1 - w)
     residual = square - mean**2 - 2 * total(engine, w * (means - mean) ** 2)
     per_pair = 2 * (repeated**2 - total(engine, w**4)) / (1 - repeated) ** 2
+    mean += found.shift / (1 - repeated)
     return Block(mean, square, per_pair * jnp.maximum(residual, 0), means, means)
 
 
@@ -59,15 +62,15 @@ def variance(
     """The variance of a combination of block means, given each row's effect on it.
 
     F, the first-order variance, holds the second-order one Q twice. So F - Q is unbiased, and is
-    floored at Q, which is all there is under the null. The regulariser keeps it positive unless
-    the data is constant, without depending on the kernel's scale.
+    floored at Q / 3: a higher floor inflates it under the null in few dimensions. The regulariser
+    keeps it positive unless the data is constant, without depending on the kernel's scale.
     """
     engine = sums.engine
     first = sum(4 * variance_of_mean(engine, f, rows.weight) for f, rows in effects)
     second = sum(factor**2 * block.noise for factor, block in blocks)
     size = sum(block.square for _, block in blocks) + _REGULARISER * sums.self_similarity() ** 2
     per_row = sum(total(engine, rows.weight**2) for _, rows in effects)
-    return jnp.maximum(first - second, second) + _REGULARISER * size * per_row**2
+    return jnp.maximum(first - second, second / 3) + _REGULARISER * size * per_row**2
 
 
 def estimate(
@@ -86,6 +89,7 @@ def standardised(value: Array, variance: Array) -> Array:
     return jnp.where(constant, 0, value / jnp.sqrt(jnp.where(constant, 1, variance)))
 
 
+@functools.partial(jax.jit, static_argnums=0)  # the optimiser traces it several times
 def proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
     sums = pair_sums(engine, kernel, probe_of(engine, x))
     return standardised(*estimate(sums, sums.rows(x), sums.rows(y)))

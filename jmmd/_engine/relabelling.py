@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jmmd._engine.devices import Engine, check_fits
@@ -26,10 +27,9 @@ from jmmd._engine.selection import (
     take,
 )
 from jmmd._engine.sums import FeatureSums, probe_of
-from jmmd._engine.tiles import Rows, Sums, over_pairs, over_rows
+from jmmd._engine.tiles import Rows, Sums, for_costly_visits, over_pairs, over_rows
 from jmmd._kernels.base import Kernel
-from jmmd._kernels.distances import lay_out
-from jmmd._kernels.radial import Radial
+from jmmd._kernels.family import Group, group
 from jmmd._samples import Sample
 
 _MAX_LABEL_BYTES = {"cpu": 2**30}  # accelerators get through more rows, and are allowed 8 GiB
@@ -40,8 +40,9 @@ class Relabelled(NamedTuple):
     """One row per kernel, and one column per labelling."""
 
     mmd2: Array  # unbiased
-    density: Array  # how much more alike the pooled rows x's are than y's, up to a factor
+    density: Array  # the mean k to all other rows, over the rows of x less over those of y
     tolerance: Array  # of mmd2
+    density_tolerance: Array
     mean_square: Array  # of k over distinct pairs, for kernels summed over tiles
 
 
@@ -100,11 +101,9 @@ class Pool:
         centred = [FeatureSums(self.engine, f, probe).centred for f in maps.values()]
         projections = self._project([*centred, *extra])
         parts = [([i], self._from_projection(p)) for i, p in zip(maps, projections, strict=False)]
-        for members, tiles, levels in _share_tiles(kernels, set(maps), probe, self.rows.points):
-            parts.append((members, self._from_tiles(*tiles, levels)))
-        order = jnp.array(
-            sorted(range(len(kernels)), key=[i for m, _ in parts for i in m].__getitem__)
-        )
+        tiled = {i: kernel for i, kernel in enumerate(kernels) if i not in maps}
+        parts += [(each.members, self._from_tiles(each)) for each in group(tiled, probe)]
+        order = np.argsort([i for members, _ in parts for i in members])
         joined = jax.tree.map(lambda *a: jnp.concatenate(a)[order], *(part for _, part in parts))
         return joined, projections[len(maps) :]
 
@@ -157,7 +156,7 @@ class Pool:
             return Sums(found)
 
         rows = Rows((self.rows.points, self._places), self._weight)
-        return over_rows(self.engine, visit, rows).total  # type: ignore[no-any-return]
+        return over_rows(self.engine, visit, rows).total
 
     def _from_projection(self, projection: Projection) -> Relabelled:
         signed, norms, _ = projection
@@ -166,7 +165,7 @@ class Pool:
         typical = norms[0, -1] / (self.m + self.n)
         return self._finish(quadratic[None], linear[None], typical[None], jnp.nan * typical[None])
 
-    def _from_tiles(self, data: Any, each_tile: Callable[..., Any], levels: Array) -> Relabelled:
+    def _from_tiles(self, kernels: Group) -> Relabelled:
         def visit(a: Rows, b: Rows, off_diagonal: Any) -> Sums:
             va, vb = self._centred(a.data[1], a.weight), self._centred(b.data[1], b.weight)
 
@@ -176,11 +175,13 @@ class Pool:
                 linear = (sums[:, -1] @ va + a.weight @ sums) / 2
                 return jnp.sum(va * sums, axis=0), linear, a.weight @ ((k * k) @ b.weight)
 
-            return Sums(each_tile(reduce, a.data[0], b.data[0]))
+            return Sums(kernels.each_tile(reduce, a.data[0], b.data[0]))
 
-        rows = Rows((data, self._all_labels), self._weight)
-        quadratic, linear, square = over_pairs(self.engine, visit, rows).total
-        pairs = (self.m + self.n) * (self.m + self.n - 1)
+        rows = Rows((kernels.embed(self.rows.points), self._all_labels), self._weight)
+        quadratic, linear, square = over_pairs(
+            for_costly_visits(self.engine, rows), visit, rows
+        ).total
+        pairs, levels = (self.m + self.n) * (self.m + self.n - 1), kernels.levels
         mean_square = (square + 2 * levels * quadratic[:, -1]) / pairs + levels**2
         return self._finish(quadratic, linear, jnp.sqrt(square / pairs), mean_square)
 
@@ -193,48 +194,9 @@ class Pool:
         expected = -quadratic[:, -1:] * (m / size) * (n / size) / (size - 1)
         mmd2 = (in_x + in_y + 2 / (m * n)) * (quadratic[:, :-1] - expected)
         mmd2 += 2 / size * (in_x - in_y) * linear[:, :-1]
-        tolerance = _ROUNDING * jnp.finfo(mmd2.dtype).eps * typical * (1 / m + 1 / n)
-        return Relabelled(mmd2, linear[:, :-1] / (m * n), tolerance, mean_square)
-
-
-def _share_tiles(
-    kernels: Sequence[Kernel], skipped: set[int], probe: Array, points: Array
-) -> list[tuple[list[int], Any, Array]]:
-    """Group the kernels that can share a tile of distances.
-
-    Each group is its members' indices, the rows with a function that maps a reduction over the
-    members' tiles, and their levels.
-    """
-    groups, by_metric = [], {}  # type: ignore[var-annotated]
-    for i, kernel in enumerate(kernels):
-        if isinstance(kernel, Radial) and jnp.ndim(kernel.sigma) == 0:
-            alike = by_metric.setdefault(kernel._metric(), {})
-            alike.setdefault(jax.tree.structure(kernel), []).append(i)
-        elif i not in skipped:
-            embed, tile, level = kernel._plan(probe, True)
-            alone = functools.partial(_reduce_alone, tile)
-            groups.append(([i], (embed(points), alone), jnp.reshape(level, 1)))
-    for alike in by_metric.values():
-        members = [i for indices in alike.values() for i in indices]
-        sigmas = jax.lax.stop_gradient(jnp.stack([kernels[i].sigma for i in members]))  # type: ignore[attr-defined]
-        unit = jnp.maximum(sigmas.min(), 1e-9 * sigmas.max())
-        profile_of = jax.vmap(lambda kernel: kernel._profile(probe, unit, True))  # noqa: B023
-        stacks = [[kernels[i] for i in indices] for indices in alike.values()]
-        profiles, levels = zip(
-            *(profile_of(jax.tree.map(lambda *a: jnp.stack(a), *stack)) for stack in stacks),
-            strict=True,
-        )
-        distance = kernels[members[0]]._distance(probe, unit)  # type: ignore[attr-defined]
-        shared = functools.partial(_reduce_shared, distance, profiles)
-        groups.append((members, (lay_out(points), shared), jnp.concatenate(levels)))
-    return groups
-
-
-def _reduce_alone(tile: Any, reduce: Any, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda value: value[None], reduce(tile(a, b)))
-
-
-def _reduce_shared(distance: Any, profiles: Any, reduce: Any, a: Array, b: Array) -> Any:
-    tile = distance(a, b)
-    found = [jax.lax.map(lambda profile: reduce(profile(tile)), stack) for stack in profiles]
-    return jax.tree.map(lambda *values: jnp.concatenate(values), *found)
+        eps = jnp.finfo(mmd2.dtype).eps
+        rounding, scarcity = _ROUNDING * eps * typical, 1 / m + 1 / n
+        density = linear[:, :-1] / (m * n)
+        # The second term is for a wild row, whose sums are far above the typical ones.
+        tolerance = rounding * scarcity + 16 * eps * jnp.abs(density).max(axis=1)
+        return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, mean_square)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._engine.devices import Engine, total
+from jmmd._engine.devices import Engine, largest, total
 from jmmd._engine.selection import count, row_weights, take
 from jmmd._engine.tiles import Rows, Sums, over_pairs, over_rows, weighted_sum
 from jmmd._kernels.base import Kernel, middle, probe_ranks
@@ -22,6 +22,7 @@ class Moments(NamedTuple):
     a: Array  # for each row of a, the sum of k over b
     b: Array  # for each row of b, the sum of k over a
     square: Array  # the sum of k^2 over all pairs
+    shift: Any = 0.0  # to add to the sum within a sample, see `FeatureSums._lean`
 
 
 def probe_of(engine: Engine, sample: Sample) -> Array:
@@ -91,35 +92,47 @@ class FeatureSums:
     def rows(self, sample: Sample) -> Rows:
         return Rows(sample.points, row_weights(self.engine, sample))
 
-    def _over(self, rows: Rows, visit: Callable[[Array, Array], Sums]) -> Sums:
+    def _over(self, rows: Rows, visit: Callable[[Array, Any], Sums]) -> Sums:
         return over_rows(self.engine, lambda t: visit(self.centred(t.data), t.weight), rows)
 
-    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
-        def visit(phi: Array, w: Array) -> Sums:
-            return Sums((w @ phi, w**2 @ jnp.sum(phi**2, axis=1)))
+    def _lean(self, rows: Rows) -> Rows:
+        """Add a second weight, exactly 0 if the first ones are equal.
 
-        means, value = [], 0.0
+        Leaving out the diagonal counts heavy rows a little less, so with unequal weights centring
+        does change U. Twice origin . sum(lean * phi) puts that back.
+        """
+        gap = largest(self.engine, rows.weight) - rows.weight
+        lean = rows.weight * (gap - total(self.engine, rows.weight * gap))
+        return rows._replace(weight=(rows.weight, lean))
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        def visit(phi: Array, weights: tuple[Array, Array]) -> Sums:
+            w, lean = weights
+            return Sums((w @ phi, 2 * lean @ phi @ self.origin - w**2 @ jnp.sum(phi**2, axis=1)))
+
+        means, value = [], jnp.zeros((), self.origin.dtype)
         for rows in (x, y):
-            mean, diagonal = self._over(rows, visit).total
+            mean, correction = self._over(self._lean(rows), visit).total
             means.append(mean)
             if unbiased:
                 repeated = total(self.engine, rows.weight**2)
-                value += (repeated * (mean @ mean) - diagonal) / (1 - repeated)
+                value += (repeated * (mean @ mean) + correction) / (1 - repeated)
         return value + jnp.sum((means[0] - means[1]) ** 2)
 
     def moments(self, a: Rows, b: Rows | None = None) -> Moments:
-        def spread(phi: Array, w: Array) -> Sums:
+        def spread(phi: Array, weights: tuple[Array, Array]) -> Sums:
+            w, lean = weights
             norms = w * jnp.sum(phi**2, axis=1)
-            return Sums((w @ phi, (phi.T * w) @ phi, norms @ norms), norms)
+            return Sums((w @ phi, (phi.T * w) @ phi, norms @ norms, lean @ phi), norms)
 
         def against(rows: Rows, mean: Array) -> Array:
             return self._over(rows, lambda phi, _: Sums(None, phi @ mean)).a
 
-        (mean_a, outer_a, diagonal), norms, _ = self._over(a, spread)
+        (mean_a, outer_a, diagonal, lean), norms, _ = self._over(self._lean(a), spread)
         if b is None:
             sums = against(a, mean_a) - norms
-            return Moments(sums, sums, jnp.sum(outer_a**2) - diagonal)
-        mean_b, outer_b, _ = self._over(b, spread).total
+            return Moments(sums, sums, jnp.sum(outer_a**2) - diagonal, 2 * lean @ self.origin)
+        mean_b, outer_b, *_ = self._over(self._lean(b), spread).total
         return Moments(against(a, mean_b), against(b, mean_a), jnp.sum(outer_a * outer_b))
 
     def mean_at(self, points: Rows, rows: Rows) -> Array:

@@ -1,5 +1,6 @@
 """The loops over tiles. No other module knows how rows are cut up."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from operator import itemgetter
@@ -63,6 +64,13 @@ def over_pairs(engine: Engine, visit: Visit, a: Rows, b: Rows | None = None) -> 
     """
     found = _on_ring(engine, visit, a, b)
     return found._replace(total=combine(engine, found.total))
+
+
+def for_costly_visits(engine: Engine, rows: Rows) -> Engine:
+    """Cut even few rows into three tiles, since that skips a third of the pairs."""
+    if engine.tile_size or not 384 < _length(rows) < 2 * _tile_size(engine):
+        return engine
+    return dataclasses.replace(engine, tile_size=-(-_length(rows) // 48) * 16)
 
 
 def weighted_sum(engine: Engine, tile: Partial, a: Rows, b: Rows | None, diagonal: bool) -> Array:
@@ -164,7 +172,7 @@ def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, 
         def off_diagonal(values: Array, first_row: int = 0) -> Array:
             if not symmetric:
                 return values
-            itself = jnp.eye(*values.shape, k=first_row, dtype=bool) & (home & (shift == 0))
+            itself = jnp.eye(len(values), size_b, first_row, bool) & (home & (shift == 0))
             return jnp.where(itself, 0, values)
 
         found = visit(tile_a, _at(tiles_b, j), off_diagonal)

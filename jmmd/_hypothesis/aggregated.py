@@ -10,9 +10,8 @@ from jax import Array
 
 from jmmd._engine.compiled import compiled
 from jmmd._engine.devices import Engine, local
-from jmmd._engine.sums import TileSums, probe_of
-from jmmd._variance import within
 from jmmd._engine.relabelling import Pool, Relabelled
+from jmmd._engine.sums import TileSums, probe_of
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -25,6 +24,7 @@ from jmmd._kernels.base import Kernel, Scaled, Sum, prepare_family
 from jmmd._kernels.radial import RBF, Laplace
 from jmmd._samples import Sample, SampleLike, check_key
 from jmmd._scales import QUANTILE_ROWS, distance_quantiles
+from jmmd._variance import within
 
 
 class AggregatedTestResult(TestResult):
@@ -49,7 +49,7 @@ def aggregated_test(
     num_permutations: int = 1999,
     engine: Engine | None = None,
 ) -> AggregatedTestResult:
-    """An exact test that rejects if any of the kernels sees a difference, allowing for their number.
+    """An exact test that rejects if any kernel sees a difference, allowing for their number.
 
     The statistic is -log of the smallest p-value of any kernel. It is ranked within the same
     permutations, so similar kernels cost little power. As in `permutation_test`, the kernels must

@@ -18,8 +18,6 @@ from jmmd._optimize import Settings, learn, settings, with_fixed_parts
 from jmmd._samples import Sample, SampleLike, check_key, count_rows
 from jmmd._scales import MEDIAN_ROWS, median_of
 
-_TRAIN_FRACTION = 0.5
-
 
 class TunedTestResult(TestResult):
     """A `TestResult` whose `kernel` was learned.
@@ -85,7 +83,7 @@ def tuned_test(
         y: Likewise.
         kernel: Where `optimize_kernel` starts. By default `optimize_bandwidth` finds an RBF.
         ard: Learn one RBF bandwidth per feature.
-        train_fraction: The share of each sample to learn from, by default a half.
+        train_fraction: The share of each sample to learn from, by default 0.5, or 0.6 with `ard`.
         num_permutations: The smallest possible p-value is one over this plus one.
         optimizer: As for `optimize_bandwidth`.
         num_steps: Likewise.
@@ -95,7 +93,7 @@ def tuned_test(
     size = check_permutations(num_permutations)
     if ard and kernel is not None:
         raise ValueError("Give ard=True or a kernel, not both: a vector sigma makes a kernel ARD.")
-    fraction = _TRAIN_FRACTION if train_fraction is None else float(train_fraction)
+    fraction = (0.6 if ard else 0.5) if train_fraction is None else float(train_fraction)
     if not 0 < fraction < 1:
         raise ValueError(f"train_fraction must be between 0 and 1, but is {train_fraction}.")
     ready, (x, y) = prepare(kernel, {"x": x, "y": y}, optional=True, unweighted=True)

@@ -67,7 +67,7 @@ def surprise(statistics: Array, tolerance: Array) -> Array:
     ordered = jnp.sort(statistics)
     below = jnp.searchsorted(ordered, statistics - tolerance)
     spread = jnp.maximum(jnp.std(statistics), tolerance)
-    lead = jnp.where(below > 0, (statistics - ordered[below - 1]) / spread, 0)
+    lead = jnp.where((below > 0) & (spread > 0), (statistics - ordered[below - 1]) / spread, 0)
     ahead = (len(statistics) - below - 1).astype(statistics.dtype)
     found = np.log(len(statistics)).item() - jnp.logaddexp(jnp.log(ahead), -lead)
     return jnp.where(jnp.isfinite(statistics).all(), found, jnp.nan)

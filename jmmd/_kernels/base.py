@@ -65,12 +65,12 @@ class Kernel(Frozen):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "__call__" in vars(cls):  # the shortcuts of a built-in parent no longer describe it
-            if any(parent._plan is not Kernel._plan for parent in cls.__mro__[1:-2]):  # type: ignore
-                raise TypeError(
-                    f"{cls.__name__} overrides __call__ of a built-in kernel. Subclass "
-                    "jmmd.Kernel instead, and keep the built-in one as a field."
-                )
+        # The engine would use the parent's plan, and ignore the new formula.
+        if "__call__" in vars(cls) and cls._plan is not Kernel._plan:
+            raise TypeError(
+                f"{cls.__name__} overrides __call__ of a built-in kernel. Subclass jmmd.Kernel "
+                "instead, and keep the built-in one as a field."
+            )
 
     def __post_init__(self) -> None:
         for name, value, _ in self._ranged():
@@ -166,7 +166,7 @@ class Kernel(Frozen):
     def _valid(self) -> Any:
         """What `_check_values` checks, as a traced boolean."""
         checks = [_in_range(value, allowed) for _, value, allowed in self._ranged()]
-        return functools.reduce(jnp.logical_and, checks + [k._valid() for k in self._parts()], True)
+        return jnp.all(jnp.array(checks + [part._valid() for part in self._parts()]))
 
 
 class _Combination(Kernel):
@@ -240,8 +240,8 @@ def prepare(
 ) -> tuple[Any, list[Sample]]:
     """Check kernels and samples against each other, and centre both where that changes nothing.
 
-    If `optional`, a kernel of `None` stands for one of x - y that is yet to be chosen. `rules` go to
-    `validate`.
+    If `optional`, a kernel of `None` stands for one of x - y that is yet to be chosen. `rules` go
+    to `validate`.
     """
     members = [] if optional and kernel is None else [kernel]
     ready, samples = prepare_family(members, named, **rules)

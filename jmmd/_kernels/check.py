@@ -41,7 +41,7 @@ def check_kernel(kernel: Kernel, points: SampleLike) -> KernelCheck:
             f"{MAX_POINTS} rows, without mask or weights."
         )
     rows = jnp.asarray(sample.points, working_dtype(sample.points))
-    gram = kernel(rows, rows)
+    gram = jnp.asarray(kernel(rows, rows), rows.dtype)
     eigenvalues = jnp.linalg.eigvalsh((gram + gram.T) / 2)
     eps, size = jnp.finfo(eigenvalues.dtype).eps, jnp.abs(gram).max()
     symmetric = jnp.abs(gram - gram.T).max() <= eps**0.5 * size

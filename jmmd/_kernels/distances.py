@@ -15,7 +15,7 @@ from jax import Array
 
 from jmmd._pytree import PyTree, is_float
 
-Points = Array | list[Array]
+Points = Any  # a matrix of rows, or a list of columns
 
 FAR = 1e30  # distances are capped here, so that an overflow gives k = 0 and not NaN
 _UNROLL = 8  # features whose differences fuse into one pass over the tile
@@ -40,6 +40,7 @@ def summed_squares(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     return _over_features(jnp.square, unit, a, b)
 
 
+@jax.jit  # so that the blocks of a Gram matrix share one trace
 def squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     """|a - b|^2 to a small absolute error, where `unit` is the bandwidth."""
     if isinstance(a, list):

@@ -180,7 +180,9 @@ class Nystrom(_Finite):
 
     def _shifted(self, centre: np.ndarray) -> Self | None:
         kernel = self.kernel._shifted(centre)
-        return kernel and self._replace(kernel=kernel, landmarks=self.landmarks - 1.0 * centre)
+        if kernel is None:
+            return None
+        return self._replace(kernel=kernel, landmarks=self.landmarks - 1.0 * centre)
 
     def _any_shape(self) -> bool:
         return self.kernel._any_shape()
@@ -255,7 +257,7 @@ def _expand(kernel: Kernel) -> list[tuple[Any, list[Radial]]]:
     if isinstance(kernel, Product):
         return [(v * w, f + g) for v, f in _expand(kernel.left) for w, g in _expand(kernel.right)]
     raise TypeError(
-        f"random_features needs a bounded kernel of x - y such as RBF, not {type(kernel).__name__}. "
+        f"random_features needs a bounded kernel of x - y like RBF, not {type(kernel).__name__}. "
         "Use nystrom, or put the random features inside a Deep kernel."
     )
 

@@ -19,7 +19,14 @@ from jmmd._kernels.base import POSITIVE, Kernel, Plan, middle, safe_sqrt
 from jmmd._pytree import STATIC
 
 # (2^f - 1) / f on [-1/2, 1/2] to a relative 2e-8: a Chebyshev fit, highest power first.
-_EXP2_TERMS = (0.000154614475, 0.00133908674, 0.00961805667, 0.055503571, 0.240226509, 0.693147188)
+_EXP2_TERMS: Any = (
+    0.000154614475,
+    0.00133908674,
+    0.00961805667,
+    0.055503571,
+    0.240226509,
+    0.693147188,
+)
 
 
 class Radial(Kernel):
@@ -54,7 +61,9 @@ class Radial(Kernel):
         level: Any = 0.0
         if levelled:
             typical = middle(jnp.sum(jnp.abs((probe[1:] - probe[:-1]) / unit) ** power, axis=1))
-            level = stop_gradient(jnp.exp(-self._decay(jnp.minimum(typical * stretch, distances.FAR))))
+            level = stop_gradient(
+                jnp.exp(-self._decay(jnp.minimum(typical * stretch, distances.FAR)))
+            )
         return Partial(_profile, self._replace(sigma=None), stretch, level), level
 
     def _shifted(self, centre: np.ndarray) -> Self:
