@@ -5,10 +5,8 @@ import csv
 import glob
 import gzip
 import itertools
-import math
 import os
 import re
-import statistics
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,13 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from jmmd._columns import MISSING, SIGNS, SPELLINGS, fold, is_spelled, read_cells, to_number
+from jmmd._columns import MISSING, SIGNS, SPELLINGS, fold, read_cells
 from jmmd._extras import require
+from jmmd._layout import check_size, find_decimal, find_delimiter, find_header, ragged, split_rows
 from jmmd._tables import by_folded_name, counted, listed, select
 
-MAX_BYTES = 2**31  # after decompression
-MAX_CELLS = 250_000_000
-MAX_COLUMNS = 10_000
 _HEAD_LINES = 200  # the layout is judged on these
 
 Table = dict[str, np.ndarray]
@@ -67,8 +63,8 @@ def read_table(
             return _read_text(database, copy, header, delimiter, decimal, encoding, skip)
 
 
-def read_matrix(path: str | os.PathLike[str], **options: Any) -> np.ndarray:
-    """Read a file of finite numbers as rows by columns, with `read_table`'s options.
+def read_matrix(path: str | os.PathLike[str], **options: Any) -> tuple[np.ndarray, list[str]]:
+    """Read a file of finite numbers as rows by columns, with names. Options are `read_table`'s.
 
     A .npy file keeps its dtype.
     """
@@ -76,7 +72,7 @@ def read_matrix(path: str | os.PathLike[str], **options: Any) -> np.ndarray:
         with _reading(path):
             array = _read_npy(path)
         if array.dtype.kind in "biuf" and np.isfinite(array).all():
-            return array
+            return array, [str(i + 1) for i in range(array.shape[1])]
     table, columns = read_table(path, **options), []
     with _reading(path):
         for name, values in table.items():
@@ -88,7 +84,7 @@ def read_matrix(path: str | os.PathLike[str], **options: Any) -> np.ndarray:
                     f"Row {bad[0] + 1} of column {name!r} {found}, and every cell must be a finite "
                     "number. Remove that row or column."
                 )
-    return np.column_stack(columns)
+    return np.column_stack(columns), list(table)
 
 
 def split_table(table: Mapping[str, np.ndarray], column: str) -> tuple[Table, Table, str]:
@@ -143,27 +139,16 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{prefix} {error}") from error
 
 
-def _check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
-    if size > MAX_BYTES or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
-        raise ValueError(
-            f"It is too large: the limits are {MAX_BYTES / 2**30:g} GiB uncompressed, "
-            f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Take a random sample of its rows, "
-            "or save it as a plain .npy file."
-        )
-    if not rows or not columns:
-        raise ValueError("It has no rows of data. Check the export that wrote it.")
-
-
 @contextlib.contextmanager
 def _staged(path: str | os.PathLike[str]) -> Iterator[Path]:
     """An uncompressed copy under our own name, which DuckDB cannot take for a pattern or a URL."""
-    _check_size(size=os.stat(path).st_size)
+    check_size(size=os.stat(path).st_size)
     opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
     with tempfile.TemporaryDirectory(prefix="jmmd-") as folder:
         copy = Path(folder, "data")
         with opener(path, "rb") as source, open(copy, "wb") as target:
             while chunk := source.read(2**24):
-                _check_size(size=target.tell() + len(chunk))
+                check_size(size=target.tell() + len(chunk))
                 target.write(chunk)
         yield copy
 
@@ -194,18 +179,11 @@ def _explain(message: str) -> str:
     line = re.search(r"CSV Error on Line: (\d+)", message)
     widths = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message)
     if line and widths:
-        return _ragged(int(line[1]), int(widths[2]) > int(widths[1]), int(widths[1]))
+        return ragged(int(line[1]), int(widths[2]) > int(widths[1]), int(widths[1]))
     if line:
         return f"Line {line[1]} has a stray or unclosed quote, or is over 2 MB long. Mend it."
     return (
         f"It is damaged, or not what its suffix says: {message.splitlines()[0]!r}. Save it again."
-    )
-
-
-def _ragged(line: int, more: bool, width: int) -> str:
-    return (
-        f"Line {line} has {'more' if more else 'fewer'} cells than the {width} of most lines. Mend "
-        "or delete it, pass --skip for lines above the header, or give the --delimiter."
     )
 
 
@@ -239,7 +217,7 @@ def _fetch(relation: Any, names: list[str], expressions: list[str]) -> Table:
 
 def _read_parquet(database: Any, path: Path) -> Table:
     relation = database.read_parquet(glob.escape(str(path)), hive_partitioning=False)
-    _check_size(rows=relation.shape[0], columns=len(relation.columns))
+    check_size(rows=relation.shape[0], columns=len(relation.columns))
     expressions = []
     for i, kind in enumerate(relation.types, 1):
         if re.fullmatch(r"\w*int|u?integer|float|double|decimal|boolean", kind.id):
@@ -280,10 +258,10 @@ def _read_text(
         head = [line.removeprefix("\ufeff") for line in itertools.islice(lines, _HEAD_LINES)]
         if head and "\0" in head[0]:
             raise UnicodeError
-        delimiter = delimiter or _find_delimiter(head)
-        rows = _rows(head, delimiter)
-        names, start, sample = _find_header(rows, header, skip)
-        decimal = decimal or _find_decimal(sample)
+        delimiter = delimiter or find_delimiter(head)
+        rows = split_rows(head, delimiter)
+        names, start, sample = find_header(rows, header, skip)
+        decimal = decimal or find_decimal(sample)
         # Lines above the data are blanked and not removed, so that errors give true line numbers.
         with open(body, "w", encoding="utf-8", newline="\n") as target:
             target.write("\n" * ((skip or 0) + start))
@@ -326,7 +304,7 @@ def _read_body(database: Any, path: Path, width: int, delimiter: str, decimal: s
         [glob.escape(str(path)), dict.fromkeys(names, "VARCHAR"), delimiter],
     )
     relation = database.table("cells")
-    _check_size(rows=relation.shape[0], columns=width)
+    check_size(rows=relation.shape[0], columns=width)
     missing = ", ".join(f"'{word}'" for word in sorted(MISSING))
     database.execute(
         "CREATE MACRO is_text(x) AS contains(x, '_') OR "
@@ -338,142 +316,6 @@ def _read_body(database: Any, path: Path, width: int, delimiter: str, decimal: s
         for name, text in zip(names, has_text, strict=True)
     ]
     return _fetch(relation, names, expressions)
-
-
-def _rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
-    """The rows that are not blank, by the index of the line on which they start."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
-    rows, start = {}, 0
-    for row in reader:
-        if "".join(row).strip():
-            rows[start] = [cell.strip() for cell in row]
-        start = reader.line_num
-    return rows
-
-
-def _usual_width(rows: dict[int, list[str]]) -> int:
-    return max(statistics.multimode(map(len, rows.values())), default=0)
-
-
-def _is_number(cell: str) -> bool:
-    word = fold(cell)
-    return not math.isnan(to_number(word)) or any(is_spelled(word, mark) for mark in SPELLINGS)
-
-
-def _is_text(cell: str) -> bool:
-    return fold(cell) not in MISSING and not _is_number(cell)
-
-
-def _find_delimiter(lines: list[str]) -> str:
-    """The one that splits most lines alike. Commas come last, as they may be decimal marks."""
-
-    def agreeing(delimiter: str) -> int:
-        rows = _rows(lines, delimiter)
-        width = _usual_width(rows)
-        return sum(len(row) == width > 1 for row in rows.values())
-
-    if agreeing(best := max("\t;|,", key=agreeing)):
-        return best
-    last = next((line.split() for line in reversed(lines) if not line.isspace()), [])
-    return " " if len(last) > 1 and all(map(_is_number, last)) else ","
-
-
-def _find_header(
-    rows: dict[int, list[str]], header: bool | None, skip: int | None
-) -> tuple[list[str], int, list[list[str]]]:
-    """The columns' names, the line where the data starts, and the first rows of data."""
-    width = _usual_width(rows)
-    _check_size(rows=len(rows), columns=width)
-    starts = list(rows)
-    if skip is None and header is not False:
-        # Titles fill few cells. They are passed over only if a header follows them.
-        used = sum(map(any, zip(*(row for row in rows.values() if len(row) == width), strict=True)))
-        full = [
-            i
-            for i, row in rows.items()
-            if sum(map(bool, row)) > max(1, used // 2) or (len(row) == width == 2 and row[1])
-        ]
-        if full and not any(map(_is_number, rows[full[0]])):
-            starts = starts[starts.index(full[0]) :]
-    first = rows[starts[0]]
-    below = [rows[i] for i in starts[1:] if len(rows[i]) == width]
-    if len(first) != width:
-        raise ValueError(_ragged((skip or 0) + starts[0] + 1, len(first) > width, width))
-    columns = [[row[i] for row in below[:50]] for i in range(width)]
-    numeric = [i for i, c in enumerate(columns) if sum(map(_is_number, c)) > sum(map(_is_text, c))]
-    if header is None:
-        header = _is_header(first, columns, numeric)
-        if header and 2 * sum(bool(first[i]) for i in numeric) < len(numeric):
-            line = (skip or 0) + starts[0] + 1
-            raise ValueError(
-                f"Line {line} names few of the columns. If it is a title, pass --skip {line}; if "
-                "it is the header, pass --header."
-            )
-    if not header:
-        return [str(i + 1) for i in range(width)], starts[0], [first, *below]
-    _check_size(rows=len(starts) - 1)
-    worded = [below[0][i] for i in numeric if _is_text(below[0][i]) and not _recurs(columns[i])]
-    if numeric and not "".join(below[0]).strip("-"):  # dashes, for "no unit" or as a rule
-        worded = below[0]
-    if len(worded) > max(1, len(numeric) // 2) and skip is None:
-        raise ValueError(
-            f"Line {starts[1] + 1} has text above columns of numbers ({listed(worded, 3)}). If it "
-            f"holds the names, pass --skip {starts[1]}; if units, delete it; if data, pass "
-            f"--skip {starts[0]}."
-        )
-    return first, starts[1], below
-
-
-def _recurs(cells: list[str]) -> bool:
-    return cells[0] in cells[1:]
-
-
-def _is_header(first: list[str], columns: list[list[str]], numeric: list[int]) -> bool:
-    if not numeric:
-        repeats = (_recurs([cell, *column]) for cell, column in zip(first, columns, strict=True))
-        return any(map(_is_text, first)) and not all(repeats)
-    unclear = ValueError(
-        f"Its first row ({listed(first, 4)}) may be names or data. Pass --header or --no-header."
-    )
-    if texts := sum(_is_text(first[i]) and not _recurs([first[i], *columns[i]]) for i in numeric):
-        if texts <= sum(_is_number(first[i]) for i in numeric):
-            raise unclear
-        return True
-    # Names can be consecutive numbers too: years, or the 0, 1, 2 that pandas writes.
-    named = [i for i in numeric if first[i]]
-    if len(named) < 2 or not all(re.fullmatch("[0-9]{1,5}", first[i]) for i in named):
-        return False
-    if (np.diff([int(first[i]) for i in named]) != 1).any():
-        return False
-    if all(re.search("[.,]", "".join(columns[i])) for i in named):
-        return True
-    if len(named) > 2 and first[named[0]] != "1":
-        raise unclear
-    return False
-
-
-def _find_decimal(rows: list[list[str]]) -> str | None:
-    """The decimal mark, or None if the numbers need no respelling."""
-    readings: dict[tuple[bool, bool], str] = {}
-    for column in zip(*rows[: max(20, 50_000 // len(rows[0]))] if rows else (), strict=True):
-        if sum(map(_is_number, column)) > sum(map(_is_text, column)):
-            for word in map(fold, column):
-                reading = is_spelled(word, "."), is_spelled(word, ",")
-                # Prefer an example that needs respelling.
-                if any(reading) and (reading not in readings or math.isnan(to_number(word))):
-                    readings[reading] = word
-    odd = [word for word in readings.values() if math.isnan(to_number(word))]
-    point, comma = (True, False) in readings, (False, True) in readings
-    if not odd:
-        return None
-    if point != comma:
-        return "." if point else ","
-    if not point and "," not in odd[0]:
-        return "."
-    raise ValueError(
-        f"Its decimal mark is unclear, with numbers like {listed(readings.values())}. Pass "
-        "--decimal . or --decimal ,"
-    )
 
 
 def _refuse_totals(table: Table) -> None:

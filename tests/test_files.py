@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
-from jmmd import _files
+from jmmd import _layout
 from jmmd._files import read_matrix, read_table, split_table
 from jmmd._tables import encode_tables
 
@@ -103,7 +103,7 @@ def test_errors_name_the_file_and_the_cause(save, content, name, message):
 def test_the_size_limit_counts_uncompressed_bytes(save, monkeypatch):
     path = save(gzip.compress(CLEAN.encode() + b"\n" * 2000), "T.CSV.GZ")
     check(read_table(path), TABLE)
-    monkeypatch.setattr(_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_layout, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="too large"):
         read_table(path)
 
@@ -137,7 +137,7 @@ def test_npy_needs_no_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "narwhals", None)
     array = np.random.default_rng(0).normal(size=(4, 12)).astype(np.float32)
     np.save(path := tmp_path / "t.npy", array)
-    assert_array_equal(read_matrix(path), array, strict=True)
+    assert_array_equal(read_matrix(path)[0], array, strict=True)
     assert_array_equal(encode_tables(read_table(path), read_table(path)).x, array)
     np.save(path, [1, 2])
     check(read_table(path), {"1": [1, 2]})
@@ -158,7 +158,7 @@ def test_bad_npy(tmp_path, array, message):
 
 
 def test_matrix_from_text(save):
-    assert_array_equal(read_matrix(save("b,a\n1,2\n3,4\n")), [[1, 2], [3, 4]])
+    assert_array_equal(read_matrix(save("b,a\n1,2\n3,4\n"))[0], [[1, 2], [3, 4]])
     with pytest.raises(ValueError, match="Row 3 of column 'a' holds 'x'"):
         read_matrix(save("b,a\n1,2\n3,4\n5,x\n"))
 

@@ -1,0 +1,87 @@
+"""The command line's arguments and exit statuses. JAX is imported only once they are parsed."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+
+import jmmd
+from jmmd._cli.terminal import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0, with 1 for drift if asked to, with 2 for an error, or with 130 on Ctrl-C."""
+    arguments = _parser().parse_args(argv)
+    try:
+        # The readers' scratch files go in one folder, which is removed even after Ctrl-C.
+        with tempfile.TemporaryDirectory(prefix="jmmd-", ignore_cleanup_errors=True) as scratch:
+            previous, tempfile.tempdir = tempfile.tempdir, scratch
+            try:
+                from jmmd._cli import commands
+
+                return commands.run(arguments)
+            finally:
+                tempfile.tempdir = previous
+    except KeyboardInterrupt:
+        say("jmmd: interrupted", file=sys.stderr)
+        os._exit(130)  # a normal exit would wait for the compiled program to finish
+    except BrokenPipeError:
+        os._exit(141)
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        say(f"jmmd: {error}", file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jmmd",
+        description="Do two samples come from one distribution, and how far apart are they?",
+    )
+    parser.add_argument("--version", action="version", version=f"jmmd {jmmd.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    test = command("test", "Say whether two tables differ, and in which columns.")
+    tune = command("tune", "Learn an RBF bandwidth, and report the MMD and a p-value there.")
+    evaluate = command("evaluate", "Rank files of embeddings by their distance from a reference.")
+    demo = command("demo", "Show a learned bandwidth finding what the median bandwidth misses.")
+    for each in (test, tune):
+        each.add_argument("a", metavar="A", help="a CSV, TSV, Parquet or .npy file, gzipped or not")
+        each.add_argument("b", metavar="B", nargs="?", help="the file to compare it with")
+        each.add_argument(
+            "--split", metavar="COLUMN", help="compare A's rows by a column's two values"
+        )
+        for flag, text in (("--columns", "use only these"), ("--ignore", "leave these out")):
+            each.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
+    for each in (test, tune, demo):
+        each.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    test.add_argument("--alpha", type=float, default=0.05, help="the level (default: 0.05)")
+    test.add_argument("--permutations", type=int, default=1999, metavar="N", help="default: 1999")
+    test.add_argument("--fail-on-drift", action="store_true", help="exit with 1 if they differ")
+    tune.add_argument(
+        "--standardize", action="store_true", help="scale columns over all rows first"
+    )
+    evaluate.add_argument("reference", metavar="REFERENCE", help="a file with one embedding a row")
+    evaluate.add_argument("candidates", metavar="CANDIDATE", nargs="+", help="the files to rank")
+    for each in (test, evaluate):
+        each.add_argument("--plot", metavar="FILE", help="save a picture: .png, .svg or .pdf")
+    for each in (test, tune, evaluate):
+        each.add_argument("--json", action="store_true", help="print JSON")
+        files = each.add_argument_group("text files, where their layout is ambiguous")
+        files.add_argument(
+            "--header", action=argparse.BooleanOptionalAction, help="names come first"
+        )
+        files.add_argument("--delimiter", metavar="CHAR", help="one character, or 'tab'")
+        files.add_argument("--decimal", metavar="MARK", help="'.' or ','")
+        files.add_argument("--encoding", metavar="NAME", help="default: utf-8")
+        files.add_argument("--skip", type=int, metavar="N", help="lines to pass over first")
+    return parser
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**32):
+        raise argparse.ArgumentTypeError("give a whole number from 0 to 4294967295")
+    return int(text)

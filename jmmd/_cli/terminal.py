@@ -1,0 +1,48 @@
+"""Output that is safe on a terminal, and progress while work runs."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import TextIO, TypeVar
+
+from jmmd._text import printable
+
+T = TypeVar("T")
+
+
+def say(*lines: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file)
+    file.flush()
+
+
+def with_progress(label: str, work: Callable[[], T]) -> T:
+    """Run `work` on another thread, which leaves this one free for the clock and for Ctrl-C."""
+    outcome: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    start, shown = time.monotonic(), sys.stderr.isatty()
+    try:
+        while not futures.wait([outcome], timeout=0.25).done:
+            if shown:
+                seconds = time.monotonic() - start
+                print(
+                    f"\r{printable(label):.68} ({seconds:.0f} s)",
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
+    finally:
+        if shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    return outcome.result()

@@ -1,0 +1,169 @@
+"""The shape of a delimited file, judged from its first lines, and the limits on any file."""
+
+import csv
+import math
+import re
+import statistics
+
+import numpy as np
+
+from jmmd._columns import MISSING, SPELLINGS, fold, is_spelled, to_number
+from jmmd._tables import listed
+
+MAX_BYTES = 2**31  # after decompression
+MAX_CELLS = 250_000_000
+MAX_COLUMNS = 10_000
+
+
+def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
+    if size > MAX_BYTES or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+        raise ValueError(
+            f"It is too large: the limits are {MAX_BYTES / 2**30:g} GiB uncompressed, "
+            f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Take a random sample of its rows, "
+            "or save it as a plain .npy file."
+        )
+    if not rows or not columns:
+        raise ValueError("It has no rows of data. Check the export that wrote it.")
+
+
+def ragged(line: int, more: bool, width: int) -> str:
+    return (
+        f"Line {line} has {'more' if more else 'fewer'} cells than the {width} of most lines. Mend "
+        "or delete it, pass --skip for lines above the header, or give the --delimiter."
+    )
+
+
+def split_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The rows that are not blank, by the index of the line on which they start."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    rows, start = {}, 0
+    for row in reader:
+        if "".join(row).strip():
+            rows[start] = [cell.strip() for cell in row]
+        start = reader.line_num
+    return rows
+
+
+def _usual_width(rows: dict[int, list[str]]) -> int:
+    return max(statistics.multimode(map(len, rows.values())), default=0)
+
+
+def _is_number(cell: str) -> bool:
+    word = fold(cell)
+    return not math.isnan(to_number(word)) or any(is_spelled(word, mark) for mark in SPELLINGS)
+
+
+def _is_text(cell: str) -> bool:
+    return fold(cell) not in MISSING and not _is_number(cell)
+
+
+def find_delimiter(lines: list[str]) -> str:
+    """The one that splits most lines alike. Commas come last, as they may be decimal marks."""
+
+    def agreeing(delimiter: str) -> int:
+        rows = split_rows(lines, delimiter)
+        width = _usual_width(rows)
+        return sum(len(row) == width > 1 for row in rows.values())
+
+    if agreeing(best := max("\t;|,", key=agreeing)):
+        return best
+    last = next((line.split() for line in reversed(lines) if not line.isspace()), [])
+    return " " if len(last) > 1 and all(map(_is_number, last)) else ","
+
+
+def find_header(
+    rows: dict[int, list[str]], header: bool | None, skip: int | None
+) -> tuple[list[str], int, list[list[str]]]:
+    """The columns' names, the line where the data starts, and the first rows of data."""
+    width = _usual_width(rows)
+    check_size(rows=len(rows), columns=width)
+    starts = list(rows)
+    if skip is None and header is not False:
+        # Titles fill few cells. They are passed over only if a header follows them.
+        used = sum(map(any, zip(*(row for row in rows.values() if len(row) == width), strict=True)))
+        full = [
+            i
+            for i, row in rows.items()
+            if sum(map(bool, row)) > max(1, used // 2) or (len(row) == width == 2 and row[1])
+        ]
+        if full and not any(map(_is_number, rows[full[0]])):
+            starts = starts[starts.index(full[0]) :]
+    first = rows[starts[0]]
+    below = [rows[i] for i in starts[1:] if len(rows[i]) == width]
+    if len(first) != width:
+        raise ValueError(ragged((skip or 0) + starts[0] + 1, len(first) > width, width))
+    columns = [[row[i] for row in below[:50]] for i in range(width)]
+    numeric = [i for i, c in enumerate(columns) if sum(map(_is_number, c)) > sum(map(_is_text, c))]
+    if header is None:
+        header = _is_header(first, columns, numeric)
+        if header and 2 * sum(bool(first[i]) for i in numeric) < len(numeric):
+            line = (skip or 0) + starts[0] + 1
+            raise ValueError(
+                f"Line {line} names few of the columns. If it is a title, pass --skip {line}; if "
+                "it is the header, pass --header."
+            )
+    if not header:
+        return [str(i + 1) for i in range(width)], starts[0], [first, *below]
+    check_size(rows=len(starts) - 1)
+    worded = [below[0][i] for i in numeric if _is_text(below[0][i]) and not _recurs(columns[i])]
+    if numeric and not "".join(below[0]).strip("-"):  # dashes, for "no unit" or as a rule
+        worded = below[0]
+    if len(worded) > max(1, len(numeric) // 2) and skip is None:
+        raise ValueError(
+            f"Line {starts[1] + 1} has text above columns of numbers ({listed(worded, 3)}). If it "
+            f"holds the names, pass --skip {starts[1]}; if units, delete it; if data, pass "
+            f"--skip {starts[0]}."
+        )
+    return first, starts[1], below
+
+
+def _recurs(cells: list[str]) -> bool:
+    return cells[0] in cells[1:]
+
+
+def _is_header(first: list[str], columns: list[list[str]], numeric: list[int]) -> bool:
+    if not numeric:
+        repeats = (_recurs([cell, *column]) for cell, column in zip(first, columns, strict=True))
+        return any(map(_is_text, first)) and not all(repeats)
+    unclear = ValueError(
+        f"Its first row ({listed(first, 4)}) may be names or data. Pass --header or --no-header."
+    )
+    if texts := sum(_is_text(first[i]) and not _recurs([first[i], *columns[i]]) for i in numeric):
+        if texts <= sum(_is_number(first[i]) for i in numeric):
+            raise unclear
+        return True
+    # Names can be consecutive numbers too: years, or the 0, 1, 2 that pandas writes.
+    named = [i for i in numeric if first[i]]
+    if len(named) < 2 or not all(re.fullmatch("[0-9]{1,5}", first[i]) for i in named):
+        return False
+    if (np.diff([int(first[i]) for i in named]) != 1).any():
+        return False
+    if all(re.search("[.,]", "".join(columns[i])) for i in named):
+        return True
+    if len(named) > 2 and first[named[0]] != "1":
+        raise unclear
+    return False
+
+
+def find_decimal(rows: list[list[str]]) -> str | None:
+    """The decimal mark, or None if the numbers need no respelling."""
+    readings: dict[tuple[bool, bool], str] = {}
+    for column in zip(*rows[: max(20, 50_000 // len(rows[0]))] if rows else (), strict=True):
+        if sum(map(_is_number, column)) > sum(map(_is_text, column)):
+            for word in map(fold, column):
+                reading = is_spelled(word, "."), is_spelled(word, ",")
+                # Prefer an example that needs respelling.
+                if any(reading) and (reading not in readings or math.isnan(to_number(word))):
+                    readings[reading] = word
+    odd = [word for word in readings.values() if math.isnan(to_number(word))]
+    point, comma = (True, False) in readings, (False, True) in readings
+    if not odd:
+        return None
+    if point != comma:
+        return "." if point else ","
+    if not point and "," not in odd[0]:
+        return "."
+    raise ValueError(
+        f"Its decimal mark is unclear, with numbers like {listed(readings.values())}. Pass "
+        "--decimal . or --decimal ,"
+    )

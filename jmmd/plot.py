@@ -1,0 +1,174 @@
+"""Pictures of results, with matplotlib (the `plot` extra).
+
+Each function draws on `ax`, or on a new figure if there is none, and returns the `Axes`.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import jmmd
+from jmmd._extras import require as _require
+from jmmd._samples import validate as _validate
+from jmmd._text import printable as _printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["feature_pvalues", "null_distribution", "power_proxy", "ranking", "witness"]
+
+_BLUE, _RED, _GREY = "#2166ac", "#b2182b", "#8c8c8c"
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def witness(
+    x: Any,
+    y: Any,
+    kernel: "jmmd.Kernel",
+    *,
+    names: Sequence[str] | None = None,
+    labels: Sequence[str] = ("x", "y"),
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The witness over samples of one or two features. Blue is where `x` has more mass.
+
+    `names` are the features' and `labels` the samples'. The view leaves out the farthest 0.5% of
+    each tail.
+    """
+    samples = _validate({"x": x, "y": y})
+    kept = [slice(None) if s.mask is None else np.asarray(s.mask) for s in samples]
+    rows = [np.asarray(s.points, float)[k] for s, k in zip(samples, kept, strict=True)]
+    d = rows[0].shape[1]
+    if d > 2:
+        raise ValueError(f"The witness can be drawn in 1 or 2 dimensions, not {d}; pick columns.")
+    names = _texts(names, d, "feature")
+    low, high = np.quantile(np.concatenate(rows), [0.005, 0.995], axis=0)
+    margin = np.where(high > low, 0.1 * (high - low), 1)
+    ticks = np.linspace(low - margin, high + margin, 400 if d == 1 else 150).T
+    grid = np.stack(np.meshgrid(*ticks), axis=-1)
+    values = np.asarray(jmmd.witness(x, y, kernel, grid.reshape(-1, d))).reshape(grid.shape[:-1])
+    size = np.abs(values).max() or 1.0
+    ax = _axes(ax)
+    if d == 1:
+        bins = np.linspace(ticks[0, 0], ticks[0, -1], 41)
+        heights = [np.histogram(r, bins)[0] / len(r) for r in rows]
+        scale = size / max(h.max() for h in heights)
+        marks = [
+            ax.stairs(sign * scale * h, bins, fill=True, color=colour, alpha=0.3)
+            for sign, h, colour in zip((1, -1), heights, (_BLUE, _RED), strict=True)
+        ]
+        ax.plot(ticks[0], values, color="black")
+        ax.set_ylabel("witness (line), over the two histograms")
+    else:
+        filled = ax.contourf(*ticks, values, np.linspace(-size, size, 22), cmap="RdBu", alpha=0.7)
+        ax.figure.colorbar(filled, ax=ax, label="witness", format="%.2g")
+        marks = [ax.scatter(*r.T, s=4, c=c) for r, c in zip(rows, (_BLUE, _RED), strict=True)]  # type: ignore[misc]
+        ax.set_ylim(ticks[1, 0], ticks[1, -1])
+        ax.set_ylabel(names[1], **_AS_TEXT)
+    ax.set_xlim(ticks[0, 0], ticks[0, -1])
+    ax.set_xlabel(names[0], **_AS_TEXT)
+    legend = ax.legend(marks, ["x", "y"], loc="upper right")
+    for text, label in zip(legend.get_texts(), _texts(labels, 2, "sample"), strict=True):
+        text.set(text=label, **_AS_TEXT)
+    return ax
+
+
+def power_proxy(result: "jmmd.Optimization", *, ax: "Axes | None" = None) -> "Axes":
+    """The power proxy against sigma, with the optimiser's path from each start.
+
+    Where no single sigma was learned, it is drawn against the step.
+    """
+    history, ax = result.history, _axes(ax)
+    paths = np.asarray(history.power_proxy)
+    if history.sigma is None or history.sigma.ndim > 2:
+        ax.plot(paths.T, color=_RED)
+        ax.set(xlabel="step", ylabel="power proxy")
+        return ax
+    sigmas = np.asarray(history.sigma)
+    ax.plot(
+        np.asarray(history.scan_sigma),
+        np.asarray(history.scan_power_proxy),
+        color=_GREY,
+        label="scan",
+    )
+    ax.plot(sigmas.T, paths.T, ".-", color=_RED, linewidth=0.8, markersize=3)
+    ax.plot(
+        sigmas[:, 0], paths[:, 0], "o", color=_RED, fillstyle="none", label="starts, with paths"
+    )
+    ax.plot(
+        result.kernel.sigma, result.power_proxy, "*", color=_BLUE, markersize=14, label="result"
+    )
+    ax.set(xscale="log", xlabel="sigma", ylabel="power proxy")
+    ax.legend()
+    return ax
+
+
+def null_distribution(result: "jmmd.TestResult", *, ax: "Axes | None" = None) -> "Axes":
+    """A histogram of the statistic under the null, with the observed value marked."""
+    if np.ndim(result.pvalue) or np.isnan(result.pvalue):
+        raise ValueError("Give one test's result, with a p-value that is not NaN.")
+    ax = _axes(ax)
+    ax.hist(np.asarray(result.null_distribution, float), 40, color=_GREY, label="under the null")
+    ax.axvline(float(result.statistic), color=_RED, label=f"observed: p = {result.pvalue:.3g}")
+    ax.set(xlabel="statistic", ylabel="count")
+    ax.legend()
+    return ax
+
+
+def feature_pvalues(
+    result: Any,
+    names: Sequence[str] | None = None,
+    *,
+    alpha: float = 0.05,
+    most: int = 20,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The `most` smallest column p-values of a `two_sample_test` result, or of an array of them."""
+    values = np.asarray(getattr(result, "feature_pvalues", result))
+    order, ax = np.argsort(values, kind="stable")[:most], _axes(ax)
+    colours = [_RED if p <= values.dtype.type(alpha) else _GREY for p in values[order]]
+    ax.hlines(range(len(order)), 1, values[order], colours)
+    ax.scatter(values[order], range(len(order)), c=colours)
+    ax.axvline(alpha, color="black", linestyle=":")
+    shown = f", smallest {most} of {len(values)}" if len(values) > most else ""
+    ax.set(xscale="log", xlim=(1.3, min(values.min(), alpha) / 2))
+    ax.set_xlabel(f"adjusted p-value{shown} (dotted: {alpha:g})")
+    return _name_rows(ax, _texts(names, len(values), "column"), order)
+
+
+def ranking(
+    result: "jmmd.Evaluation", names: Sequence[str] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The candidates of `evaluate`, closest first, with bars of two standard errors each way."""
+    values, errors = np.asarray(result.value), np.asarray(result.stderr)
+    order, ax = np.argsort(values, kind="stable"), _axes(ax)
+    ax.errorbar(
+        values[order],
+        range(len(order)),
+        xerr=2 * errors[order],
+        fmt="o",
+        color=_BLUE,
+        capsize=3,
+        markersize=4,
+    )
+    ax.axvline(0, color=_GREY, linewidth=0.8)
+    ax.set_xlabel("MMD² from the reference, ± 2 standard errors")
+    return _name_rows(ax, _texts(names, len(values), "candidate"), order)
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    return ax or _require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+
+
+def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
+    texts = [f"{noun} {i}" for i in range(count)] if names is None else list(map(_printable, names))
+    if len(texts) != count:
+        raise ValueError(f"Give one name for each of the {count} {noun}(s), not {len(texts)}.")
+    return [text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}" for text in texts]
+
+
+def _name_rows(ax: "Axes", names: list[str], order: np.ndarray) -> "Axes":
+    ax.set_yticks(range(len(order)), [names[i] for i in order], **_AS_TEXT)
+    ax.set_ylim(len(order) - 0.5, -0.5)
+    return ax

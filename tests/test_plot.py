@@ -1,0 +1,50 @@
+import io
+
+import numpy as np
+import oracle
+import pytest
+from cases import RBF, close, normals
+from matplotlib.figure import Figure
+
+import jmmd
+
+NAMES = ["$\\bad{$", "_a\nb"]
+
+
+@pytest.fixture
+def ax():
+    axes = Figure().subplots()
+    yield axes
+    axes.figure.savefig(io.BytesIO())  # mathtext would fail on NAMES
+
+
+def test_witness_in_one_dimension(ax):
+    x, y = normals(d=1)
+    assert jmmd.plot.witness(x, y, RBF, names=NAMES[:1], labels=NAMES, ax=ax) is ax
+    grid, values = ax.lines[0].get_data()
+    close(values, oracle.rbf(2)(grid, x).mean(1) - oracle.rbf(2)(grid, y).mean(1), atol=1e-6)
+
+
+def test_witness_in_two_dimensions_and_no_more(ax):
+    jmmd.plot.witness(*normals(d=2), RBF, names=NAMES, ax=ax)
+    assert ax.get_ylabel() == "_a\\nb"
+    with pytest.raises(ValueError, match="1 or 2 dimensions"):
+        jmmd.plot.witness(*normals(), RBF, ax=ax)
+
+
+def test_power_proxy(ax):
+    path, grid = np.array([[1.0, 2.0]]), np.array([1.0, 2, 4])
+    result = jmmd.Optimization(RBF, 2.0, jmmd.History(path, path, grid, grid))
+    assert jmmd.plot.power_proxy(result, ax=ax).lines[-1].get_xydata().tolist() == [[2, 2]]
+
+
+def test_null_distribution(ax):
+    jmmd.plot.null_distribution(jmmd.TestResult(3.0, 0.01, np.linspace(0, 1, 99), RBF), ax=ax)
+    assert sum(bar.get_height() for bar in ax.patches) == 99 and ax.lines[0].get_xdata()[0] == 3
+
+
+def test_rows_come_in_order_with_their_names(ax):
+    jmmd.plot.feature_pvalues([0.5, 0.01], NAMES, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["_a\\nb", NAMES[0]]
+    jmmd.plot.ranking(jmmd.Evaluation(np.array([1.0, 2]), np.ones(2), RBF), NAMES, ax=ax)
+    assert ax.get_yticklabels()[0].get_text() == NAMES[0]
