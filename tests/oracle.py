@@ -1,0 +1,89 @@
+"""Dense float64 NumPy versions of the formulas. Nothing here comes from the package."""
+
+import itertools
+
+import numpy as np
+
+
+def rows(a):
+    a = np.asarray(a, float)
+    return a.reshape(len(a), -1)
+
+
+def distance(x, y, sigma=1.0, order=2):
+    return np.linalg.norm((rows(x)[:, None] - rows(y)) / np.asarray(sigma), order, axis=-1)
+
+
+def rbf(sigma):
+    return lambda x, y: np.exp(-(distance(x, y, sigma) ** 2) / 2)
+
+
+def laplace(sigma):
+    return lambda x, y: np.exp(-distance(x, y, sigma, 1))
+
+
+def matern(sigma, nu):
+    def gram(x, y):
+        s = np.sqrt(2 * nu) * distance(x, y, sigma)
+        return {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + s**2 / 3}[nu] * np.exp(-s)
+
+    return gram
+
+
+def rational_quadratic(sigma, alpha):
+    return lambda x, y: (1 + distance(x, y, sigma) ** 2 / (2 * alpha)) ** -alpha
+
+
+def imq(sigma):
+    return lambda x, y: (1 + distance(x, y, sigma) ** 2) ** -0.5
+
+
+def polynomial(degree, scale, offset):
+    return lambda x, y: (scale * rows(x) @ rows(y).T + offset) ** degree
+
+
+def energy(x, y):
+    return -distance(x, y)
+
+
+def mmd2(x, y, gram, unbiased=False, wx=None, wy=None):
+    wx, wy = (np.ones(len(s)) if w is None else np.asarray(w, float) for s, w in ((x, wx), (y, wy)))
+
+    def mean(k, v, w, distinct):
+        pairs = np.outer(v, w) * (1 - np.eye(len(v)) if distinct else 1)
+        return (pairs * k).sum() / pairs.sum()
+
+    within = mean(gram(x, x), wx, wx, unbiased) + mean(gram(y, y), wy, wy, unbiased)
+    return within - 2 * mean(gram(x, y), wx, wy, False)
+
+
+def stderr(x, y, gram):
+    """sqrt(max(F - Q, Q / 3)), with each block's variances taken apart by hand."""
+    m, n, kxy = len(x), len(y), gram(x, y)
+    first, second = 0, 4 * (kxy.var() - kxy.mean(0).var() - kxy.mean(1).var()) / (m * n)
+    for sample, across in ((x, kxy.mean(1)), (y, kxy.mean(0))):
+        size = len(sample)
+        k = gram(sample, sample)[~np.eye(size, dtype=bool)].reshape(size, -1)
+        first += 4 * (k.mean(1) - across).var(ddof=1) / size
+        second += 2 * max(k.var() - 2 * k.mean(1).var(), 0) / (size * (size - 1))
+    return np.sqrt(max(first - second, second / 3))
+
+
+def all_splits(x, y, gram):
+    """U for every way to split the pooled rows; the first is the observed one."""
+    pooled = np.concatenate([rows(x), rows(y)])
+    splits = map(list, itertools.combinations(range(len(pooled)), len(x)))
+    return np.array([mmd2(pooled[s], np.delete(pooled, s, 0), gram, True) for s in splits])
+
+
+def median(*samples):
+    pooled = np.concatenate([rows(s) for s in samples])
+    found = distance(pooled, pooled)[np.triu_indices(len(pooled), 1)]
+    return np.median(found[found > 0])
+
+
+def gradient(function, at, step=1e-5):
+    at = np.asarray(at, float)
+    bumps = step * np.eye(at.size).reshape(-1, *at.shape)
+    slopes = [(function(at + b) - function(at - b)) / (2 * step) for b in bumps]
+    return np.reshape(slopes, at.shape)
