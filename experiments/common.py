@@ -1,0 +1,41 @@
+"""What the experiments share: timing, tables and pictures."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def race(*calls: Callable[[], Any], rounds: int = 3) -> list[float]:
+    """Each call's median warm time. They take turns, so that drift in the machine hits all."""
+    times = [[seconds(call) for call in calls] for _ in range(rounds + 1)]
+    return np.median(times[1:], axis=0).tolist()
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print Markdown, a row as soon as it is known."""
+    print("\n| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def subplots(*shape: int, size: tuple[float, float], **options: Any) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(size, layout="constrained").subplots(*shape, **options)
+
+
+def save(axes: Any, name: str) -> None:
+    PICTURES.mkdir(exist_ok=True)
+    np.ravel(axes)[0].figure.savefig(PICTURES / f"{name}.png", dpi=90)
