@@ -1,0 +1,34 @@
+site_name: jmmd
+theme:
+  name: material
+  font: false
+nav:
+  - Getting started: index.md
+  - Which kernel, which test?: choosing.md
+  - JAX pipelines: pipelines.md
+  - Scale and accelerators: scale.md
+  - Command line: cli.md
+  - Tables and files: tables.md
+  - Mathematics: mathematics.md
+  - Coming from another library: coming-from.md
+  - Figures: figures.md
+  - Limits: limits.md
+  - API reference: api.md
+  - Contributing: contributing.md
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
