@@ -1,16 +1,16 @@
-"""Further problems, in the form of `problems.PROBLEMS`.
+"""Other kinds of problem, in the form of `problems.PROBLEMS`.
 
-`TUNING` was used beside `PROBLEMS` (on seeds from 1000) to choose the members and weights of
-`two_sample_test`. `UNSEEN` holds other kinds, which were written and run only afterwards.
+They were written after the members and weights of `two_sample_test` were chosen. Keep them out
+of any tuning.
 """
 
 import numpy as np
-from problems import Pair, Problem, gaussian, perturbed_uniform
-from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
+from problems import Pair, Problem, gaussian
+from sklearn.datasets import load_breast_cancer, load_diabetes
 
 ROWS, WIDTH = 200, 10  # shared by most, which then share compilations
 
-DIGITS, CANCER, DIABETES = load_digits(), load_breast_cancer(), load_diabetes()
+CANCER, DIABETES = load_breast_cancer(), load_diabetes()
 
 
 def two_draws(rng: np.random.Generator, data: np.ndarray) -> Pair:
@@ -23,12 +23,6 @@ def thinned(rng: np.random.Generator, data: np.ndarray, keep: np.ndarray, rows: 
     order = rng.permutation(len(data))
     rest = order[rows:][rng.random(len(data) - rows) < keep[order[rows:]]]
     return data[order[:rows]], data[rest[:rows]]
-
-
-def shift_across_correlation(rng: np.random.Generator) -> Pair:
-    x, y = rng.normal(size=(2, ROWS, 8)) @ np.linalg.cholesky(0.85 + 0.15 * np.eye(8)).T
-    y[:, :2] += [0.1, -0.1]
-    return x, y
 
 
 def heavier_tails(rng: np.random.Generator) -> Pair:
@@ -71,14 +65,6 @@ def miscalibrated(rng: np.random.Generator) -> Pair:
     y[:, 0] *= 1.01
     return x, y
 
-
-TUNING: dict[str, Problem] = {
-    "plain-shift": lambda r: gaussian(r, ROWS, ROWS, 2, shift=0.19, changed=2),
-    "dense-spread": lambda r: gaussian(r, 300, 300, 20, spread=1.045, changed=20),
-    "correlated-shift": shift_across_correlation,
-    "perturbed-3d": lambda r: perturbed_uniform(r, 500, 3, 1.0),
-    "fewer-eights": lambda r: thinned(r, DIGITS.data, np.where(DIGITS.target == 8, 0.1, 1), 300),
-}
 
 UNSEEN: dict[str, Problem] = {
     "heavier-tails": heavier_tails,

@@ -13,14 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 from common import save, subplots, table
-from more_problems import TUNING, UNSEEN
+from more_problems import UNSEEN
 from problems import NULLS, PROBLEMS, Problem
 from scipy.spatial.distance import pdist
 
 import jmmd
 
 CELLS = Path(__file__).parents[1] / "build" / "power"
-SUITES = {"problems": PROBLEMS, "unseen": UNSEEN, "nulls": NULLS, "tuning": TUNING}
+SUITES = {"problems": PROBLEMS, "unseen": UNSEEN, "nulls": NULLS}
 
 
 def agg(key: jax.Array, x: np.ndarray, y: np.ndarray, **options: Any) -> Any:
@@ -50,13 +50,14 @@ def tests_for(suite: str) -> list[str]:
     return list(TESTS)[: None if suite in ("problems", "nulls") else 3]
 
 
-def measure(test: str, problem: Problem, draws: int) -> dict[str, float]:
+def measure(test: str, problem: Problem, null: bool) -> dict[str, float]:
+    options = {"num_permutations": 99} if null and test != "cross" else {}
     rejected, flagged = [], []
-    for seed in range(draws):
+    for seed in range(1000 if null else 200):
         x, y = (np.float32(s) for s in problem(np.random.default_rng(seed)))
         if test == "cross" and min(len(x), len(y)) < 100:
             return {}
-        result = jax.device_get(TESTS[test](jax.random.key(seed), x, y))
+        result = jax.device_get(TESTS[test](jax.random.key(seed), x, y, **options))
         rejected.append(result.pvalue <= np.float32(0.05))
         flagged.append(np.any(getattr(result, "feature_pvalues", 1) <= np.float32(0.05)))
     return {"rejected": float(np.mean(rejected)), "flagged": float(np.mean(flagged))}
@@ -105,7 +106,7 @@ def main() -> None:
         for test in (test for test in tests_for(suite) if not chosen or test in chosen):
             for name, problem in problems.items():
                 if not cell(test, name).exists():
-                    found = measure(test, problem, 1000 if suite == "nulls" else 200)
+                    found = measure(test, problem, suite == "nulls")
                     cell(test, name).write_text(json.dumps(found))
                     print(test, name, found, flush=True)
     if not chosen:

@@ -9,7 +9,8 @@ from jmmd._engine.devices import Engine, local, num_devices, total
 from jmmd._engine.selection import capacity, count, places_here, shuffle
 from jmmd._engine.sums import pair_sums, probe_of
 from jmmd._engine.tiles import Rows, Sums, over_rows
-from jmmd._kernels.base import Kernel, prepare, safe_sqrt
+from jmmd._kernels.base import Kernel, prepare
+from jmmd._numerics import safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples import Sample, SampleLike, check_count, check_key
 from jmmd._variance import estimate, proxy, variance_of_mean
@@ -98,8 +99,9 @@ def power_proxy(
 ) -> Array:
     """The unbiased MMD² over its standard error. A test's power grows with it.
 
-    The variance is regularised by about a millionth of its size under the null, and constant data
-    gives 0.
+    For a kernel of x - y, the variance is regularised by adding 0.003 (D (1/m + 1/n))², where D is
+    k(x, x) less the mean k(x, y). That discounts kernels so narrow that they see only a few pairs.
+    Constant data gives 0.
     """
     kernel, (x, y) = prepare(kernel, {"x": x, "y": y}, min_rows=2)
     return _power_proxy(engine, x, y, kernel)
@@ -163,8 +165,8 @@ def _embedding(
 @compiled
 def _mmd2_with_stderr(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Estimate:
     sums = pair_sums(engine, kernel, probe_of(engine, x))
-    value, variance = estimate(sums, sums.rows(x), sums.rows(y))
-    return Estimate(value, safe_sqrt(variance))
+    value, variance, _ = estimate(sums, sums.rows(x), sums.rows(y))
+    return Estimate(sums.unit * value, sums.unit * safe_sqrt(variance))
 
 
 @compiled

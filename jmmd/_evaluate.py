@@ -13,9 +13,10 @@ from jmmd._engine.devices import Engine
 from jmmd._engine.selection import count, shuffle
 from jmmd._engine.sums import pair_sums, probe_of
 from jmmd._estimators import Estimate, mmd2, squared_mmd
-from jmmd._kernels.base import Kernel, centre_for, prepare, ready_kernel, safe_sqrt, takes_any_shape
+from jmmd._kernels.base import Kernel, centre_for, prepare, ready_kernel, takes_any_shape
 from jmmd._kernels.features import Polynomial
 from jmmd._kernels.radial import RBF
+from jmmd._numerics import safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples import (
     Sample,
@@ -165,8 +166,8 @@ def _score(
 ) -> Estimate:
     sums = pair_sums(engine, kernel, probe_of(engine, reference))
     own = own._replace(a=means.values)
-    value, variance = estimate(sums, sums.rows(reference), sums.rows(candidate), own)
-    return Estimate(value, safe_sqrt(variance))
+    value, variance, _ = estimate(sums, sums.rows(reference), sums.rows(candidate), own)
+    return Estimate(sums.unit * value, sums.unit * safe_sqrt(variance))
 
 
 @compiled

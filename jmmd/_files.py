@@ -220,7 +220,9 @@ def _read_parquet(database: Any, path: Path) -> Table:
     check_size(rows=relation.shape[0], columns=len(relation.columns))
     expressions = []
     for i, kind in enumerate(relation.types, 1):
-        if re.fullmatch(r"\w*int|u?integer|float|double|decimal|boolean", kind.id):
+        if kind.id == "float":
+            expressions.append(f"#{i}")
+        elif re.fullmatch(r"\w*int|u?integer|double|decimal|boolean", kind.id):
             expressions.append(f"#{i}::DOUBLE")
         elif kind.id == "date" or kind.id.startswith("timestamp"):
             expressions.append(f"make_timestamp(epoch_us(#{i}))")

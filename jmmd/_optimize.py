@@ -143,7 +143,7 @@ def optimize_kernel(
 def settings(
     rows: int, key: Any, ard: bool, optimizer: Any, num_steps: Any, batch_size: Any
 ) -> Settings:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.80}.")
     if key is not None:
         check_key(key)
@@ -214,7 +214,7 @@ def _scan(
     if ard:
         _, scale = column_scales(engine, sorted_columns(rows), size, [x, y])
     rows, x, y = (s._replace(points=s.points / scale) for s in (rows, x, y))
-    near, far = distance_quantiles(engine, rows, [x, y], [jnp.minimum(2 / size, 0.05), 0.95])
+    near, far = distance_quantiles(engine, rows, [x, y], [jnp.minimum(4 / size, 0.05), 0.95])
     grid = near / 2 * (4 * far / near) ** jnp.linspace(0, 1, _SCAN_POINTS, dtype=near.dtype)
     kernels = RBF(jax.vmap(jnp.multiply, (0, None))(grid, scale))
     curve = jax.lax.map(score, kernels)

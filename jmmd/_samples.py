@@ -191,16 +191,19 @@ def check_key(key: Any) -> jax.Array:
     return key
 
 
-def shared_centre(samples: Iterable[Sample]) -> np.ndarray | None:
-    """A typical row of the host arrays that would lose digits on the device, if there are any."""
+def shared_centre(samples: list[Sample]) -> np.ndarray | None:
+    """A typical row, if the samples have digits that the device would lose.
+
+    If one sample is already rounded, the others must be rounded before any centring too. Equal
+    values would otherwise differ by their sample, which a test would detect.
+    """
+    if not any(_loses_digits(s.points) for s in samples) or any(map(_is_rounded, samples)):
+        return None
     rows = []
     for sample in samples:
-        if _loses_digits(sample.points) and not is_traced(sample.mask):
-            points = np.asarray(sample.points)
-            kept = np.arange(len(points)) if sample.mask is None else np.flatnonzero(sample.mask)
-            rows.append(points[kept[:: len(kept) // 32 + 1]])
-    if not rows:
-        return None
+        points = np.asarray(sample.points)
+        kept = np.arange(len(points)) if sample.mask is None else np.flatnonzero(sample.mask)
+        rows.append(points[kept[:: len(kept) // 32 + 1]])
     pooled = np.sort(np.concatenate(rows), axis=0)
     return pooled[len(pooled) // 2]
 
@@ -209,9 +212,8 @@ def to_device_precision(sample: Sample, name: str, centre: np.ndarray | None) ->
     """Subtract `centre` while every digit is there, and refuse what the device cannot hold."""
     points, weights = sample.points, sample.weights
     dtype = jnp.result_type(float)
-    if centre is not None and isinstance(points, jax.Array) and not _loses_digits(points):
-        coarse = centre.astype(dtype)
-        points = points - coarse - (centre - coarse).astype(dtype)
+    if centre is not None and not _on_host(points):
+        points = points - centre.astype(dtype)
     elif centre is not None:
         points = np.asarray(points)
         whole = points.dtype.kind in "iu" and centre.dtype.kind in "iu"
@@ -222,7 +224,7 @@ def to_device_precision(sample: Sample, name: str, centre: np.ndarray | None) ->
             size = max(float(kept.max()), -float(kept.min()))
             if size and not float(np.finfo(dtype).tiny) * 1e4 < size < float(np.finfo(dtype).max):
                 raise ValueError(
-                    f"{name} has values of size {size:.3g}, beyond the range of {dtype}. "
+                    f"{name} reaches {size:.3g}, beyond the range that is usable in {dtype}. "
                     "Rescale the data, or set jax_enable_x64."
                 )
         with np.errstate(over="ignore"):  # in masked rows
@@ -233,8 +235,19 @@ def to_device_precision(sample: Sample, name: str, centre: np.ndarray | None) ->
     return sample._replace(points=points, weights=weights, _columns=None)
 
 
+def _on_host(array: Any) -> bool:
+    """Whether NumPy can read it: from host memory, or from a single device."""
+    return not is_traced(array) and (not isinstance(array, jax.Array) or len(array.devices()) == 1)
+
+
+def _is_rounded(sample: Sample) -> bool:
+    if not _on_host(sample.points) or not _on_host(sample.mask):
+        return True
+    return jnp.issubdtype(sample.points.dtype, jnp.floating) and not _loses_digits(sample.points)
+
+
 def _loses_digits(points: Any) -> bool:
-    if is_traced(points) or not isinstance(_nearby(points), np.ndarray):
+    if not _on_host(points):
         return False
     if points.dtype.kind in "iu":
         return bool(points.dtype.itemsize >= 4)

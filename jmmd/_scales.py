@@ -12,7 +12,8 @@ from jmmd._engine.compiled import compiled
 from jmmd._engine.devices import Engine, largest
 from jmmd._engine.selection import subsample
 from jmmd._kernels import distances
-from jmmd._kernels.base import prepare_family, safe_sqrt
+from jmmd._kernels.base import prepare_family
+from jmmd._numerics import safe_sqrt
 from jmmd._samples import Sample, SampleLike, check_key
 
 MEDIAN_ROWS = 1024

@@ -213,6 +213,9 @@ def _encode(
     name: str, a: np.ndarray, b: np.ndarray, asked: bool
 ) -> tuple[_Features, list[str]] | str:
     """One column's features and notes, or the reason to leave it out."""
+    if {a.dtype.name, b.dtype.name} == {"float32", "float64"}:  # or 0.1 would differ from 0.1
+        with np.errstate(over="ignore"):
+            a, b = a.astype(np.float32), b.astype(np.float32)
     if a.dtype.kind == b.dtype.kind == "M":  # spares writing out every timestamp as text
         cells = read_cells(*((v - np.datetime64(0, "s")) / np.timedelta64(1, "D") for v in (a, b)))
         if not asked:

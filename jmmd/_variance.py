@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmmd._engine.devices import Engine, total
-from jmmd._engine.sums import FeatureSums, TileSums, pair_sums, probe_of
+from jmmd._engine.sums import FeatureSums, TileSums, distinct_share, others, pair_sums, probe_of
 from jmmd._engine.tiles import Rows
 from jmmd._kernels.base import Kernel
 from jmmd._samples import Sample
 
 _REGULARISER = 1e-6
+# Kernels so narrow that they see a few pairs give many independent, noisy proxies, one of which
+# would often win a search by chance.
+_SHRINKAGE = 3e-3
 
 
 class Block(NamedTuple):
@@ -29,12 +32,12 @@ class Block(NamedTuple):
 def within(sums: TileSums | FeatureSums, rows: Rows) -> Block:
     engine, w = sums.engine, rows.weight
     found = sums.moments(rows)
-    repeated = total(engine, w**2)
-    mean, square = total(engine, w * found.a) / (1 - repeated), found.square / (1 - repeated)
-    means = found.a / (1 - w)
+    distinct = distinct_share(engine, w)
+    mean, square = total(engine, w * found.a) / distinct, found.square / distinct
+    means = found.a / others(engine, w)
     residual = square - mean**2 - 2 * total(engine, w * (means - mean) ** 2)
-    per_pair = 2 * (repeated**2 - total(engine, w**4)) / (1 - repeated) ** 2
-    mean += found.shift / (1 - repeated)
+    per_pair = 2 * distinct_share(engine, w**2) / distinct / distinct
+    mean += found.shift / distinct
     return Block(mean, square, per_pair * jnp.maximum(residual, 0), means, means)
 
 
@@ -51,7 +54,7 @@ def between(sums: TileSums | FeatureSums, a: Rows, b: Rows) -> Block:
 
 def variance_of_mean(engine: Engine, values: Array, w: Array) -> Array:
     deviations = values - total(engine, w * values)
-    return total(engine, (w * deviations) ** 2) / (1 - total(engine, w**2))
+    return total(engine, (w * deviations) ** 2) / distinct_share(engine, w)
 
 
 def variance(
@@ -68,19 +71,19 @@ def variance(
     engine = sums.engine
     first = sum(4 * variance_of_mean(engine, f, rows.weight) for f, rows in effects)
     second = sum(factor**2 * block.noise for factor, block in blocks)
-    size = sum(block.square for _, block in blocks) + _REGULARISER * sums.self_similarity() ** 2
+    size = sum(block.square for _, block in blocks) + _REGULARISER * sums.diagonal.mean() ** 2
     per_row = sum(total(engine, rows.weight**2) for _, rows in effects)
     return jnp.maximum(first - second, second / 3) + _REGULARISER * size * per_row**2
 
 
 def estimate(
     sums: TileSums | FeatureSums, x: Rows, y: Rows, xx: Block | None = None
-) -> tuple[Array, Array]:
-    """U and its variance. `xx` is the block within x, if that is known already."""
+) -> tuple[Array, Array, Array]:
+    """U, its variance and the mean between the samples, in `sums.unit`. `xx` may be known."""
     xx, yy, xy = xx or within(sums, x), within(sums, y), between(sums, x, y)
     effects = [(xx.a - xy.a, x), (yy.a - xy.b, y)]
     value = (xx.mean - xy.mean) + (yy.mean - xy.mean)
-    return value, variance(sums, effects, [(1, xx), (1, yy), (-2, xy)])
+    return value, variance(sums, effects, [(1, xx), (1, yy), (-2, xy)]), xy.mean
 
 
 def standardised(value: Array, variance: Array) -> Array:
@@ -92,4 +95,10 @@ def standardised(value: Array, variance: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=0)  # the optimiser traces it several times
 def proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
     sums = pair_sums(engine, kernel, probe_of(engine, x))
-    return standardised(*estimate(sums, sums.rows(x), sums.rows(y)))
+    a, b = sums.rows(x), sums.rows(y)
+    value, spread, across = estimate(sums, a, b)
+    per_row = total(engine, a.weight**2) + total(engine, b.weight**2)
+    # Only a kernel with one peak value, as kernels of x - y have, can be narrow.
+    peak = sums.diagonal.mean()
+    gap = jnp.where(jnp.ptp(sums.diagonal) <= 1e-3 * jnp.abs(peak), peak - across, 0)
+    return standardised(value, spread + _SHRINKAGE * (per_row * gap) ** 2)

@@ -98,13 +98,13 @@ sys.exit(jmmd._cli.main(["test", "a.csv", "b.csv"]))
 
 
 def test_ctrl_c_is_clean():
-    command = [sys.executable, "-m", "jmmd", "demo"]
+    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    command = [sys.executable, "-c", f"{restore}; import jmmd._cli; jmmd._cli.main(['demo'])"]
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)

@@ -197,7 +197,9 @@ def test_stderr_matches_the_spread_over_draws(shift):
 
 def test_proxy_and_its_gradient():
     def expected(sigma):
-        return oracle.mmd2(X, Y, oracle.rbf(sigma), True) / oracle.stderr(X, Y, oracle.rbf(sigma))
+        gram = oracle.rbf(sigma)
+        shrinkage = 0.003 * ((1 - gram(X, Y).mean()) * (1 / 23 + 1 / 17)) ** 2
+        return oracle.mmd2(X, Y, gram, True) / np.sqrt(oracle.stderr(X, Y, gram) ** 2 + shrinkage)
 
     proxy = jax.jit(jax.value_and_grad(lambda *a: jmmd.power_proxy(*a, engine=TILED), 2))
     value, slope = proxy(X, Y, RBF)
@@ -248,3 +250,19 @@ def test_new_values_do_not_compile_again():
     results = [jmmd.mmd2(X + i, Y, jmmd.Deep(traces, (), jmmd.RBF(s))) for i, s in enumerate(
         [2.0, 3, np.float32(4), jnp.array(5.0, "float32")])]  # fmt: skip
     same_trees(results, [oracle.mmd2(X + i, Y, oracle.rbf(2 + i)) for i in range(4)])
+
+
+def test_one_dominant_weight():
+    weights = np.r_[1, np.full(22, 1e-10)]
+    x, expected = jmmd.Sample(X, weights=weights), oracle.mmd2(X, Y, oracle.rbf(2), True, weights)
+    close(jmmd.mmd2(x, Y, RBF, unbiased=True), expected, 1e-4)
+    close(jmmd.mmd2_with_stderr(x, Y, RBF).value, expected, 1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+def test_unbounded_kernels_in_extreme_units(unit):
+    energy = jmmd.Energy()
+    found = jmmd.mmd2_with_stderr(X * unit, Y * unit, energy, engine=TILED)
+    close(found.stderr / unit, oracle.stderr(X, Y, oracle.energy), 1e-3)
+    close(jmmd.mmd2(0 * X, Y * unit, energy) / unit, oracle.mmd2(0 * X, Y, oracle.energy))
+    assert jmmd.permutation_test(KEY, X * unit, (Y + 3) * unit, energy).pvalue == np.float32(0.001)

@@ -40,7 +40,7 @@ def test_classes_with_the_same_fields_are_not_confused_by_jit():
     close(gram(jmmd.IMQ(1.0)), oracle.imq(1)(*A))
 
 
-@pytest.mark.parametrize("sigma", [0, -1, np.nan, np.inf, [0.0]])
+@pytest.mark.parametrize("sigma", [0, -1, 1e-50, np.nan, np.inf, [0.0]])
 def test_invalid_sigma(sigma):
     with pytest.raises(ValueError, match="sigma must be positive"):
         jmmd.RBF(sigma)

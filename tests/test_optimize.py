@@ -41,7 +41,7 @@ def test_minibatches_and_a_line_search_optimiser():
 
 
 def test_any_kernel_improves_and_stays_valid():
-    start = 0.5 * KERNELS["deep"][0] + Cauchy(9.0) + jmmd.nystrom(RBF, X[:4])
+    start = 0.5 * KERNELS["deep"][0] + Cauchy(9) + jmmd.nystrom(RBF, X[:4])
     found = jmmd.optimize_kernel(X, Y, start, optimizer=optax.adam(0.3))
     assert found.power_proxy > found.history.power_proxy[0, 0] + 1
     deep, own, landmarked = found.kernel.terms

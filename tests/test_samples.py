@@ -110,3 +110,12 @@ def test_stack_serves_ragged_samples_in_one_vmap():
 def test_whatever_shuffles_refuses_weights(name):
     with pytest.raises(ValueError, match="not exchangeable"):
         CALLS[name](jmmd.Sample(X, weights=np.ones(23)), Y)
+
+
+def test_equal_values_stay_equal_when_one_sample_is_already_rounded():
+    x = np.tile([0.1, 0.7], 10)
+    for rounded in (np.float32(x), jnp.array(x)):
+        close(jmmd.median_heuristic(rounded, x), 0.6)
+    close(jax.jit(lambda traced: jmmd.median_heuristic(traced, x))(x), 0.6)
+    tables = jmmd.encode_tables({"a": np.float32(x)}, {"a": x})
+    assert (tables.x == tables.y).all()

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from jmmd._engine.devices import Engine, largest, total
 from jmmd._engine.selection import take
-from jmmd._kernels.base import cast, kernels_in, working_dtype
+from jmmd._kernels.base import kernels_in
+from jmmd._numerics import cast, working_dtype
 from jmmd._pytree import Frozen, PyTree, is_float, is_traced
 from jmmd._samples import Sample, pad
 

@@ -92,6 +92,10 @@ class Pool:
         ranks = jnp.arange(min(size, capacity(self.engine, self.rows)))
         return take(self.engine, [self.rows], ranks)._replace(mask=ranks < self.size)
 
+    def transform(self, function: Callable[[Array], Array]) -> None:
+        """Apply a map that is blind to the labels to every row."""
+        self.rows = self.rows._replace(points=function(self.rows.points))
+
     def statistics(
         self, kernels: Sequence[Kernel], extra: Sequence[Callable[[Array], Array]] = ()
     ) -> tuple[Relabelled, list[Projection]]:
@@ -169,11 +173,12 @@ class Pool:
         def visit(a: Rows, b: Rows, off_diagonal: Any) -> Sums:
             va, vb = self._centred(a.data[1], a.weight), self._centred(b.data[1], b.weight)
 
-            def reduce(tile: Array) -> tuple[Array, Array, Array]:
+            def reduce(tile: Array, level: Array) -> tuple[Array, Array, Array]:
                 k = off_diagonal(tile)
                 sums = k @ vb
                 linear = (sums[:, -1] @ va + a.weight @ sums) / 2
-                return jnp.sum(va * sums, axis=0), linear, a.weight @ ((k * k) @ b.weight)
+                squares = (k * (1 / _unit(level))) ** 2
+                return jnp.sum(va * sums, axis=0), linear, a.weight @ (squares @ b.weight)
 
             return Sums(kernels.each_tile(reduce, a.data[0], b.data[0]))
 
@@ -182,8 +187,9 @@ class Pool:
             for_costly_visits(self.engine, rows), visit, rows
         ).total
         pairs, levels = (self.m + self.n) * (self.m + self.n - 1), kernels.levels
-        mean_square = (square + 2 * levels * quadratic[:, -1]) / pairs + levels**2
-        return self._finish(quadratic, linear, jnp.sqrt(square / pairs), mean_square)
+        typical = _unit(levels) * jnp.sqrt(square / pairs)
+        mean_square = typical**2 + 2 * levels * quadratic[:, -1] / pairs + levels**2
+        return self._finish(quadratic, linear, typical, mean_square)
 
     def _finish(
         self, quadratic: Array, linear: Array, typical: Array, mean_square: Array
@@ -200,3 +206,8 @@ class Pool:
         # The second term is for a wild row, whose sums are far above the typical ones.
         tolerance = rounding * scarcity + 16 * eps * jnp.abs(density).max(axis=1)
         return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, mean_square)
+
+
+def _unit(level: Array) -> Array:
+    """A size in which the values of an unbounded kernel can be squared."""
+    return jnp.maximum(jnp.abs(level), 1)

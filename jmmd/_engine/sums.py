@@ -3,16 +3,19 @@
 Both ways compute with the kernel less some a(x) + a(y), which keeps digits and leaves MMD alone.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jmmd._engine.devices import Engine, largest, total
 from jmmd._engine.selection import count, row_weights, take
 from jmmd._engine.tiles import Rows, Sums, over_pairs, over_rows, weighted_sum
-from jmmd._kernels.base import Kernel, middle, probe_ranks
+from jmmd._kernels.base import Kernel, probe_ranks
+from jmmd._numerics import middle
 from jmmd._samples import Sample
 
 
@@ -44,7 +47,7 @@ class TileSums:
 
     def __init__(self, engine: Engine, kernel: Kernel, probe: Array, levelled: bool) -> None:
         self.engine, self.probe = engine, probe
-        self.embed, self.tile, _ = kernel._plan(probe, levelled)
+        self.embed, self.tile, self.level = kernel._plan(probe, levelled)
 
     def rows(self, sample: Sample) -> Rows:
         return Rows(self.embed(sample.points), row_weights(self.engine, sample))
@@ -52,14 +55,16 @@ class TileSums:
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         def within(rows: Rows) -> Array:
             found = weighted_sum(self.engine, self.tile, rows, None, not unbiased)
-            return found / distinct_share(self.engine, rows) if unbiased else found
+            return found / distinct_share(self.engine, rows.weight) if unbiased else found
 
         between = weighted_sum(self.engine, self.tile, x, y, True)
         return (within(x) - between) + (within(y) - between)
 
     def moments(self, a: Rows, b: Rows | None = None) -> Moments:
+        scale = 1 / self.unit
+
         def visit(a: Rows, b: Rows, off_diagonal: Any) -> Sums:
-            k = off_diagonal(self.tile(a.data, b.data))
+            k = off_diagonal(scale * self.tile(a.data, b.data))
             return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)
 
         square, for_a, for_b = over_pairs(self.engine, visit, a, b)
@@ -73,14 +78,27 @@ class TileSums:
 
         return over_pairs(self.engine, visit, points, rows).a
 
-    def self_similarity(self) -> Array:
-        """A typical k(x, x)."""
-        row = self.embed(self.probe[:1])
-        return self.tile(row, row)[0, 0]
+    @functools.cached_property
+    def _diagonal(self) -> Array:
+        rows = self.embed(self.probe)
+        return jnp.diag(self.tile(rows, rows))
+
+    @property
+    def diagonal(self) -> Array:
+        """k(x, x) for the rows of the probe, in `unit`."""
+        return self._diagonal / self.unit
+
+    @functools.cached_property
+    def unit(self) -> Array:
+        """The kernel's size, in which `moments` are given so that their squares stay in range."""
+        size = jax.lax.stop_gradient(jnp.maximum(abs(self._diagonal).max(), abs(self.level)))
+        return jnp.where(size > 0, size, 1)
 
 
 class FeatureSums:
     """The same sums for k = phi(x) . phi(y), holding one tile of features at a time."""
+
+    unit = 1.0
 
     def __init__(self, engine: Engine, features: Callable[[Array], Array], probe: Array) -> None:
         self.engine, self.features, self.probe = engine, features, probe
@@ -139,10 +157,18 @@ class FeatureSums:
         mean = self._over(rows, lambda phi, w: Sums(w @ phi)).total + self.origin
         return self._over(points, lambda phi, _: Sums(None, (phi + self.origin) @ mean)).a
 
-    def self_similarity(self) -> Array:
-        return jnp.mean(jnp.sum(self.centred(self.probe) ** 2, axis=1))
+    @property
+    def diagonal(self) -> Array:
+        return jnp.sum(self.centred(self.probe) ** 2, axis=1)
 
 
-def distinct_share(engine: Engine, rows: Rows) -> Array:
+def others(engine: Engine, weights: Array) -> Array:
+    """For each row, the weight of all other rows, even if one row has nearly all of it."""
+    whole = total(engine, weights)
+    heavy = weights > 0.75 * whole
+    return jnp.where(heavy, total(engine, jnp.where(heavy, 0, weights)), whole - weights)
+
+
+def distinct_share(engine: Engine, weights: Array) -> Array:
     """The weight of the pairs of two different rows."""
-    return 1 - total(engine, rows.weight**2)
+    return total(engine, weights * others(engine, weights))

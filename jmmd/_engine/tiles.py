@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from jmmd._engine.devices import Engine, check_fits, combine, num_devices
-from jmmd._kernels.distances import vary_alike
+from jmmd._numerics import vary_alike
 from jmmd._pytree import PyTree
 
 _STRIPS = 8

@@ -159,7 +159,7 @@ def _mean_squares(pool: Pool, kernels: list[Kernel], found: Relabelled) -> Array
     for i, kernel in enumerate(kernels):
         if kernel._feature_map(probe):
             sums = TileSums(local(pool.engine), kernel, probe, levelled=False)
-            values = values.at[i].set(within(sums, sums.rows(rows)).square)
+            values = values.at[i].set(within(sums, sums.rows(rows)).square * sums.unit**2)
     return values
 
 

@@ -99,7 +99,7 @@ def _two_sample_test(
     def standardised(rows: Array) -> Array:
         return jnp.clip((rows - centre) / scale, -1e15, 1e15)
 
-    pool.rows = pool.rows._replace(points=standardised(pool.rows.points))
+    pool.transform(standardised)
     ordered = jnp.where(jnp.isfinite(ordered), standardised(ordered), jnp.inf)
     ranks = RankFeatures(standardised(head.points), ordered, size, 512 if features else 2048)
     kernels = _grid(pool)

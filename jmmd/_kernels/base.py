@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._pytree import Frozen, PyTree, is_float, is_traced
+from jmmd._numerics import cast, middle, safe_sqrt, working_dtype
+from jmmd._pytree import Frozen, PyTree, is_traced
 from jmmd._samples import (
     Sample,
     SampleLike,
@@ -73,6 +74,9 @@ class Kernel(Frozen):
             )
 
     def __post_init__(self) -> None:
+        for field in getattr(self, "__dataclass_fields__", {}).values():
+            if field.type in (float, "float") and type(getattr(self, field.name, None)) is int:
+                setattr(self, field.name, float(getattr(self, field.name)))  # or it has no gradient
         for name, value, _ in self._ranged():
             value = as_array(value, name)
             if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -158,8 +162,12 @@ class Kernel(Frozen):
 
     def _check_values(self) -> None:
         for name, value, allowed in self._ranged():
-            if not is_traced(value) and not _in_range(np.asarray(value), allowed):
-                raise ValueError(f"{name} must be {allowed} and finite, but is {value}.")
+            dtype = jnp.result_type(float)
+            with np.errstate(over="ignore"):
+                if not is_traced(value) and not _in_range(np.asarray(value, dtype), allowed):
+                    raise ValueError(
+                        f"{name} must be {allowed} and finite in {dtype}, not {value}."
+                    )
         for part in self._parts():
             part._check_values()
 
@@ -310,27 +318,6 @@ def plain_plan(
 def probe_ranks(count: Any) -> Any:
     """Which rows make the probe: spread out, and no row next to itself."""
     return np.arange(PROBE_ROWS) * (count // PROBE_ROWS + (count < PROBE_ROWS)) % count
-
-
-def middle(values: Array) -> Array:
-    """The median of a few values along the first axis. Counting is far quicker than a sort."""
-    at_most = jnp.sum(values[:, None] <= values, axis=0)
-    return jnp.min(jnp.where(2 * at_most > len(values), values, jnp.inf), axis=0)
-
-
-def safe_sqrt(value: Array) -> Array:
-    """The root, with value and gradient 0 at 0 and below. NaN stays NaN."""
-    return jnp.where(value <= 0, 0, jnp.sqrt(jnp.where(value <= 0, 1, value)))
-
-
-def working_dtype(*points: Array) -> Any:
-    """At least float32, and the default float for integers."""
-    floats = (p.dtype if jnp.issubdtype(p.dtype, jnp.floating) else float for p in points)
-    return jnp.result_type(np.float32, *(jnp.result_type(dtype) for dtype in floats))
-
-
-def cast(tree: PyTree, dtype: Any) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
 
 
 @jax.jit

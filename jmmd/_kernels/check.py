@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._kernels.base import Kernel, prepare, working_dtype
+from jmmd._kernels.base import Kernel, prepare
+from jmmd._numerics import working_dtype
 from jmmd._pytree import Frozen
 from jmmd._samples import SampleLike
 

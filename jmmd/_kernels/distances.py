@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._pytree import PyTree, is_float
+from jmmd._numerics import vary_alike
 
 Points = Any  # a matrix of rows, or a list of columns
 
@@ -68,18 +68,6 @@ def exact_squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     return jax.lax.cond(
         _any_in_batch(~exact), lambda: summed_squares(origin, unit, a, b), lambda: quick
     )
-
-
-def vary_alike(tree: PyTree) -> PyTree:
-    """Under `shard_map`, mark every float leaf as differing between devices if any leaf does.
-
-    The gradient of a shared value is otherwise summed over devices where it is used, which could
-    be inside a branch that only some of them take.
-    """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return tree
-    zero = sum(jnp.zeros_like(leaf, shape=()) for leaf in jax.tree.leaves(tree) if is_float(leaf))
-    return jax.tree.map(lambda leaf: leaf + zero if is_float(leaf) else leaf, tree)
 
 
 def _scaled(origin: Array, unit: Array, a: Array, b: Array) -> tuple[Array, Array, Array, Array]:

@@ -19,7 +19,7 @@ class Group(NamedTuple):
 
     members: list[int]
     embed: Callable[[Array], PyTree]
-    each_tile: Callable[..., PyTree]  # (reduce, a, b) -> reduce(tile), stacked over the members
+    each_tile: Callable[..., PyTree]  # (reduce, a, b) -> reduce(tile, level) for each member
     levels: Array
 
 
@@ -33,7 +33,9 @@ def group(kernels: Mapping[int, Kernel], probe: Array) -> list[Group]:
             by_class.setdefault(jax.tree.structure(kernel), {})[i] = kernel
         else:
             embed, tile, level = kernel._plan(probe, True)
-            groups.append(Group([i], embed, functools.partial(_alone, tile), jnp.reshape(level, 1)))
+            groups.append(
+                Group([i], embed, functools.partial(_alone, tile, level), jnp.reshape(level, 1))
+            )
     return groups + [_sharing(list(by_class.values()), probe) for by_class in by_metric.values()]
 
 
@@ -43,16 +45,17 @@ def _sharing(classes: list[dict[int, Radial]], probe: Array) -> Group:
     # The narrowest kernel decides how exact distances must be, short of overflowing the widest's.
     unit = jnp.maximum(sigmas.min(), 1e-9 * sigmas.max())
     profile_of = jax.vmap(lambda kernel: kernel._profile(probe, unit, True))
-    profiles, levels = zip(*map(profile_of, stacks), strict=True)
+    profiles = [profile_of(stack) for stack in stacks]
+    levels = [level for _, level in profiles]
     distance = stacks[0]._distance(probe, unit)
 
-    def each_tile(reduce: Callable[[Array], PyTree], a: PyTree, b: PyTree) -> PyTree:
+    def each_tile(reduce: Any, a: PyTree, b: PyTree) -> PyTree:
         shared = distance(a, b)
-        found = [jax.lax.map(lambda profile: reduce(profile(shared)), p) for p in profiles]
+        found = [jax.lax.map(lambda one: reduce(one[0](shared), one[1]), p) for p in profiles]
         return jax.tree.map(lambda *values: jnp.concatenate(values), *found)
 
     return Group([i for c in classes for i in c], lay_out, each_tile, jnp.concatenate(levels))
 
 
-def _alone(tile: Callable[..., Array], reduce: Any, a: PyTree, b: PyTree) -> PyTree:
-    return jax.tree.map(lambda value: value[None], reduce(tile(a, b)))
+def _alone(tile: Callable[..., Array], level: Array, reduce: Any, a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(lambda value: value[None], reduce(tile(a, b), level))

@@ -22,11 +22,11 @@ from jmmd._kernels.base import (
     Scaled,
     Sum,
     check_is_kernel,
-    middle,
     plain_plan,
     probe_ranks,
 )
 from jmmd._kernels.radial import Radial
+from jmmd._numerics import middle
 from jmmd._pytree import STATIC, PyTree
 from jmmd._samples import SampleLike, check_count, check_key, validate
 
@@ -236,8 +236,11 @@ def nystrom(kernel: Kernel, landmarks: SampleLike) -> Kernel:
             "Use Matern(sigma, nu=0.5) with a wide sigma instead."
         )
     (sample,) = validate({"landmarks": landmarks}, any_shape=kernel._any_shape())
-    if sample.mask is not None or sample.weights is not None:
-        raise ValueError("landmarks take no mask or weights; pass the rows themselves.")
+    if sample.mask is not None or sample.weights is not None or sample._columns:
+        raise ValueError(
+            "landmarks must be a plain array, with the data's columns in the data's order: "
+            "a mask, weights or column names would be ignored."
+        )
     if len(sample.points) > MAX_FEATURES:
         raise ValueError(
             f"{len(sample.points)} landmarks are past the limit of {MAX_FEATURES}; "

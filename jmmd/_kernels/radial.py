@@ -15,7 +15,8 @@ from jax.lax import stop_gradient
 from jax.tree_util import Partial
 
 from jmmd._kernels import distances
-from jmmd._kernels.base import POSITIVE, Kernel, Plan, middle, safe_sqrt
+from jmmd._kernels.base import POSITIVE, Kernel, Plan
+from jmmd._numerics import middle, safe_sqrt
 from jmmd._pytree import STATIC
 
 # (2^f - 1) / f on [-1/2, 1/2] to a relative 2e-8: a Chebyshev fit, highest power first.
@@ -176,11 +177,9 @@ class Energy(Kernel):
     def _plan(self, probe: Array, levelled: bool) -> Plan:
         probe = stop_gradient(probe)
         steps = probe[1:] - probe[:-1]
-        unit = middle(jnp.abs(steps).max(axis=1))
-        unit = jnp.where(unit > 0, unit, jnp.abs(steps).max())
-        unit = jnp.where(unit > 0, unit, 1)
+        unit = _extent([steps])
         level = -unit * middle(jnp.linalg.norm(steps / unit, axis=1)) if levelled else 0.0
-        return Plan(distances.lay_out, Partial(_energy_tile, middle(probe), unit, level), level)
+        return Plan(distances.lay_out, Partial(_energy_tile, middle(probe), level), level)
 
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
@@ -193,7 +192,15 @@ def _tile(profile: Partial, distance: Partial, a: Array, b: Array) -> Array:
     return profile(distance(a, b))
 
 
-def _energy_tile(origin: Array, unit: Array, level: Array, a: Array, b: Array) -> Array:
+def _extent(arrays: list[Array]) -> Array:
+    """A unit in which these values can be squared."""
+    size = stop_gradient(jnp.stack([jnp.abs(array).max() for array in arrays]).max())
+    return jnp.where(size > 0, size, 1)
+
+
+def _energy_tile(origin: Array, level: Array, a: Array, b: Array) -> Array:
+    centre = distances.lay_out(origin[None])
+    unit = _extent(jax.tree.leaves(jax.tree.map(jnp.subtract, (a, b), (centre, centre))))
     return -unit * safe_sqrt(distances.exact_squared_l2(origin, unit, a, b)) - level
 
 
