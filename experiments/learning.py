@@ -13,7 +13,7 @@ DIGITS = np.float32(load_digits().images[..., None] / 16)
 
 
 def blobs() -> None:
-    draws = [PROBLEMS["blobs"](np.random.default_rng(seed)) for seed in range(50)]
+    draws = [PROBLEMS["blobs"](np.random.default_rng(seed)) for seed in range(30)]
     for unit in (1, 1e-6):
         sigmas = np.array(
             [jmmd.optimize_bandwidth(x * unit, y * unit).kernel.sigma for x, y in draws]
@@ -26,6 +26,15 @@ def blobs() -> None:
     save(axes, "blobs")
 
 
+def ard(draws: int = 200) -> None:
+    rejected = []
+    for seed in range(draws):
+        x, y = PROBLEMS["hidden-correlation"](np.random.default_rng(seed))
+        result = jmmd.tuned_test(jax.random.key(seed), x, y, ard=True, num_permutations=199)
+        rejected.append(result.reject())
+    print(f"hidden-correlation: power {np.mean(rejected):.3f} with ard=True")
+
+
 def convolve(filters: jax.Array, images: jax.Array) -> jax.Array:
     """One layer of 3 x 3 filters, averaged over the image."""
     patches = jnp.concatenate(
@@ -34,7 +43,7 @@ def convolve(filters: jax.Array, images: jax.Array) -> jax.Array:
     return jax.nn.relu(patches @ filters).mean(axis=(1, 2))
 
 
-def digits(draws: int = 100) -> None:
+def digits(draws: int = 60) -> None:
     """The change: each image of the second sample is blended a little with its shift by a pixel."""
     filters = jax.random.normal(jax.random.key(0), (9, 8)) / 3
     filters -= filters.mean(axis=0)
@@ -54,4 +63,5 @@ def digits(draws: int = 100) -> None:
 
 if __name__ == "__main__":
     blobs()
+    ard()
     digits()

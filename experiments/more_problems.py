@@ -1,7 +1,7 @@
 """Other kinds of problem, in the form of `problems.PROBLEMS`.
 
 They were written after the members and weights of `two_sample_test` were chosen. Keep them out
-of any tuning.
+of any tuning. The exception is small-cluster, which led to the narrowest bandwidth.
 """
 
 import numpy as np

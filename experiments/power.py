@@ -41,7 +41,6 @@ TESTS = {
     "agg": functools.partial(agg, num_permutations=199),
     "tuned": functools.partial(jmmd.tuned_test, num_permutations=199),
     "median": functools.partial(jmmd.permutation_test, num_permutations=199),
-    "tuned ARD": functools.partial(jmmd.tuned_test, ard=True, num_permutations=199),
     "cross": jmmd.cross_test,
 }
 

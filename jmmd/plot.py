@@ -62,7 +62,7 @@ def witness(
         ax.set_ylabel("witness (line), over the two histograms")
     else:
         filled = ax.contourf(*ticks, values, np.linspace(-size, size, 22), cmap="RdBu", alpha=0.7)
-        ax.figure.colorbar(filled, ax=ax, label="witness", format="%.2g")
+        ax.figure.colorbar(filled, ax=ax, label="witness", ticks=[-size, 0, size], format="%.2g")
         marks = [ax.scatter(*r.T, s=4, c=c) for r, c in zip(rows, (_BLUE, _RED), strict=True)]  # type: ignore[misc]
         ax.set_ylim(ticks[1, 0], ticks[1, -1])
         ax.set_ylabel(names[1], **_AS_TEXT)

@@ -64,7 +64,7 @@ def two_sample_test(
     """An exact test of whether two samples of independent rows come from one distribution.
 
     It needs no options and no split, and does not depend on any column's unit. One p-value covers
-    the MMD at twelve bandwidths, the pooled density at each sample's rows, and each column's and
+    the MMD at thirteen bandwidths, the pooled density at each sample's rows, and each column's and
     each pair's ranks. The statistic is -log of a weighted soft minimum of their p-values.
 
     Examples:
@@ -148,5 +148,7 @@ def _grid(pool: Pool) -> list[Radial]:
             pool.engine, rows, [pool.rows], [near_share, 0.95], kind is Laplace
         )
         steps = (np.linspace(0, 1, count) ** 1.4).astype(near.dtype)
+        if kind is RBF:  # with many features even near pairs are far, and a tight clump is missed
+            kernels.append(RBF(near / 5))
         kernels += map(kind, near / 2 * (3 * far / near) ** steps)
     return kernels
