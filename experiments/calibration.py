@@ -35,11 +35,11 @@ def error_bars() -> Iterator[list[Any]]:
         def estimate(_: int, x: np.ndarray, y: np.ndarray) -> jmmd.Estimate:
             return jmmd.mmd2_with_stderr(x, y + shift / d**0.5, jmmd.RBF(d**0.5))
 
-        found = repeat(estimate, (m, n), d, 500 if m > 1000 else 2000)
+        found = repeat(estimate, (m, n), d, 300 if m > 1000 else 1500)
         return f"{np.sqrt(np.mean(found.stderr**2)) / found.value.std():.2f}"
 
     for m, n in ((70, 70), (70, 500), (2000, 2000)):
-        yield [f"{m}, {n}", *(ratio(m, n, d, shift) for d in (1, 3, 16) for shift in (0, 1))]
+        yield [f"{m}, {n}", *(ratio(m, n, d, shift) for d in (1, 16) for shift in (0, 1))]
 
 
 def levels() -> Iterator[list[Any]]:
@@ -59,11 +59,11 @@ def levels() -> Iterator[list[Any]]:
         shapes = [
             (sizes[:samples], d) for sizes in ((100, 100, 100), (500, 100, 500)) for d in (1, 16)
         ]
-        yield [label, *(f"{np.mean(repeat(test, *s, 2000, kind) <= 0.05):.3f}" for s in shapes)]
+        yield [label, *(f"{np.mean(repeat(test, *s, 1500, kind) <= 0.05):.3f}" for s in shapes)]
 
 
 if __name__ == "__main__":
-    cases = [f"d = {d}, {case}" for d in (1, 3, 16) for case in ("null", "shifted")]
+    cases = [f"d = {d}, {case}" for d in (1, 16) for case in ("null", "shifted")]
     table(["rows", *cases], error_bars())
     table(
         ["test", *(f"{n}, d = {d}" for n in ("100 each", "100 and 500") for d in (1, 16))], levels()

@@ -14,7 +14,7 @@ from common import race, save, subplots, table
 
 import jmmd
 
-KERNEL, DRAWS = jmmd.RBF(10**0.5), 100
+KERNEL, DRAWS = jmmd.RBF(10**0.5), 60
 permuted = functools.partial(jmmd.permutation_test, num_permutations=99)
 
 

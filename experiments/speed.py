@@ -77,7 +77,7 @@ def contest(
     for turn in range(4):
         for name, worker in workers.items():
             # Calls of many seconds are steady enough without repeats.
-            if turn == 0 or worker.runs[-1].get("seconds", 0) < (15 if turn == 1 else 2):
+            if turn == 0 or worker.runs[-1].get("seconds", 0) < (11 if turn == 1 else 1.5):
                 worker.run(600 if name == "jmmd" else cap)
     found |= {name: worker.finish() for name, worker in workers.items()}
     values = [v for r in found.values() if isinstance(r, dict) and np.isfinite(v := r["value"])]
@@ -109,7 +109,7 @@ def matmul_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path("build/peers"))
-    parser.add_argument("--cap", type=float, default=15, help="seconds allowed for a peer's call")
+    parser.add_argument("--cap", type=float, default=10, help="seconds allowed for a peer's call")
     parser.add_argument("--memory", type=float, default=20, help="GiB that dense JAX may use")
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -133,14 +133,13 @@ def main() -> None:
         ("gradient", 256, NAMES, 120),
         ("value", 8192, NAMES, options.cap),
         ("gradient", 8192, NAMES, options.cap),
-        ("value", 2048, NAMES[:2], options.cap),
         ("value", 65536, NAMES[:2], options.cap),
     ):
         table([f"{task}, {rows} rows: d", *names, "matmul rate"], lines(task, rows, names, cap))
     names = ("jmmd", "dense", "alibi")
     table(
         ["test, 4096 rows: d", *names],
-        [[16, *describe(run(names, "test", 4096, 16, 2 * options.cap))]],
+        [[16, *describe(run(names, "test", 4096, 16, 3 * options.cap))]],
     )
     first = run(NAMES[:2], "value", 500, 10, 60), run(NAMES[:1], "tuned", 500, 10, 60)
     table(["500 rows: mmd2", "dense", "tuned_test"], [[*describe(first[0]), *describe(first[1])]])

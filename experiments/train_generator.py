@@ -49,16 +49,18 @@ def step(params: Any, state: Any, key: jax.Array) -> tuple[Any, Any]:
     return optax.apply_updates(params, updates), state
 
 
+class EquinoxCritic(eqx.Module):
+    kernel: jmmd.Kernel
+
+
+class FlaxCritic(linen.Module):
+    @linen.compact
+    def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return jmmd.mmd2(x, y, self.param("kernel", lambda _: jmmd.RBF(jnp.ones(()))))
+
+
 def kernels_inside_models(x: jax.Array, y: jax.Array) -> None:
     """A kernel is a pytree, so it is a field in Equinox and a parameter in Flax."""
-
-    class EquinoxCritic(eqx.Module):
-        kernel: jmmd.Kernel
-
-    class FlaxCritic(linen.Module):
-        @linen.compact
-        def __call__(self, x: jax.Array, y: jax.Array) -> jax.Array:
-            return jmmd.mmd2(x, y, self.param("kernel", lambda _: jmmd.RBF(jnp.ones(()))))
 
     model = pickle.loads(pickle.dumps(EquinoxCritic(jmmd.RBF(jnp.ones(())))))
     one = eqx.filter_grad(lambda model: jmmd.mmd2(x, y, model.kernel))(model).kernel

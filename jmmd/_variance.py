@@ -61,11 +61,12 @@ def variance(
     sums: TileSums | FeatureSums,
     effects: list[tuple[Array, Rows]],
     blocks: list[tuple[float, Block]],
+    floor: float = 1 / 3,
 ) -> Array:
     """The variance of a combination of block means, given each row's effect on it.
 
     F, the first-order variance, holds the second-order one Q twice. So F - Q is unbiased, and is
-    floored at Q / 3: a higher floor inflates it under the null in few dimensions. The regulariser
+    floored at `floor` times Q; a higher floor inflates it under the null. The regulariser
     keeps it positive unless the data is constant, without depending on the kernel's scale.
     """
     engine = sums.engine
@@ -73,7 +74,7 @@ def variance(
     second = sum(factor**2 * block.noise for factor, block in blocks)
     size = sum(block.square for _, block in blocks) + _REGULARISER * sums.diagonal.mean() ** 2
     per_row = sum(total(engine, rows.weight**2) for _, rows in effects)
-    return jnp.maximum(first - second, second / 3) + _REGULARISER * size * per_row**2
+    return jnp.maximum(first - second, floor * second) + _REGULARISER * size * per_row**2
 
 
 def estimate(

@@ -115,6 +115,13 @@ def _relative_test(
     # The reference's own block cancels.
     gap = (bb.mean - aa.mean) + 2 * (ra.mean - rb.mean)
     effects = [(ra.a - rb.a, r), (aa.a - ra.b, p), (bb.a - rb.b, q)]
-    spread = variance(sums, effects, [(-1, aa), (1, bb), (2, ra), (-2, rb)])
+    # F is small just when an estimate is low by chance, so a floor below Q would break the level.
+    spread = variance(sums, effects, [(-1, aa), (1, bb), (2, ra), (-2, rb)], floor=1)
     sizes = [count(engine, sample) for sample in (reference, a, b)]
+    # For the same reason the smaller candidate's rows are taken to vary at least as the other's.
+    va, vb = (
+        n * variance_of_mean(engine, f, s.weight)
+        for n, (f, s) in zip(sizes[1:], effects[1:], strict=True)
+    )
+    spread += 4 * jnp.maximum((vb - va) * (1 / sizes[1] - 1 / sizes[2]), 0)
     return _normal_result(standardised(gap, spread), sizes, RELATIVE_ROWS, kernel)
