@@ -5,16 +5,21 @@ where it is used, since each may live in an environment of its own.
 """
 
 import json
-import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 Call = Callable[[], float]
 PERMUTATIONS = 999
+
+
+def peak_mib() -> float:
+    """This process's peak memory, on Linux. `getrusage` would count its parent's too."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 def dense_gram(a: Any, b: Any, sigma: Any) -> Any:
@@ -113,7 +118,7 @@ def main(name: str, task: str, rows: str, width: str) -> None:
         while not calls or time.perf_counter() - start < 0.1:
             value, calls = call(), calls + 1
         seconds = (time.perf_counter() - start) / calls
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        peak = peak_mib()
         print("@" + json.dumps({"seconds": seconds, "value": value, "MiB": peak}), flush=True)
 
 

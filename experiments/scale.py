@@ -1,7 +1,6 @@
 """Time and memory on large and batched work: `python experiments/scale.py [PART...]`."""
 
 import functools
-import resource
 import subprocess
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import race, seconds
-from contenders import dense_mmd2
+from contenders import dense_mmd2, peak_mib
 
 import jmmd
 
@@ -23,7 +22,7 @@ def normals(*shape: int) -> np.ndarray:
 
 
 def peak() -> str:
-    return f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
+    return f"peak {peak_mib() / 2**10:.2f} GiB"
 
 
 def memory() -> None:

@@ -54,7 +54,7 @@ class Worker:
         self.process.wait()
         if self.failure:
             return self.failure
-        warm = np.median([run["seconds"] for run in self.runs[1:] or self.runs])
+        warm = np.median([run["seconds"] for run in self.runs[1:]])
         return self.runs[-1] | {"first": self.runs[0]["seconds"], "seconds": warm}
 
 
@@ -76,8 +76,8 @@ def contest(
         worker.answer(120)
     for turn in range(4):
         for name, worker in workers.items():
-            # Calls of many seconds are steady enough without repeats.
-            if turn == 0 or worker.runs[-1].get("seconds", 0) < (11 if turn == 1 else 1.5):
+            # Calls of seconds are steady enough without repeats.
+            if turn < 2 or worker.runs[-1].get("seconds", 0) < 1.5:
                 worker.run(600 if name == "jmmd" else cap)
     found |= {name: worker.finish() for name, worker in workers.items()}
     values = [v for r in found.values() if isinstance(r, dict) and np.isfinite(v := r["value"])]
@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path("build/peers"))
     parser.add_argument("--cap", type=float, default=10, help="seconds allowed for a peer's call")
     parser.add_argument("--memory", type=float, default=20, help="GiB that dense JAX may use")
+    parser.add_argument("--rows", type=int, help="only the tables of this size, and no plot")
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     run, rate = functools.partial(contest, options), matmul_rate()
@@ -135,7 +136,10 @@ def main() -> None:
         ("gradient", 8192, NAMES, options.cap),
         ("value", 65536, NAMES[:2], options.cap),
     ):
-        table([f"{task}, {rows} rows: d", *names, "matmul rate"], lines(task, rows, names, cap))
+        if options.rows in (None, rows):
+            table([f"{task}, {rows} rows: d", *names, "matmul rate"], lines(task, rows, names, cap))
+    if options.rows:
+        return
     names = ("jmmd", "dense", "alibi")
     table(
         ["test, 4096 rows: d", *names],
