@@ -85,7 +85,8 @@ def test_a_mesh_gives_one_devices_result(name):
     x, y = normals(103, 101, 2)
     kernel_rows = padded(x), y
     found = CALLS[name](*kernel_rows, engine=jmmd.Engine(mesh=MESHES["auto"]))
-    same_trees(found, CALLS[name](x, y), atol=1e-4)
+    # Its scores are logs of near-tied ranks. A p-value would move by at least 0.05.
+    same_trees(found, CALLS[name](x, y), atol=1e-2 if name == "two_sample_test" else 1e-4)
 
 
 @pytest.mark.parametrize(

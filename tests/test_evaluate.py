@@ -1,4 +1,3 @@
-import chex
 import numpy as np
 import oracle
 import pytest
@@ -22,8 +21,12 @@ def test_evaluate_matches_the_oracle_however_candidates_come():
 
 
 def test_lengths_share_a_compilation():
-    apply = chex.assert_max_traces(lambda _, rows: rows, n=8)  # the reference, and one candidate
-    found = jmmd.evaluate(X, [Y[:n] for n in range(5, 17)], jmmd.Deep(apply, (), RBF))
+    traces = []
+    kernel = jmmd.Deep(lambda _, rows: traces.append(rows.shape) or rows, (), RBF)
+    jmmd.evaluate(X, [Y], kernel)
+    traces.clear()
+    found = jmmd.evaluate(X, [Y[:n] for n in range(5, 17)], kernel)
+    assert not traces
     close(found.value[0], oracle.mmd2(X, Y[:5], oracle.rbf(2), True), 1e-4)
 
 
