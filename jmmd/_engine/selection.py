@@ -51,14 +51,17 @@ def permute(bits: Array, places: Any, size: Any) -> Array:
     size = jnp.maximum(size, 1).astype(jnp.int32)
     places = jnp.asarray(places, jnp.int32)
 
-    def swap(current: Array, bits: Array) -> tuple[Array, None]:
-        partner = (bits[0] % size.astype(jnp.uint32)).astype(jnp.int32) - current
+    def swap(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = drawn
+        partner = pivot - current
         partner = jnp.where(partner < 0, partner + size, partner)
-        coin = (jnp.maximum(current, partner).astype(jnp.uint32) ^ bits[1]) * np.uint32(0x9E3779B1)
+        coin = (jnp.maximum(current, partner).astype(jnp.uint32) ^ salt) * np.uint32(0x9E3779B1)
         coin = (coin ^ (coin >> 15)) * np.uint32(0x85EBCA6B)
         return jnp.where(coin >= np.uint32(2**31), partner, current), None
 
-    moved, _ = jax.lax.scan(swap, swap(places, bits[0])[0], bits[1:])
+    # On a CPU, a remainder inside the loop or unrolled rounds can make it 20 to 40 times slower.
+    pivots = (bits[:, 0] % size.astype(jnp.uint32)).astype(jnp.int32)
+    moved, _ = jax.lax.scan(swap, places + jnp.zeros_like(pivots[0]), (pivots, bits[:, 1]))
     return jnp.where(places < size, moved, places)
 
 
