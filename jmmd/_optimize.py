@@ -254,7 +254,7 @@ def _ascend(
         def loss(offsets: PyTree) -> Array:
             return -objective(moved(offsets), index)
 
-        value, gradient = jax.value_and_grad(loss)(offsets)
+        value, gradient = _value_and_grad(loss, offsets)
         gradient = jax.tree.map(lambda g: combine(engine, g) / num_devices(engine), gradient)
         usable = _finite((value, moved(offsets))) & moved(offsets)._valid()
         better = usable & (noisy | ~(-value <= best_value))
@@ -273,6 +273,14 @@ def _ascend(
     first = origin, optimizer.init(origin), origin, jnp.full((), jnp.nan, dtype)
     (_, _, best, value), (path, sigmas) = jax.lax.scan(step, first, jnp.arange(num_steps + 1))
     return moved(best), value, path, sigmas
+
+
+def _value_and_grad(loss: Callable[[PyTree], Array], at: PyTree) -> tuple[Array, PyTree]:
+    """For a single number, forward mode is quicker to compile and to run."""
+    if [leaf.size for leaf in jax.tree.leaves(at)] != [1]:
+        return jax.value_and_grad(loss)(at)
+    value, slope = jax.jvp(loss, (at,), (jax.tree.map(jnp.ones_like, at),))
+    return value, jax.tree.map(lambda leaf: jnp.full_like(leaf, slope), at)
 
 
 def _default_optimizer(rules: Kernel, origin: PyTree, num_steps: int) -> Any:
