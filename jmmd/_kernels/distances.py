@@ -19,7 +19,8 @@ Points = Any  # a matrix of rows, or a list of columns
 
 FAR = 1e30  # distances are capped here, so that an overflow gives k = 0 and not NaN
 _UNROLL = 8  # features whose differences fuse into one pass over the tile
-_FEW_FEATURES = 4  # up to here, differences are quicker than a matmul
+_FEW_FEATURES = 3  # up to here, differences are quicker than a matmul
+_SOME_FEATURES = 32  # up to here, norms are quicker to add inside the matmul than after it
 # The matmul form is off by a few roundings of |a|^2 + |b|^2, measured from the origin.
 _MAX_SQUARED_RADIUS = 1024.0
 _MIN_SEPARATION = 1e-2
@@ -49,10 +50,18 @@ def squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
     za, zb, na, nb = _scaled(origin, unit, a, b)
     # A distance between one far row and one near row is large, and has digits to spare.
     exact = (jnp.minimum(na.max(), nb.max()) < _MAX_SQUARED_RADIUS) & (na.max() + nb.max() < FAR)
+    inexact = _any_in_batch(~exact)
+    slow: Callable[[], Array] = functools.partial(summed_squares, origin, unit, a, b)
+    if a.shape[1] <= _SOME_FEATURES:
+        left = jnp.column_stack([-2 * za, na, jnp.ones_like(na)])
+        right = jnp.column_stack([zb, jnp.ones_like(nb), nb])
+        # With no checkpoint, a gradient would fill a tile with zeros for what `slow` saves.
+        slow = jax.checkpoint(slow, prevent_cse=False)
+        return jax.lax.cond(inexact, slow, lambda: jnp.inner(left, right))
     products, na, nb = jax.lax.cond(
-        _any_in_batch(~exact),
-        lambda: (summed_squares(origin, unit, a, b) / -2, *map(jnp.zeros_like, (na, nb))),
-        lambda: (za @ zb.T, na, nb),
+        inexact,
+        lambda: (slow() / -2, *map(jnp.zeros_like, (na, nb))),
+        lambda: (jnp.inner(za, zb), na, nb),
     )
     return _differences(na, -nb) - 2 * products
 
@@ -63,7 +72,7 @@ def exact_squared_l2(origin: Array, unit: Array, a: Points, b: Points) -> Array:
         return summed_squares(origin, unit, a, b)
     origin, unit, a, b = vary_alike((origin, unit, a, b))
     za, zb, na, nb = _scaled(origin, unit, a, b)
-    quick = _differences(na, -nb) - 2 * (za @ zb.T)
+    quick = _differences(na, -nb) - 2 * jnp.inner(za, zb)
     exact = jnp.all(quick > _MIN_SEPARATION * (na[:, None] + nb))
     return jax.lax.cond(
         _any_in_batch(~exact), lambda: summed_squares(origin, unit, a, b), lambda: quick
@@ -110,7 +119,8 @@ def _scan(term: Callable[[Array], Array], columns: Sequence[Array], width: int) 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_groups(term: Callable[[Array], Array], columns: Sequence[Array]) -> Array:
     d = len(columns[0])
-    return _scan(term, columns, math.ceil(d / math.ceil(d / _UNROLL)))
+    # A loop of one step is inlined, and then reads the columns by stride, without vectorising.
+    return _scan(term, columns, math.ceil(d / max(2, math.ceil(d / _UNROLL))))
 
 
 @_in_groups.defjvp
