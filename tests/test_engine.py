@@ -118,6 +118,21 @@ def test_sharded_rows_are_never_gathered():
     assert "collective-permute" in text and not re.search(r"f32\[[48]000,2\]\{", text)
 
 
+def test_gradients_by_autodiff_keep_no_other_devices_rows():
+    mesh = MESHES["auto"]
+    rows = jax.ShapeDtypeStruct((400, 7), jnp.float32, sharding=NamedSharding(mesh, P("rows")))
+
+    def height(x, y):
+        return jmmd.mean_embedding(x, RBF, y, engine=jmmd.Engine(mesh=mesh)).sum()
+
+    slopes = jax.jit(jax.grad(height, (0, 1)))
+    assert not re.search(r"f32\[(400|4,100),7\]\{", slopes.lower(rows, rows).compile().as_text())
+    x, y = normals(400, 400, 7)
+    same_trees(
+        slopes(x, y), jax.grad(lambda x, y: RBF(x, y).mean(0).sum(), (0, 1))(x, y), atol=1e-5
+    )
+
+
 def test_joins_the_callers_shard_map():
     def step(shift, x, y):
         engine = jmmd.Engine(axis_name="rows")

@@ -86,7 +86,7 @@ def _tile_sum(diagonal: bool, tile: Partial, a: Rows, b: Rows, off_diagonal: Any
 def _quick_tile_sum(diagonal: bool, tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
     """With few features, storing a tile costs as much as computing it. So add up strips of it."""
     height, uneven = divmod(_length(a), _STRIPS)
-    if uneven or height < 64 or any(leaf.ndim > 1 for leaf in jax.tree.leaves(a)):
+    if uneven or height < 32 or any(leaf.ndim > 1 for leaf in jax.tree.leaves(a)):
         return Sums(_tile_sum(diagonal, tile, a, b, off_diagonal))
     folded = jnp.zeros((), a.weight.dtype)
     for start in range(0, _length(a), height):
@@ -134,26 +134,33 @@ def _weighted_sum_jvp(engine: Engine, diagonal: bool, primals: Any, tangents: An
 
 
 def _on_ring(engine: Engine, visit: Visit, a: Rows, b: Rows | None) -> Sums:
-    """Pass each device's rows of `b` round the ring. Totals are this device's part."""
+    """Each device meets every device's rows of `b` in turn. Totals are this device's part."""
     devices = num_devices(engine)
     if devices == 1:
         found = _on_device(engine, visit, a, b or a, symmetric=b is None, home=True)
     else:
-        onward = [(i, (i + 1) % devices) for i in range(devices)]
 
-        def meet(guest: Rows, hops: Any) -> Sums:
-            return _on_device(engine, visit, a, guest, symmetric=b is None, home=hops == 0)
+        def meet(hops: Any) -> Sums:
+            guest = _sent(engine, b or a, hops)
+            found = _on_device(engine, visit, a, guest, symmetric=b is None, home=hops == 0)
+            return found._replace(b=_sent(engine, found.b, -hops % devices))
 
-        def step(carry: tuple[Sums, Rows], hops: Array) -> tuple[tuple[Sums, Rows], None]:
-            sums = _add(carry[0], meet(carry[1], hops))
-            guest, for_guest = jax.lax.ppermute((carry[1], sums.b), engine.axis_name, onward)
-            return (sums._replace(b=for_guest), guest), None
-
-        start = _zeros(meet(b or a, 0)), b or a
-        (found, _), _ = jax.lax.scan(_checkpoint(step), start, jnp.arange(devices))
+        # A gradient fetches each guest again. Passed on as a carry, all would be kept for it.
+        meet = _checkpoint(meet)
+        found, _ = jax.lax.scan(
+            lambda sums, hops: (_add(sums, meet(hops)), None), _zeros(meet(0)), jnp.arange(devices)
+        )
     if b is None:
         return Sums(_scale(2, found.total), _add(found.a, found.b))
     return found
+
+
+def _sent(engine: Engine, tree: PyTree, hops: Any) -> PyTree:
+    """What the device `hops` places earlier on the ring holds."""
+    ring = range(num_devices(engine))
+    routes = ([(i, (i + step) % len(ring)) for i in ring] for step in ring)
+    send = functools.partial(jax.lax.ppermute, axis_name=engine.axis_name)
+    return jax.lax.switch(hops, [functools.partial(send, perm=route) for route in routes], tree)
 
 
 def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, home: Any) -> Sums:
@@ -167,7 +174,6 @@ def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, 
     check_fits(16.0 * size_a * size_b, f"Tiles of {size_a} x {size_b} rows", "Lower tile_size")
     tiles_a, tiles_b = _cut(a, count_a, size_a), _cut(b, count_b, size_b)
 
-    @_checkpoint
     def meet(tile_a: Rows, j: Any, shift: Any) -> Sums:
         def off_diagonal(values: Array, first_row: int = 0) -> Array:
             if not symmetric:
@@ -188,7 +194,7 @@ def _on_device(engine: Engine, visit: Visit, a: Rows, b: Rows, symmetric: bool, 
     def outer(carry: Any, row: tuple[Array, Rows]) -> tuple[Any, PyTree]:
         def inner(sums: Sums, shift: Array) -> tuple[Sums, None]:
             j = (row[0] + shift) % count_b
-            found = meet(row[1], j, shift)
+            found = _checkpoint(meet)(row[1], j, shift)
             for_b = jax.tree.map(
                 lambda all, new: jax.lax.dynamic_update_index_in_dim(all, _at(all, j) + new, j, 0),
                 sums.b,
