@@ -13,7 +13,7 @@ from jmmd._kernels.base import Kernel, prepare
 from jmmd._numerics import safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples import Sample, SampleLike, check_count, check_key
-from jmmd._variance import estimate, proxy, variance_of_mean
+from jmmd._variance import Block, estimate, proxy, variance_of_mean
 
 
 class Estimate(Frozen):
@@ -135,7 +135,16 @@ def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: 
     return sums.mmd2(sums.rows(x), sums.rows(y), unbiased)
 
 
+def with_stderr(
+    engine: Engine, x: Sample, y: Sample, kernel: Kernel, xx: Block | None = None
+) -> Estimate:
+    sums = pair_sums(engine, kernel, probe_of(engine, x))
+    value, variance, _ = estimate(sums, sums.rows(x), sums.rows(y), xx)
+    return Estimate(sums.unit * value, sums.unit * safe_sqrt(variance))
+
+
 _mmd2 = compiled(squared_mmd)
+_mmd2_with_stderr = compiled(with_stderr)
 _power_proxy = compiled(proxy)
 _root = jax.jit(safe_sqrt)
 
@@ -160,13 +169,6 @@ def _embedding(
     if y is not None:
         values -= sums.mean_at(where, sums.rows(y))
     return None, PerRow(values if points.mask is None else values * points.mask)
-
-
-@compiled
-def _mmd2_with_stderr(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Estimate:
-    sums = pair_sums(engine, kernel, probe_of(engine, x))
-    value, variance, _ = estimate(sums, sums.rows(x), sums.rows(y))
-    return Estimate(sums.unit * value, sums.unit * safe_sqrt(variance))
 
 
 @compiled

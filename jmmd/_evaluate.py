@@ -12,11 +12,10 @@ from jmmd._engine.compiled import PerRow, compiled
 from jmmd._engine.devices import Engine
 from jmmd._engine.selection import count, shuffle
 from jmmd._engine.sums import pair_sums, probe_of
-from jmmd._estimators import Estimate, mmd2, squared_mmd
+from jmmd._estimators import Estimate, mmd2, squared_mmd, with_stderr
 from jmmd._kernels.base import Kernel, centre_for, prepare, ready_kernel, takes_any_shape
 from jmmd._kernels.features import Polynomial
 from jmmd._kernels.radial import RBF
-from jmmd._numerics import safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples import (
     Sample,
@@ -30,7 +29,7 @@ from jmmd._samples import (
     validate,
 )
 from jmmd._scales import median_heuristic
-from jmmd._variance import Block, estimate, within
+from jmmd._variance import Block, within
 
 
 class Evaluation(Estimate):
@@ -79,11 +78,11 @@ def evaluate(
         >>> jmmd.evaluate(real, [fake + 1, fake[:150], fake + 0.5]).value.argsort().tolist()
         [1, 2, 0]
     """
-    if kernel is None:
-        validate({"reference": reference}, min_rows=2)
-        kernel = RBF(median_heuristic(reference, engine=engine))
-    rules: dict[str, Any] = {"min_rows": 2, "any_shape": takes_any_shape([kernel])}
+    any_shape = kernel is not None and takes_any_shape([kernel])
+    rules: dict[str, Any] = {"min_rows": 2, "any_shape": any_shape}
     (given,) = validate({"reference": reference}, **rules)
+    if kernel is None:
+        kernel = RBF(median_heuristic(given, engine=engine))
     centre = centre_for([kernel], [given])
     ready, rows = ready_kernel(kernel, centre), to_device_precision(given, "reference", centre)
     own = _own_block(engine, rows, ready, per_row=True)
@@ -164,10 +163,7 @@ def _own_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block
 def _score(
     engine: Engine, reference: Sample, candidate: Sample, kernel: Kernel, own: Block, means: PerRow
 ) -> Estimate:
-    sums = pair_sums(engine, kernel, probe_of(engine, reference))
-    own = own._replace(a=means.values)
-    value, variance, _ = estimate(sums, sums.rows(reference), sums.rows(candidate), own)
-    return Estimate(sums.unit * value, sums.unit * safe_sqrt(variance))
+    return with_stderr(engine, reference, candidate, kernel, own._replace(a=means.values))
 
 
 @compiled

@@ -97,6 +97,14 @@ def shuffle(engine: Engine, key: Array, sample: Sample, size: int | None = None)
     return arrange(engine, [sample], lambda at: permute(bits, at, available), size, available)
 
 
+def split(engine: Engine, sample: Sample, share: Callable[[Any], Any]) -> tuple[Sample, Sample]:
+    """All rows but the last `share(number of rows)`, and those, each spread over the devices."""
+    size, room = count(engine, sample), capacity(engine, sample)
+    start = size - share(size)
+    first = arrange(engine, [sample], lambda places: places, room - share(room), start)
+    return first, arrange(engine, [sample], lambda places: start + places, share(room), share(size))
+
+
 def arrange(
     engine: Engine,
     samples: Sequence[Sample],

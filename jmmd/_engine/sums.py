@@ -134,7 +134,8 @@ class FeatureSums:
             means.append(mean)
             if unbiased:
                 repeated = total(self.engine, rows.weight**2)
-                value += (repeated * (mean @ mean) + correction) / (1 - repeated)
+                distinct = distinct_share(self.engine, rows.weight)
+                value += (repeated * (mean @ mean) + correction) / distinct
         return value + jnp.sum((means[0] - means[1]) ** 2)
 
     def moments(self, a: Rows, b: Rows | None = None) -> Moments:

@@ -1,6 +1,7 @@
 """Tests that need no permutations, and hold their level from a stated size on."""
 
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ from jax import Array
 
 from jmmd._engine.compiled import compiled
 from jmmd._engine.devices import Engine, total
-from jmmd._engine.selection import arrange, capacity, count, shuffle
+from jmmd._engine.selection import count, shuffle, split
 from jmmd._engine.sums import pair_sums, probe_of
+from jmmd._engine.tiles import Rows
 from jmmd._hypothesis.results import TestResult
 from jmmd._kernels.base import Kernel, prepare
 from jmmd._kernels.radial import RBF
@@ -37,7 +39,7 @@ def cross_test(
     much quicker than `permutation_test`, and less powerful. The default kernel is `RBF` at the
     median distance.
     """
-    remedy = "Its level does not hold below that; permutation_test is exact at any size."
+    remedy = "Its level is not assured below that; permutation_test is exact at any size."
     ready, samples = prepare(
         kernel, {"x": x, "y": y}, optional=True, unweighted=True, min_rows=CROSS_ROWS, remedy=remedy
     )
@@ -60,7 +62,7 @@ def relative_test(
     each needs 100 rows. The default kernel is `RBF` at the reference's median distance.
     """
     named = {"reference": reference, "a": a, "b": b}
-    remedy = "Its level does not hold below that; compare the error bars of evaluate instead."
+    remedy = "Its level is not assured below that; compare the error bars of evaluate instead."
     ready, samples = prepare(
         kernel, named, optional=True, unweighted=True, min_rows=RELATIVE_ROWS, remedy=remedy
     )
@@ -84,12 +86,8 @@ def _cross_test(
     kernel = kernel or RBF(median_distance(engine, median_key, x, y))
     sums = pair_sums(engine, kernel, probe_of(engine, x))
 
-    def halves(key: Array, sample: Sample) -> list[Any]:
-        size, room = count(engine, sample), (capacity(engine, sample) + 1) // 2
-        mixed = shuffle(engine, key, sample)
-        first = arrange(engine, [mixed], lambda places: places, room, size // 2)
-        second = arrange(engine, [mixed], lambda places: size // 2 + places, room, size - size // 2)
-        return [sums.rows(first), sums.rows(second)]
+    def halves(key: Array, sample: Sample) -> Iterator[Rows]:
+        return map(sums.rows, split(engine, shuffle(engine, key, sample), lambda n: n - n // 2))
 
     (x1, x2), (y1, y2) = halves(x_key, x), halves(y_key, y)
     gap: Any = 0.0

@@ -1,5 +1,6 @@
 """Exact tests with one kernel: given, or learned on part of the rows."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from jmmd._engine.compiled import compiled
 from jmmd._engine.devices import Engine
 from jmmd._engine.relabelling import Pool
-from jmmd._engine.selection import arrange, capacity, count, shuffle
+from jmmd._engine.selection import count, shuffle, split
 from jmmd._estimators import squared_mmd
 from jmmd._hypothesis.results import TestResult, check_permutations, ranked
 from jmmd._kernels.base import Kernel, prepare
@@ -142,18 +143,12 @@ def _tuned_test(
 ) -> TunedTestResult:
     x_key, y_key, learn_key, pool_key = jax.random.split(key, 4)
     x, y = shuffle(engine, x_key, x), shuffle(engine, y_key, y)
-
-    def split(sample: Sample) -> tuple[Sample, Sample, Any]:
-        size, room = count(engine, sample), capacity(engine, sample)
-        held, most = _share(size, fraction), _share(room, fraction)
-        train = arrange(engine, [sample], lambda places: size - held + places, most, held)
-        rest = arrange(engine, [sample], lambda places: places, room - most, size - held)
-        return train, rest, held
-
-    (train_x, train_y), rest, held = zip(split(x), split(y), strict=True)
+    share = functools.partial(_share, fraction=fraction)
+    (rest_x, train_x), (rest_y, train_y) = split(engine, x, share), split(engine, y, share)
+    held = share(count(engine, x)), share(count(engine, y))
     learned = learn(engine, learn_key, train_x, train_y, kernel, options).kernel
     statistic, pvalue, null = _test(Pool(engine, pool_key, x, y, num_permutations, held), learned)
-    held_out = squared_mmd(engine, rest[0], rest[1], learned, True)
+    held_out = squared_mmd(engine, rest_x, rest_y, learned, True)
     pvalue = jnp.where(jnp.isnan(held_out), jnp.nan, pvalue)
     return TunedTestResult(statistic, pvalue, null, learned, held_out)
 
