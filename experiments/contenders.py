@@ -5,6 +5,7 @@ where it is used, since each may live in an environment of its own.
 """
 
 import json
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -17,9 +18,10 @@ Call = Callable[[], float]
 PERMUTATIONS = 999
 
 
-def peak_mib() -> float:
-    """This process's peak memory, on Linux. `getrusage` would count its parent's too."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+def peak_mib(process: int | str = "self") -> float:
+    """A process's peak memory on Linux, or 0 once it has ended. `getrusage` counts its parent's."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) / 2**10 if found else 0
 
 
 def dense_gram(a: Any, b: Any, sigma: Any) -> Any:

@@ -1,102 +1,115 @@
 """jmmd beside dense JAX and other libraries: `python experiments/speed.py --peers DIR`.
 
 DIR/coreax, DIR/keops and DIR/alibi are virtual environments with those libraries. Each contender
-runs in its own process, and they take turns. One that is absent, past the time cap or out of
-memory is reported as such.
+runs in its own process, and they take turns. One that is absent, or past the cap on time or memory,
+is reported as such, and so is one whose time at the last size puts it past three times the cap.
 """
 
 import argparse
 import functools
 import json
 import os
-import signal
 import subprocess
 import sys
-import threading
+import time
 from collections.abc import Iterator
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from common import race, save, subplots, table
+from contenders import peak_mib
 
 WIDTHS = (2, 16, 128, 768)
 NAMES = ("jmmd", "dense", "coreax", "keops")
 Outcome = dict[str, float] | str  # the figures, or why there are none
+Outcomes = dict[str, Outcome]
 
 
 class Worker:
-    def __init__(self, python: Path, *job: Any) -> None:
+    def __init__(self, python: Path, gibibytes: float, *job: Any) -> None:
         command = [python, Path(__file__).with_name("contenders.py"), *map(str, job)]
-        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
+        self.process = subprocess.Popen(command, text=True, **pipes)
+        self.gibibytes = gibibytes
         self.runs: list[dict[str, float]] = []
         self.failure = ""
 
     def answer(self, cap: float) -> dict[str, float]:
-        timer = threading.Timer(cap, self.process.terminate)
-        timer.start()
-        line = next((line for line in self.process.stdout if line.startswith("@")), None)
-        timer.cancel()
-        if line is None:
-            capped = self.process.wait() == -signal.SIGTERM
-            self.failure = f"over {cap:g} s" if capped else "failed"
-        return json.loads(line[1:]) if line else {}
+        lines = (line for line in self.process.stdout if line.startswith("@"))
+        deadline = time.monotonic() + cap
+        with futures.ThreadPoolExecutor(1) as pool:
+            line = pool.submit(next, lines, None)
+            while not self.failure and not futures.wait([line], timeout=0.25).done:
+                if time.monotonic() > deadline:
+                    self.stop(f"over {cap:g} s")
+                elif peak_mib(self.process.pid) > self.gibibytes * 2**10:
+                    self.stop(f"over {self.gibibytes:g} GiB")
+        if line.result() is None:
+            self.stop("failed")
+        return {} if self.failure else json.loads(line.result()[1:])
 
     def run(self, cap: float) -> None:
-        if not self.failure:
+        """One more turn, unless the warm ones have taken long enough to be steady."""
+        if not self.failure and sum(run["seconds"] for run in self.runs[1:]) < 6:
             print("run", file=self.process.stdin, flush=True)
             self.runs.append(self.answer(cap))
 
-    def finish(self) -> Outcome:
+    def stop(self, failure: str = "") -> None:
+        self.failure = self.failure or failure
         self.process.kill()
         self.process.wait()
+
+    def outcome(self) -> Outcome:
+        self.stop()
         if self.failure:
             return self.failure
         warm = np.median([run["seconds"] for run in self.runs[1:]])
         return self.runs[-1] | {"first": self.runs[0]["seconds"], "seconds": warm}
 
 
-def contest(
-    options: Any, names: Any, task: str, rows: int, d: int, cap: float
-) -> dict[str, Outcome]:
-    found: dict[str, Outcome] = {}
+def contest(options: Any, names: Any, task: str, rows: int, d: int, cap: float) -> Outcomes:
+    found: Outcomes = {}
     workers = {}
     for name in names:
         own = name in ("jmmd", "dense")
         python = Path(sys.executable) if own else options.peers / name / "bin" / "python"
         if not python.exists():
             found[name] = "absent"
-        elif name == "dense" and 12 * rows**2 > options.memory * 2**30:
-            found[name] = "out of memory"
+        elif name == "dense" and 4 * rows**2 >= options.memory * 2**30:
+            found[name] = f"over {options.memory:g} GiB"
         else:
-            workers[name] = Worker(python, name, task, rows, d)
+            workers[name] = Worker(python, options.memory, name, task, rows, d)
     for worker in workers.values():
         worker.answer(120)
-    for turn in range(4):
+    for _ in range(10):
         for name, worker in workers.items():
-            # Calls of seconds are steady enough without repeats.
-            if turn < 2 or worker.runs[-1].get("seconds", 0) < 1.5:
-                worker.run(600 if name == "jmmd" else cap)
-    found |= {name: worker.finish() for name, worker in workers.items()}
+            worker.run(600 if name == "jmmd" else cap)
+    found |= {name: worker.outcome() for name, worker in workers.items()}
     values = [v for r in found.values() if isinstance(r, dict) and np.isfinite(v := r["value"])]
     np.testing.assert_allclose(values, values[:1] * len(values), rtol=5e-3)
     return {name: found[name] for name in names}
 
 
-def describe(found: dict[str, Outcome]) -> Iterator[str]:
+def hopeless(earlier: Outcome, growth: float, cap: float) -> str | None:
+    """Why not to run at `growth` times the rows of an earlier outcome, if there is a reason."""
+    if isinstance(earlier, str):
+        return earlier
+    slow = earlier["seconds"] > 1 and earlier["seconds"] * growth**2 > 3 * cap
+    return f"over {cap:g} s" if slow else None
+
+
+def describe(found: Outcomes) -> Iterator[str]:
     ours = found["jmmd"]
     for r in found.values():
         if isinstance(r, str):
             yield r
-        else:
-            ratio = (
-                ""
-                if r is ours or isinstance(ours, str)
-                else f", **{r['seconds'] / ours['seconds']:.1f}x**"
-            )
-            yield f"{1e3 * r['seconds']:.4g} ms{ratio} ({r['first']:.2g} s, {r['MiB']:.0f} MiB)"
+            continue
+        warm = f"{1e3 * r['seconds']:.3g} ms" if r["seconds"] < 1 else f"{r['seconds']:.3g} s"
+        if r is not ours and isinstance(ours, dict):
+            warm += f", **{r['seconds'] / ours['seconds']:.1f}x**"
+        yield f"{warm} ({r['first']:.3g} s, {r['MiB']:.0f} MiB)"
 
 
 def matmul_rate() -> float:
@@ -109,19 +122,27 @@ def matmul_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path("build/peers"))
-    parser.add_argument("--cap", type=float, default=10, help="seconds allowed for a peer's call")
-    parser.add_argument("--memory", type=float, default=20, help="GiB that dense JAX may use")
+    parser.add_argument("--cap", type=float, default=30, help="seconds allowed for a peer's call")
+    parser.add_argument("--memory", type=float, default=12, help="GiB allowed for a process")
     parser.add_argument("--rows", type=int, help="only the tables of this size, and no plot")
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     run, rate = functools.partial(contest, options), matmul_rate()
     print(f"Matmul rate: {rate / 1e9:.0f} GFLOP/s.")
     print("Cells: warm time, as a multiple of jmmd's (first call, the process's peak memory).")
-    results: dict[tuple[str, int, int], dict[str, Outcome]] = {}
+    results: dict[tuple[str, int, int], Outcomes] = {}
 
-    def lines(task: str, rows: int, names: Any, cap: float) -> Iterator[list[Any]]:
+    def lines(task: str, rows: int, cap: float) -> Iterator[list[Any]]:
         for d in WIDTHS:
-            found = results[task, rows, d] = run(names, task, rows, d, cap)
+            fewer = max((r for t, r, width in results if (t, width) == (task, d)), default=0)
+            earlier = results.get((task, fewer, d), {})
+            found: Outcomes = {
+                name: why
+                for name, outcome in earlier.items()
+                if name != "jmmd" and (why := hopeless(outcome, rows / fewer, cap))
+            }
+            found |= run([name for name in NAMES if name not in found], task, rows, d, cap)
+            found = results[task, rows, d] = {name: found[name] for name in NAMES}
             # Each unordered pair once; with the gradient in x, twice as many products.
             needed = 4 * rows**2 * d * (2 if task == "gradient" else 1)
             share = (
@@ -129,15 +150,16 @@ def main() -> None:
             )
             yield [d, *describe(found), f"{share:.0%}"]
 
-    for task, rows, names, cap in (
-        ("value", 256, NAMES, 120),  # first, so that KeOps compiles its formulas here
-        ("gradient", 256, NAMES, 120),
-        ("value", 8192, NAMES, options.cap),
-        ("gradient", 8192, NAMES, options.cap),
-        ("value", 65536, NAMES[:2], options.cap),
+    for task, rows, cap in (
+        ("value", 256, 180),  # first, so that KeOps compiles its formulas here
+        ("gradient", 256, 180),
+        ("value", 2048, options.cap),
+        ("value", 8192, options.cap),
+        ("gradient", 8192, options.cap),
+        ("value", 65536, options.cap),
     ):
         if options.rows in (None, rows):
-            table([f"{task}, {rows} rows: d", *names, "matmul rate"], lines(task, rows, names, cap))
+            table([f"{task}, {rows} rows: d", *NAMES, "matmul rate"], lines(task, rows, cap))
     if options.rows:
         return
     names = ("jmmd", "dense", "alibi")
@@ -145,12 +167,16 @@ def main() -> None:
         ["test, 4096 rows: d", *names],
         [[16, *describe(run(names, "test", 4096, 16, 3 * options.cap))]],
     )
-    first = run(NAMES[:2], "value", 500, 10, 60), run(NAMES[:1], "tuned", 500, 10, 60)
-    table(["500 rows: mmd2", "dense", "tuned_test"], [[*describe(first[0]), *describe(first[1])]])
+    firsts = (
+        (run(NAMES[:2], "value", 500, 10, 60), run(NAMES[:1], "tuned", 500, 10, 60))
+        for _ in range(3)
+    )
+    cells = ([*describe(value), *describe(tuned)] for value, tuned in firsts)
+    table(["500 rows: mmd2", "dense", "tuned_test"], cells)
     draw(results)
 
 
-def draw(results: dict[tuple[str, int, int], dict[str, Outcome]]) -> None:
+def draw(results: dict[tuple[str, int, int], Outcomes]) -> None:
     axes = subplots(2, len(WIDTHS), size=(13, 6), sharex=True, sharey="row")
     for column, d in zip(axes.T, WIDTHS, strict=True):
         for name in NAMES:
