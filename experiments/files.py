@@ -1,6 +1,6 @@
 """The command line on large files, and its level on a table of yours.
 
-`python experiments/files.py` times `jmmd test` on Parquet files, with an empty cache and then again.
+`python experiments/files.py` times `jmmd test` on Parquet files, uncached and cached.
 `python experiments/files.py TABLE.csv` tests random halves of that table instead.
 """
 
