@@ -169,10 +169,6 @@ def _database(folder: Path) -> Iterator[Any]:
             yield database
         except duckdb.Error as error:
             raise ValueError(_explain(str(error).replace(str(folder / "data"), "it"))) from error
-        except RuntimeError as error:  # DuckDB's answer to Ctrl-C
-            if "interrupted" in str(error):
-                raise KeyboardInterrupt from None
-            raise
 
 
 def _explain(message: str) -> str:

@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -97,15 +96,26 @@ sys.exit(jmmd._cli.main(["test", "a.csv", "b.csv"]))
     assert done.returncode == 2 and "pip install duckdb" in done.stderr
 
 
-def test_ctrl_c_is_clean():
-    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", f"{restore}; import jmmd._cli; jmmd._cli.main(['demo'])"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130 and process.stderr.read().endswith("jmmd: interrupted\n")
+def test_ctrl_c_is_clean_even_where_an_import_would_swallow_it(tmp_path):
+    code = """
+import signal, sys, jmmd._cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Careless:
+    def find_spec(self, name, *_):
+        try:
+            if name == "jax":
+                signal.raise_signal(signal.SIGINT)
+        except BaseException:
+            pass
+
+sys.meta_path.insert(0, Careless())
+jmmd._cli.main(["test", "a.csv", "b.csv"])
+"""
+    (tmp_path / "scratch").mkdir()
+    environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 130 and done.stderr.endswith("jmmd: interrupted\n")
+    assert not done.stdout and not list((tmp_path / "scratch").iterdir())

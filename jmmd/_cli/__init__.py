@@ -1,36 +1,59 @@
 """The command line's arguments and exit statuses. JAX is imported only once they are parsed."""
 
 import argparse
+import contextlib
 import os
+import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jmmd
-from jmmd._cli.terminal import say
+from jmmd._cli.terminal import CLEAR_LINE, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0, with 1 for drift if asked to, with 2 for an error, or with 130 on Ctrl-C."""
     arguments = _parser().parse_args(argv)
     try:
-        # The readers' scratch files go in one folder, which is removed even after Ctrl-C.
-        with tempfile.TemporaryDirectory(prefix="jmmd-", ignore_cleanup_errors=True) as scratch:
-            previous, tempfile.tempdir = tempfile.tempdir, scratch
-            try:
-                from jmmd._cli import commands
+        with _scratch_folder() as scratch, _leaving_on_ctrl_c(scratch):
+            from jmmd._cli import commands
 
-                return commands.run(arguments)
-            finally:
-                tempfile.tempdir = previous
-    except KeyboardInterrupt:
-        say("jmmd: interrupted", file=sys.stderr)
-        os._exit(130)  # a normal exit would wait for the compiled program to finish
+            return commands.run(arguments)
     except BrokenPipeError:
         os._exit(141)
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         say(f"jmmd: {error}", file=sys.stderr)
         return 2
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """One folder for all that the readers write."""
+    with tempfile.TemporaryDirectory(prefix="jmmd-", ignore_cleanup_errors=True) as scratch:
+        previous, tempfile.tempdir = tempfile.tempdir, scratch
+        try:
+            yield scratch
+        finally:
+            tempfile.tempdir = previous
+
+
+@contextlib.contextmanager
+def _leaving_on_ctrl_c(scratch: str) -> Iterator[None]:
+    """Imports can swallow a KeyboardInterrupt, and a normal exit waits for compiled programs."""
+
+    def leave(*_: object) -> None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.write(2, f"{CLEAR_LINE * os.isatty(2)}jmmd: interrupted\n".encode())
+        os._exit(130)
+
+    previous = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous if previous == signal.SIG_IGN else leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _parser() -> argparse.ArgumentParser:

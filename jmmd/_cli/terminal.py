@@ -10,6 +10,7 @@ from typing import TextIO, TypeVar
 from jmmd._text import printable
 
 T = TypeVar("T")
+CLEAR_LINE = "\r\x1b[K"
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
@@ -44,5 +45,5 @@ def with_progress(label: str, work: Callable[[], T]) -> T:
                 )
     finally:
         if shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
     return outcome.result()
