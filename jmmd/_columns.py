@@ -28,7 +28,13 @@ _DATE = re.compile(
     r"(?:,?[t ](?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
     r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?P<zone>[-+]\d\d(?::?\d\d)?)?)?"
 )
-_QUANTITY = re.compile(r"([-+]?\d+(?:\.\d+)?) ?([^\d\s.,]{1,8})")
+_AMOUNT = r"[-+]?(?:\d{1,3}(?:,\d{3})+\.\d+|\d+(?:\.\d+)?)"
+_CURRENCY = (
+    "aud|brl|cad|chf|cny|czk|dkk|eur|gbp|inr|jpy|krw|mxn|nok|pln|sek|usd|zar|kr"
+    r"|[a-z]{1,2}\$|[\u20a0-\u20c0]"
+)
+_QUANTITY = re.compile(rf"(?:({_CURRENCY}) ?)?({_AMOUNT})(?(1)| ?([^\d\s.,]{{1,8}}))")
+_CLOCK = re.compile(r"\d+(?::[0-5]\d){1,2}(?:\.\d+)?")
 _EPOCH = datetime.datetime(1970, 1, 1)
 _DAY = datetime.timedelta(days=1)
 
@@ -101,7 +107,7 @@ def read_cells(*parts: np.ndarray) -> Cells:
     number, code = np.concatenate(numbers), np.concatenate(codes)
     if not seen:
         return Cells(number, code, [])
-    words = [fold(text) for text in seen]
+    words = [fold(text).removesuffix(".") for text in seen]
     values = [to_number(word) for word in words]
     number = np.where(code < 0, number, np.array(values)[code])
     words = [
@@ -116,16 +122,45 @@ def _with_words(numbers: np.ndarray, codes: np.ndarray, words: list[str]) -> Cel
     return Cells(numbers, np.array([*(index.get(w, -1) for w in words), -1])[codes], list(index))
 
 
+def signs_in(*parts: np.ndarray) -> list[str]:
+    """The currency and percent signs that `read_cells` passes over."""
+    text = "".join(str(cell) for part in parts if part.dtype.kind in "OUT" for cell in part)
+    return [sign for sign in SIGNS.strip() if sign in text]
+
+
+def units_of(cells: Cells) -> list[str]:
+    """The units of cells like "39.1 mm" or "USD 12", if there are many such cells."""
+    return sorted({match[1] or match[3] for match in _mostly(_QUANTITY, cells).values()})
+
+
 def without_unit(cells: Cells) -> tuple[Cells, str | None]:
-    """Cells like "39.1 mm" as numbers, and their unit, if there are many and all have the same."""
-    matches = [_QUANTITY.fullmatch(word) for word in cells.words]
-    units = [match[2] for match in matches if match]
-    if len(set(units)) != 1 or len(units) <= max(5, len(matches) // 2):
+    """Such cells as numbers, and their unit, if all have the same."""
+    if len(units := units_of(cells)) != 1:
         return cells, None
-    values = np.array([*(float(match[1]) if match else np.nan for match in matches), np.nan])
-    numbers = np.where(cells.codes < 0, cells.numbers, values[cells.codes])
-    rest = ["" if match else word for word, match in zip(cells.words, matches, strict=True)]
-    return _with_words(numbers, cells.codes, rest), units[0]
+    found = _mostly(_QUANTITY, cells).items()
+    return _as_numbers(cells, {w: float(m[2].replace(",", "")) for w, m in found}), units[0]
+
+
+def without_colons(cells: Cells) -> tuple[Cells, bool]:
+    """Cells like "31:07" or "1:02:03" as numbers, and whether there were many."""
+    values = {
+        word: sum(float(part) * 60**i for i, part in enumerate(reversed(word.split(":"))))
+        for word in _mostly(_CLOCK, cells)
+    }
+    return _as_numbers(cells, values), bool(values)
+
+
+def _mostly(pattern: re.Pattern[str], cells: Cells) -> dict[str, re.Match[str]]:
+    matches = {word: match for word in cells.words if (match := pattern.fullmatch(word))}
+    return matches if len(matches) > max(5, len(cells.words) // 2) else {}
+
+
+def _as_numbers(cells: Cells, values: dict[str, float]) -> Cells:
+    if not values:
+        return cells
+    by_code = np.array([values.get(word, np.nan) for word in cells.words])
+    numbers = np.where(cells.codes < 0, cells.numbers, by_code[cells.codes])
+    return _with_words(numbers, cells.codes, ["" if w in values else w for w in cells.words])
 
 
 def holds_dates(cells: Cells) -> bool:

@@ -21,6 +21,17 @@ from jmmd._layout import check_size, find_decimal, find_delimiter, find_header, 
 from jmmd._tables import by_folded_name, counted, listed, select
 
 _HEAD_LINES = 200  # the layout is judged on these
+_UNREAD = {
+    suffix: kind
+    for kind, suffixes in {
+        "Spreadsheet": ".xlsx .xlsm .ods .numbers",
+        "JSON": ".json .jsonl .ndjson",
+        "Archive": ".zip .npz .tar .7z .bz2 .xz .zst",
+        "Arrow": ".arrow .feather",
+        "Pickle": ".pkl .pickle .pt",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 Table = dict[str, np.ndarray]
 
@@ -52,6 +63,8 @@ def read_table(
         ValueError: If it is empty, damaged, ambiguous or too large.
     """
     with _reading(path):
+        if kind := _UNREAD.get(_format(path)):
+            raise ValueError(f"{kind} files are not read. Save it as CSV, Parquet or .npy.")
         if _format(path) == ".npy":
             array = _read_npy(path)
             if array.dtype.names:
@@ -87,8 +100,8 @@ def read_matrix(path: str | os.PathLike[str], **options: Any) -> tuple[np.ndarra
     return np.column_stack(columns), list(table)
 
 
-def split_table(table: Mapping[str, np.ndarray], column: str) -> tuple[Table, Table, str]:
-    """The rows with each of a column's two values, without that column, and a note on the split."""
+def split_table(table: Mapping[str, np.ndarray], column: str) -> tuple[dict[str, Table], str]:
+    """By each of a column's two values, its rows without that column; and a note on the split."""
     names = by_folded_name(table)
     name = names[select(names, column).pop()]
     cells = read_cells(np.asarray(table[name])).as_text()
@@ -99,21 +112,17 @@ def split_table(table: Mapping[str, np.ndarray], column: str) -> tuple[Table, Ta
         )
     if len(table) == 1:
         raise ValueError(f"Column {name!r} is the only one, so a split leaves nothing to compare.")
-    a, b = (
-        {
-            key: np.asarray(values)[cells.codes == code]
-            for key, values in table.items()
-            if key != name
-        }
-        for code in (0, 1)
-    )
+    groups = {
+        f"{name}={word}": {k: v[cells.codes == code] for k, v in table.items() if k != name}
+        for code, word in enumerate(cells.words)
+    }
     note = (
         f"Split by {name!r}: {counted(cells.counts[0], 'row')} with {cells.words[0]!r} against "
         f"{cells.counts[1]:,} with {cells.words[1]!r}."
     )
     if dropped := cells.missing.sum():
         note += f" Dropped {counted(dropped, 'row')} where it is missing."
-    return a, b, note
+    return groups, note
 
 
 def _format(path: str | os.PathLike[str]) -> str:
@@ -288,9 +297,11 @@ def _read_body(database: Any, path: Path, width: int, delimiter: str, decimal: s
         plain = "translate(x, '., ''', '.')" if decimal == "." else "translate(x, ',. ''', '.')"
         spelling = SPELLINGS[decimal].replace("'", "''")
         database.execute(
-            f"CREATE MACRO bare(x) AS trim(replace(replace(x, chr(160), ' '), chr(8239), ' '), "
-            f"'{SIGNS}'); CREATE MACRO plain(x) AS {plain}; CREATE MACRO respelled(x) AS "
-            f"if(regexp_full_match(bare(x), '{spelling}'), plain(bare(x)), x)"
+            "CREATE MACRO spaced(x) AS replace(replace(x, chr(160), ' '), chr(8239), ' '); "
+            f"CREATE MACRO bare(x) AS trim(spaced(x), '{SIGNS}'); "
+            f"CREATE MACRO plain(x) AS {plain}; "
+            f"CREATE MACRO respelled(x) AS if(regexp_full_match(bare(x), '{spelling}'), "
+            "replace(spaced(x), bare(x), plain(bare(x))), x)"
         )
         cell = "respelled(COLUMNS(*))"
     # In a file of one column, a quoted "" is a missing cell, where a bare line is a blank row.

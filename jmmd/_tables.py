@@ -12,22 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jmmd._columns import Cells, fold, holds_dates, is_spelled, read_cells, to_days, without_unit
+from jmmd._columns import (
+    Cells,
+    fold,
+    holds_dates,
+    is_spelled,
+    read_cells,
+    signs_in,
+    to_days,
+    without_colons,
+    without_unit,
+)
 from jmmd._extras import require
+from jmmd._identifiers import why_identifying
 
 MAX_LEVELS = 20
-
-_THING = (
-    "account|case|client|customer|employee|event|invoice|item|line|order|passenger|patient|phone"
-    "|product|record|row|sample|serial|session|subject|ticket|transaction|user"
-)
-_ID_NAME = re.compile(
-    r"(.* )?(id|uuid|guid|identifier)|id .*|(unnamed|index level)( \d+)?|index|idx|key|row|no|nr|"
-    rf"|(.* )?({_THING}) ?(id|key|index|number|num|no|nr)"
-)
-_DATE_NAME = re.compile(r"(.* )?(date|datetime|timestamp)( .*)?")
-_TIME_NAME = re.compile(r"(.* )?(time|ts|at|created|updated)")
-_PROSE_NAME = re.compile(r"(.* )?(comment|description|note|remark)s?")
 
 _Features = list[tuple[str, np.ndarray]]  # each with the ending of its name
 
@@ -229,7 +228,10 @@ def _encode(
             cells, notes = to_days(name, cells), ["holds dates, used as days since 1970"]
     cells, unit = without_unit(cells)
     if unit:
-        notes.append(f"has numbers followed by {unit!r}, which were read without it")
+        notes.append(f"has numbers in {unit!r}, which were read without it")
+    cells, timed = without_colons(cells)
+    if timed:
+        notes.append("holds durations or times of day, counted in their smallest unit")
     missing = cells.missing
     if missing.all():
         return "no values"
@@ -237,10 +239,10 @@ def _encode(
     numeric = _is_numeric(cells)
     if not numeric:
         cells = cells.as_text()
-    if not asked:
-        label = " ".join(re.findall(r"[^\W_]+", fold(name)))
-        if reason := (_identifying_numbers if numeric else _identifying_text)(label, cells):
-            return reason
+    if not asked and (reason := why_identifying(name, cells, numeric)):
+        return reason
+    if numeric and (signs := signs_in(a, b)):
+        notes.append(f"has numbers marked with {listed(signs)}, which were read without the marks")
     features, more = _numbers(cells) if numeric else _categories(cells)
     if missing.any():
         features.append((" is missing", missing))
@@ -248,7 +250,7 @@ def _encode(
         more.append(f"has {counted(missing.sum(), 'missing cell')}, marked by a feature{filled}")
     features = [(ending, values) for ending, values in features if values.min() < values.max()]
     if not features:
-        return "no value repeats" if len(cells.words) > 1 else "the same in every row"
+        return "hardly any value repeats" if len(cells.words) > 1 else "the same in every row"
     return features, notes + more
 
 
@@ -269,46 +271,6 @@ def _is_numeric(cells: Cells) -> bool:
         return True
     # Measurements can be outnumbered by a few markers, such as "below limit".
     return len(np.unique(numbers)) > max(5, 2 * len(cells.words))
-
-
-def _identifying_numbers(label: str, cells: Cells) -> str | None:
-    numbers = cells.numbers[np.isfinite(cells.numbers)]
-    if not numbers.size:
-        return None
-    # Spreadsheets count days from 1900, and Unix time passed 1e9 in 2001.
-    if numbers.min() > (1e4 if _DATE_NAME.fullmatch(label) else np.inf) or (
-        numbers.min() > 1e9 and _TIME_NAME.fullmatch(label)
-    ):
-        return "dates"
-    if (numbers != np.round(numbers)).any() or numbers.max() / 2 - numbers.min() / 2 > 1e20:
-        return None
-    values, counts = np.unique(numbers, return_counts=True)
-    adjacent = np.diff(values) == 1
-    # A count that restarts in each table holds a value twice at most.
-    unbroken = len(values) >= 5 and adjacent.all() and (np.diff(counts) <= 0).all()
-    if counts.max() <= 2 and (unbroken or adjacent.sum() >= max(30, 0.8 * len(values))):
-        return "row numbers"
-    # Measurements tie about half as often as they differ by one. Serial numbers never tie.
-    ties = (counts * (counts - 1) // 2).sum()
-    if adjacent.sum() >= 20 * (ties + 1) or _named_as_id(label, counts):
-        return "identifiers"
-    return None
-
-
-def _identifying_text(label: str, cells: Cells) -> str | None:
-    counts = cells.counts
-    is_prose = 2 * sum(word.count(" ") >= 2 for word in cells.words) > len(counts)
-    if _named_as_id(label, counts):
-        return "identifiers"
-    if len(counts) > 10 and 2 * len(counts) >= counts.sum():
-        return "free text" if is_prose else "identifiers"
-    return "free text" if is_prose and _PROSE_NAME.fullmatch(label) else None
-
-
-def _named_as_id(label: str, counts: np.ndarray) -> bool:
-    """An ID with a few repeated values, such as a shop's, names a group and not a row."""
-    many = len(counts) > MAX_LEVELS or 2 * len(counts) >= counts.sum()
-    return many and _ID_NAME.fullmatch(label) is not None
 
 
 def _numbers(cells: Cells) -> tuple[_Features, list[str]]:
@@ -341,6 +303,8 @@ def _categories(cells: Cells) -> tuple[_Features, list[str]]:
     if len(counts) > MAX_LEVELS:
         commonest = np.argsort(-counts, kind="stable")[: MAX_LEVELS - 1]
         kept = np.sort(commonest[counts[commonest] > 1])
+        if 2 * len(counts) >= counts.sum() > 10 * counts[kept].sum():  # they repeat by chance
+            kept = kept[:0]
         note += f", of which the {len(counts) - len(kept):,} rarest share one feature"
     elif len(counts) <= 2 and not cells.missing.any():
         kept = kept[-1:]  # the other indicator would say the same

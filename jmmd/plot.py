@@ -10,13 +10,14 @@ import numpy as np
 
 import jmmd
 from jmmd._extras import require as _require
+from jmmd._pytree import Frozen as _Frozen
 from jmmd._samples import validate as _validate
 from jmmd._text import printable as _printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["feature_pvalues", "null_distribution", "power_proxy", "ranking", "witness"]
+__all__ = ["feature_pvalues", "null_distribution", "power_proxy", "ranking", "shares", "witness"]
 
 _BLUE, _RED, _GREY = "#2166ac", "#b2182b", "#8c8c8c"
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -68,10 +69,29 @@ def witness(
         ax.set_ylabel(names[1], **_AS_TEXT)
     ax.set_xlim(ticks[0, 0], ticks[0, -1])
     ax.set_xlabel(names[0], **_AS_TEXT)
-    legend = ax.legend(marks, ["x", "y"], loc="upper right")
-    for text, label in zip(legend.get_texts(), _texts(labels, 2, "sample"), strict=True):
-        text.set(text=label, **_AS_TEXT)
-    return ax
+    return _name_samples(ax, marks, labels, "upper right")
+
+
+def shares(
+    x: Any,
+    y: Any,
+    names: Sequence[str] | None = None,
+    *,
+    labels: Sequence[str] = ("x", "y"),
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Paired bars for columns of 0 and 1, such as a category's levels: each sample's share of 1."""
+    x, y = np.asarray(x), np.asarray(y)
+    if x.ndim != 2 or x.shape[1:] != y.shape[1:] or not np.isin(np.r_[x, y], (0, 1)).all():
+        raise ValueError("x and y must be (rows, levels) arrays of 0 and 1, with the same levels.")
+    order, ax = np.arange(x.shape[1]), _axes(ax)
+    marks = [
+        ax.barh(order + offset, rows.mean(axis=0), 0.4, color=colour, alpha=0.7)
+        for rows, offset, colour in ((x, -0.2, _BLUE), (y, 0.2, _RED))
+    ]
+    ax.set_xlabel("share of rows")
+    _name_samples(ax, marks, labels, "best")
+    return _name_rows(ax, _texts(names, len(order), "level"), order)
 
 
 def power_proxy(result: "jmmd.Optimization", *, ax: "Axes | None" = None) -> "Axes":
@@ -79,6 +99,7 @@ def power_proxy(result: "jmmd.Optimization", *, ax: "Axes | None" = None) -> "Ax
 
     Where no single sigma was learned, it is drawn against the step.
     """
+    _check_result(result, jmmd.Optimization, "optimize_bandwidth or optimize_kernel")
     history, ax = result.history, _axes(ax)
     paths = np.asarray(history.power_proxy)
     if history.sigma is None or history.sigma.ndim > 2:
@@ -106,6 +127,7 @@ def power_proxy(result: "jmmd.Optimization", *, ax: "Axes | None" = None) -> "Ax
 
 def null_distribution(result: "jmmd.TestResult", *, ax: "Axes | None" = None) -> "Axes":
     """A histogram of the statistic under the null, with the observed value marked."""
+    _check_result(result, jmmd.TestResult, "a test")
     if np.ndim(result.pvalue) or np.isnan(result.pvalue):
         raise ValueError("Give one test's result, with a p-value that is not NaN.")
     ax = _axes(ax)
@@ -125,6 +147,8 @@ def feature_pvalues(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The `most` smallest column p-values of a `two_sample_test` result, or of an array of them."""
+    if isinstance(result, _Frozen):
+        _check_result(result, jmmd.TwoSampleTestResult, "two_sample_test")
     values = np.asarray(getattr(result, "feature_pvalues", result))
     order, ax = np.argsort(values, kind="stable")[:most], _axes(ax)
     colours = [_RED if p <= values.dtype.type(alpha) else _GREY for p in values[order]]
@@ -141,6 +165,7 @@ def ranking(
     result: "jmmd.Evaluation", names: Sequence[str] | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
     """The candidates of `evaluate`, closest first, with bars of two standard errors each way."""
+    _check_result(result, jmmd.Evaluation, "evaluate")
     values, errors = np.asarray(result.value), np.asarray(result.stderr)
     order, ax = np.argsort(values, kind="stable"), _axes(ax)
     ax.errorbar(
@@ -157,15 +182,28 @@ def ranking(
     return _name_rows(ax, _texts(names, len(values), "candidate"), order)
 
 
+def _check_result(result: Any, kind: type, source: str) -> None:
+    if not isinstance(result, kind):
+        raise TypeError(f"This plot needs the result of {source}, not a {type(result).__name__}.")
+
+
 def _axes(ax: "Axes | None") -> "Axes":
     return ax or _require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
 def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
+    names = [names] if isinstance(names, str) else names
     texts = [f"{noun} {i}" for i in range(count)] if names is None else list(map(_printable, names))
     if len(texts) != count:
         raise ValueError(f"Give one name for each of the {count} {noun}(s), not {len(texts)}.")
     return [text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}" for text in texts]
+
+
+def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str], where: Any) -> "Axes":
+    legend = ax.legend(marks, ["x", "y"], loc=where)
+    for text, label in zip(legend.get_texts(), _texts(labels, 2, "sample"), strict=True):
+        text.set(text=label, **_AS_TEXT)
+    return ax
 
 
 def _name_rows(ax: "Axes", names: list[str], order: np.ndarray) -> "Axes":

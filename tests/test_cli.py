@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 from jmmd._cli import main
@@ -52,6 +53,38 @@ def test_split(capsys, tmp_path):
     assert report["changed"] == ["2"] and report["rows"] == [40, 40]
 
 
+def test_a_separator_at_each_lines_end_is_no_column(capsys):
+    np.savetxt("b.txt", np.load("b.npy"), delimiter=",", newline=",\n")
+    assert run(capsys, "test", "a.npy", "b.txt", "--json") == run(
+        capsys, "test", "a.npy", "b.npy", "--json"
+    )
+
+
+def test_cautions_name_what_the_verdict_can_miss(capsys, tmp_path):
+    rows = [f"2026-05-0{i + 1},may,{i / 3},{i / 7}" for i in range(3)]
+    (tmp_path / "a.csv").write_text("\n".join(["day,month,v,old", *rows]))
+    (tmp_path / "b.csv").write_text("day,month,v\n,june,0.1\n,june,0.2\n,june,0.9")
+    text = run(capsys, "test", "a.csv", "b.csv", "--plot", "p.png")
+    cautions = [line for line in text.splitlines() if line.startswith("Caution")]
+    expected = ["has 'old'", "'day' is left out, but is blank", "value of 'month'", "about 0.1."]
+    assert all(words in line for words, line in zip(expected, cautions, strict=True))
+
+
+def test_tune_says_when_one_column_drowns_the_others(capsys):
+    for name in "ab":
+        np.save(name, np.load(f"{name}.npy") * [1, 100])
+    assert "'2' has 100% of the variance" in run(capsys, "tune", "a.npy", "b.npy")
+
+
+def test_evaluate_leaves_out_row_numbers(capsys):
+    pd.DataFrame(np.load("c.npy")).sample(frac=1, random_state=0).to_csv("shuffled.csv")
+    np.savetxt("bare.csv", np.c_[np.arange(40), np.load("c.npy")], delimiter=",")
+    files = "c.npy", "shuffled.csv", "bare.csv", "c.csv"
+    report = json.loads(run(capsys, "evaluate", "a.npy", *files, "--json"))
+    values = [entry["mmd2"] for entry in report["ranking"]]
+    assert np.ptp(values) < 1e-5 and len(report["notes"]) == 3
+
+
 def test_tune_and_evaluate(capsys):
     report = json.loads(run(capsys, "tune", "a.npy", "b.npy", "--json", "--standardize"))
     assert report["pvalue"] == 0.001 and 0.1 < report["mmd2"] < 1 and 0.1 < report["sigma"] < 10
@@ -74,10 +107,11 @@ def test_demo(capsys):
         ("no column 'mass'", "test a.csv b.csv --ignore size,mass"),
         ("--permutations", "test a.csv b.csv --alpha 0.0001"),
         (".png", "test a.csv b.csv --plot a.csv"),
-        ("a.csv has 3 columns", "evaluate a.npy a.csv"),
+        ("wide.npy has 3 columns", "evaluate a.npy wide.npy"),
     ],
 )
 def test_errors(capsys, words, arguments):
+    np.save("wide", np.eye(3))
     assert words in run(capsys, *arguments.split(), status=2)
 
 

@@ -92,12 +92,22 @@ def test_headers_and_options(save, content, options, expected):
         (bytes(range(128)), "t.csv", "binary"),
         (gzip.compress(CLEAN.encode())[:-9], "t.csv.gz", "gzip"),
         (CLEAN, "t.parquet", "not what its suffix says"),
+        ('[{"a": 1}]', "t.json", "JSON files are not read"),
+        (b"PK\3\4", "t.XLSX", "Save it as CSV"),
         ("", "t.npy", "not a whole .npy"),
     ],
 )
 def test_errors_name_the_file_and_the_cause(save, content, name, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read_table(save(content, name))
+
+
+def test_currency_signs_reach_the_notes(save):
+    a = read_table(save("v;w\n$1.234,5;1\n$2,5;2\n"))
+    b = read_table(save("v;w\n3,5\xa0€;1\n4 000,5 €;2\n"))
+    encoded = encode_tables(a, b, columns=["v"])
+    assert_array_equal(np.r_[encoded.x, encoded.y].ravel(), [1234.5, 2.5, 3.5, 4000.5])
+    assert "'$', '€'" in encoded.notes[0]
 
 
 def test_the_size_limit_counts_uncompressed_bytes(save, monkeypatch):
@@ -165,7 +175,8 @@ def test_matrix_from_text(save):
 
 def test_split_table():
     table = {"Sex": np.array(["m", "F", "NA", "f"]), "v": np.arange(4)}
-    a, b, note = split_table(table, "sex")
+    groups, note = split_table(table, "sex")
+    a, b = groups.values()
     check(a, {"v": [1, 3]})
     check(b, {"v": [0]})
     assert "2 rows with 'f' against 1 with 'm'. Dropped 1 row" in note

@@ -32,6 +32,19 @@ def test_witness_in_two_dimensions_and_no_more(ax):
         jmmd.plot.witness(*normals(), RBF, ax=ax)
 
 
+def test_shares(ax):
+    jmmd.plot.shares([[1, 0], [1, 1]], [[0, 0]] * 3 + [[0, 1]], NAMES, labels=NAMES, ax=ax)
+    assert [bar.get_width() for bar in ax.patches] == [1, 0.5, 0, 0.25]
+    with pytest.raises(ValueError, match="0 and 1"):
+        jmmd.plot.shares([[2]], [[1]], ax=ax)
+
+
+@pytest.mark.parametrize("name", ["power_proxy", "null_distribution", "feature_pvalues", "ranking"])
+def test_the_wrong_result_is_refused(name):
+    with pytest.raises(TypeError, match="needs the result of"):
+        getattr(jmmd.plot, name)(jmmd.Estimate(1.0, 1.0))
+
+
 def test_power_proxy(ax):
     path, grid = np.array([[1.0, 2.0]]), np.array([1.0, 2, 4])
     result = jmmd.Optimization(RBF, 2.0, jmmd.History(path, path, grid, grid))

@@ -84,18 +84,39 @@ def test_odd_cells_stay_in_a_numeric_column():
     encoded = encode_column(["1", "2", "$6", "inf", "#DIV/0!", "n/a"])
     assert pooled(encoded)["c"] == [1, 2, 6, 6, 2, 2]
     assert encoded.names[1:4] == ("c is infinite", "c is not a number", "c is missing")
-    assert "#div/0!" in encoded.notes[1]
+    assert "'$'" in encoded.notes[0] and "#div/0!" in encoded.notes[2]
 
 
 def test_negatives_as_accounts_write_them():
     assert pooled(encode_column(["(1.5)", "2-", "\N{MINUS SIGN}3"]))["c"] == [-1.5, -2, -3]
 
 
-def test_numbers_with_a_unit():
-    values = [v / 4 for v in range(30)]
-    encoded = encode_tables({"c": values}, {"c": [f"{v} mm" for v in values]})
+@pytest.mark.parametrize(
+    ("spell", "note"),
+    [
+        ("{} mm".format, "'mm'"),
+        ("USD {:,.2f}".format, "'usd'"),
+        ("R${}".format, "'r$'"),
+        ("₹ {}".format, "'₹'"),
+        ("{}%".format, "'%'"),
+        (lambda v: f"{v // 60}:{v % 60:02}", "durations"),
+        (lambda v: str(datetime.timedelta(seconds=v)), "durations"),
+    ],
+)
+def test_numbers_with_a_unit(spell, note):
+    values = [7 * v**2 for v in range(30)]
+    encoded = encode_tables({"c": values}, {"c": [spell(v) for v in values]})
     assert pooled(encoded) == {"c": values * 2}
-    assert "'mm'" in encoded.notes[0]
+    assert note in encoded.notes[0]
+
+
+def test_a_closing_period_makes_no_new_level():
+    assert pooled(encode_tables({"c": ["a", "b"]}, {"c": ["A.", "b."]})) == {"c=b": [0, 1, 0, 1]}
+
+
+def test_text_that_hardly_repeats_is_not_passed_off_as_compared():
+    names = [f"N{i % 99}A" for i in range(100)]
+    assert encode_column(names, columns=["c", "z"]).left_out == {"c": "hardly any value repeats"}
 
 
 def test_measurements_outnumbered_by_a_marker_stay_numbers():
@@ -118,6 +139,7 @@ def test_a_column_that_went_blank_has_changed(values):
         ("Sample Number", np.r_[1:30, 1:30, 1:30], "identifiers"),
         ("c", [f"N{i}A" for i in range(30)], "identifiers"),
         ("c", [f"seen by {i} people" for i in range(30)], "free text"),
+        ("c", [f"{i} {'k' * (i % 2)}g" for i in range(30)], "numbers in several units ('g', 'kg')"),
         ("Date sold", [45000, 45000, 45003, 45100], "dates"),
         ("c", [3, 3, 3, 3], "the same in every row"),
         ("c", ["", "NA", "", ""], "no values"),

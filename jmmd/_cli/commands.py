@@ -3,7 +3,7 @@
 import json
 import os
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jmmd
-from jmmd._cli import inputs, pictures
+from jmmd._cli import cautions, inputs, pictures
 from jmmd._cli.terminal import say, with_progress
 from jmmd._tables import EncodedTables
 
@@ -35,7 +35,8 @@ def _test(arguments: Namespace) -> int:
             f"With {permutations} permutations no p-value can reach {alpha:g}. "
             f"Pass --permutations {round(20 / alpha)}."
         )
-    tables, labels = inputs.two_tables(arguments, min_rows=2)
+    tables, labels, warnings = inputs.two_tables(arguments, min_rows=2)
+    warnings += cautions.about_sizes(tables, alpha)
     key, x, y = jax.random.key(arguments.seed), tables.x, tables.y
     result = _computed(
         f"Testing {len(x):,} rows against {len(y):,}",
@@ -43,9 +44,9 @@ def _test(arguments: Namespace) -> int:
     )
     pvalue = _number(result.pvalue)
     by_column = {k: _number(p) for k, p in tables.by_column(result.feature_pvalues).items()}
-    changed = sorted(
-        (name for name, p in by_column.items() if p <= alpha), key=by_column.__getitem__
-    )
+    ranked = _ranked_features(tables, result.feature_pvalues)
+    in_order = dict.fromkeys(tables.columns[i] for i in ranked)
+    changed = [name for name in in_order if by_column[name] <= alpha]
     drift = pvalue <= alpha
     verdict = "The samples differ" if drift else "No difference found"
     floor = (
@@ -54,6 +55,7 @@ def _test(arguments: Namespace) -> int:
     lines = [f"{verdict}: p = {pvalue:.3g}{floor} (level {alpha:g}).", _sizes(tables, labels)]
     if result.linear_time:
         lines.append("At this size the kernels are approximated, in linear time; p is still exact.")
+    lines += map("Caution: {}".format, warnings)
     if changed:
         lines += ["", "Columns that changed:" if drift else "Columns that stand out on their own:"]
         lines += [f"  {name}  (p = {by_column[name]:.3g})" for name in changed]
@@ -69,19 +71,22 @@ def _test(arguments: Namespace) -> int:
         "changed": changed,
         "feature_pvalues": by_column,
         "linear_time": result.linear_time,
+        "cautions": warnings,
     }
     _report(arguments, tables, report, lines)
     if arguments.plot:
-        pictures.save_test(arguments.plot, tables, labels, result, alpha)
+        pictures.save_test(arguments.plot, tables, labels, result, ranked, alpha)
     return int(drift and arguments.fail_on_drift)
 
 
 def _tune(arguments: Namespace) -> None:
-    tables, labels = inputs.two_tables(arguments, min_rows=4)
+    tables, labels, warnings = inputs.two_tables(arguments, min_rows=4)
     x, y = tables.x, tables.y
     if arguments.standardize:
         pooled = np.concatenate([x, y])
         x, y = ((rows - pooled.mean(axis=0)) / pooled.std(axis=0) for rows in (x, y))
+    else:
+        warnings += cautions.about_units(tables)
     key = jax.random.key(arguments.seed)
     result = _computed("Learning a bandwidth and testing", lambda: jmmd.tuned_test(key, x, y))
     values = {"sigma": result.kernel.sigma, "mmd2": result.mmd2, "pvalue": result.pvalue}
@@ -92,13 +97,15 @@ def _tune(arguments: Namespace) -> None:
         f"mmd2    {report['mmd2']:<10.4g} unbiased, on the other half",
         f"pvalue  {report['pvalue']:<10.4g} exact, from 999 permutations",
         _sizes(tables, labels),
+        *map("Caution: {}".format, warnings),
     ]
-    _report(arguments, tables, report, lines)
+    _report(arguments, tables, report | {"cautions": warnings}, lines)
 
 
 def _evaluate(arguments: Namespace) -> None:
     files = arguments.candidates
-    matrices: Iterator[np.ndarray] = inputs.embeddings([arguments.reference, *files], arguments)
+    notes: list[str] = []
+    matrices = inputs.embeddings([arguments.reference, *files], arguments, notes)
     result = _computed("Scoring the candidates", lambda: jmmd.evaluate(next(matrices), matrices))
     sigma = _number(result.kernel.sigma)
     ranking = [
@@ -106,11 +113,13 @@ def _evaluate(arguments: Namespace) -> None:
         for i in np.argsort(result.value, kind="stable")
     ]
     if arguments.json:
-        print(json.dumps({"sigma": sigma, "ranking": ranking}, indent=2))
+        print(json.dumps({"sigma": sigma, "ranking": ranking, "notes": notes}, indent=2))
     else:
-        say(f"Closest to {arguments.reference} first (unbiased MMD^2, RBF with sigma {sigma:.4g}):")
+        say(f"Closest to {arguments.reference} first.")
+        say(f"Unbiased MMD^2 +- one standard error, with an RBF of sigma {sigma:.4g}:")
         for place, entry in enumerate(ranking, 1):
             say(f"{place:3}. {entry['mmd2']:10.4g} +- {entry['stderr']:<8.2g} {entry['file']}")
+        say(*notes)
     if arguments.plot:
         pictures.save_ranking(arguments.plot, result, files)
 
@@ -132,6 +141,12 @@ def _demo(arguments: Namespace) -> None:
     show("learned", jmmd.tuned_test)
 
 
+def _ranked_features(tables: EncodedTables, pvalues: np.ndarray) -> np.ndarray:
+    """The smallest p-value first, and among equal ones the largest shift."""
+    spread = np.concatenate([tables.x, tables.y]).std(axis=0)
+    return np.lexsort((-np.abs(tables.x.mean(axis=0) - tables.y.mean(axis=0)) / spread, pvalues))
+
+
 def _computed(label: str, work: Callable[[], Any]) -> Any:
     return with_progress(label, lambda: jax.device_get(work()))
 
@@ -143,7 +158,7 @@ def _number(value: Any) -> float:
     return float(f"{value:.7g}")
 
 
-def _sizes(tables: EncodedTables, labels: tuple[str, str]) -> str:
+def _sizes(tables: EncodedTables, labels: tuple[str, ...]) -> str:
     return (
         f"Compared {len(tables.x):,} rows of {labels[0]} with {len(tables.y):,} of {labels[1]}, "
         f"in {len(set(tables.columns))} column(s)."

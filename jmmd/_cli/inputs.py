@@ -4,51 +4,65 @@ import dataclasses
 import functools
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jmmd._cli import cautions
 from jmmd._cli.terminal import with_progress
-from jmmd._columns import fold
-from jmmd._files import read_matrix, read_table, split_table
+from jmmd._columns import fold, read_cells
+from jmmd._files import Table, read_matrix, read_table, split_table
+from jmmd._identifiers import is_index
 from jmmd._tables import EncodedTables, encode_tables, listed
 
 
-def two_tables(arguments: Namespace, min_rows: int) -> tuple[EncodedTables, tuple[str, str]]:
-    """The encoded samples, and what to call each."""
+class Pair(NamedTuple):
+    tables: EncodedTables
+    labels: tuple[str, ...]  # what to call each sample
+    cautions: list[str]
+
+
+def two_tables(arguments: Namespace, min_rows: int) -> Pair:
     if (arguments.b is None) == (arguments.split is None):
         raise ValueError("Give either two files, or one file and --split COLUMN.")
 
-    def read(path: str) -> dict[str, np.ndarray]:
+    def read(path: str) -> Table:
         return with_progress(
             f"Reading {path}", functools.partial(read_table, path, **_layout(arguments))
         )
 
+    labels: tuple[str, ...]
     if arguments.split is None:
         a, b, labels, notes = read(arguments.a), read(arguments.b), (arguments.a, arguments.b), []
-        if _numbered(a) and _numbered(b) and len(a) != len(b):
-            raise ValueError(
-                f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
-                "them. Give both the same columns, or a header."
-            )
+        if _numbered(a) and _numbered(b):
+            _check_widths(a, b, labels)
     else:
-        a, b, note = split_table(read(arguments.a), arguments.split)
-        labels, notes = ("the first group", "the second group"), [note]
+        groups, note = split_table(read(arguments.a), arguments.split)
+        (a, b), labels, notes = groups.values(), tuple(groups), [note]
     known = {fold(name) for name in (*a, *b)}
     chosen = {flag: _names(getattr(arguments, flag), known) for flag in ("columns", "ignore")}
     tables = with_progress("Encoding the columns", lambda: encode_tables(a, b, **chosen))
     for label, rows in zip(labels, (tables.x, tables.y), strict=True):
         if len(rows) < min_rows:
             raise ValueError(f"{label} has {len(rows)} row(s); this needs at least {min_rows}.")
-    return dataclasses.replace(tables, notes=(*notes, *tables.notes)), labels
+    tables = dataclasses.replace(tables, notes=(*notes, *tables.notes))
+    return Pair(tables, labels, list(cautions.about_columns(a, b, tables)))
 
 
-def embeddings(paths: list[str], arguments: Namespace) -> Iterator[np.ndarray]:
-    """Each file's numbers, one file at a time, with its columns in the first file's order."""
+def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iterator[np.ndarray]:
+    """Each file's numbers, one file at a time, with its columns in the first file's order.
+
+    Row numbers are left out, and `notes` gains a sentence where they are.
+    """
     first: list[str] = []
     for path in paths:
         matrix, columns = read_matrix(path, **_layout(arguments))
         names = [fold(name) for name in columns]
+        index = [i for i, name in enumerate(columns) if is_index(name, matrix[:1000, i])]
+        if 0 < len(index) < len(names):
+            notes.append(f"Left out {listed(columns[i] for i in index)} of {path}: row numbers.")
+            matrix, kept = np.delete(matrix, index, axis=1), np.delete(names, index).tolist()
+            names = names[: len(kept)] if _numbered(names) else kept
         first = first or names
         if len(matrix) < 2:
             raise ValueError(f"{path} has one row; this needs at least 2.")
@@ -65,6 +79,18 @@ def embeddings(paths: list[str], arguments: Namespace) -> Iterator[np.ndarray]:
                 )
             matrix = matrix[:, [names.index(name) for name in first]]
         yield matrix
+
+
+def _check_widths(a: Table, b: Table, labels: tuple[str, ...]) -> None:
+    """Without names, columns match by position. A separator at each line's end adds none."""
+    narrow, wide = sorted((a, b), key=len)
+    if len(wide) == len(narrow) + 1 and read_cells(wide[str(len(wide))]).missing.all():
+        wide.popitem()
+    if len(a) != len(b):
+        raise ValueError(
+            f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
+            "them. Give both the same columns, or a header."
+        )
 
 
 def _layout(arguments: Namespace) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The pictures that `--plot` saves."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,38 @@ def check_target(path: str) -> None:
 
 
 def save_test(
-    path: str, tables: EncodedTables, labels: tuple[str, str], result: Any, alpha: float
+    path: str,
+    tables: EncodedTables,
+    labels: tuple[str, ...],
+    result: Any,
+    ranked: np.ndarray,
+    alpha: float,
 ) -> None:
     figure = _figure(15, 4.8)
     columns, change, null = figure.subplots(1, 3)
     by_column = tables.by_column(result.feature_pvalues)
-    plot.feature_pvalues(list(by_column.values()), list(by_column), alpha=alpha, ax=columns)
-    pooled = np.concatenate([tables.x, tables.y])
-    shift = np.abs(tables.x.mean(axis=0) - tables.y.mean(axis=0)) / pooled.std(axis=0)
-    top = np.lexsort((-shift, result.feature_pvalues))[0]
-    rng = np.random.default_rng(0)
-    x, y = (rng.permutation(rows[:, top])[:_SHOWN_ROWS] for rows in (tables.x, tables.y))
-    kernel = jmmd.RBF(float(jmmd.median_heuristic(x, y)) / 3)
+    names = list(dict.fromkeys(tables.columns[i] for i in ranked))
+    plot.feature_pvalues([by_column[name] for name in names], names, alpha=alpha, ax=columns)
     short = [Path(label).name for label in labels]
-    shown = labels if short[0] == short[1] else short
-    plot.witness(x, y, kernel, names=[tables.names[top]], labels=shown, ax=change)
-    change.set_title("The column with the smallest p-value")
+    _draw_change(change, tables, ranked, labels if short[0] == short[1] else short)
     plot.null_distribution(result, ax=null)
     figure.savefig(path, dpi=110)
+
+
+def _draw_change(ax: Any, tables: EncodedTables, ranked: np.ndarray, labels: Sequence[str]) -> None:
+    """The first feature's witness or, if it is an indicator, the shares of its column's levels."""
+    top, samples = ranked[0], (tables.x, tables.y)
+    own = (i for i in ranked if tables.columns[i] == tables.columns[top])
+    levels = [i for i in own if all(np.isin(rows[:, i], (0, 1)).all() for rows in samples)]
+    if top in levels:
+        x, y = (rows[:, levels] for rows in samples)
+        plot.shares(x, y, [tables.names[i] for i in levels], labels=labels, ax=ax)
+    else:
+        rng = np.random.default_rng(0)
+        x, y = (rng.permutation(rows[:, top])[:_SHOWN_ROWS] for rows in samples)
+        kernel = jmmd.RBF(float(jmmd.median_heuristic(x, y)) / 3)
+        plot.witness(x, y, kernel, names=[tables.names[top]], labels=labels, ax=ax)
+    ax.set_title("The column with the smallest p-value")
 
 
 def save_ranking(path: str, result: Any, names: list[str]) -> None:
