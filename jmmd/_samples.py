@@ -92,6 +92,8 @@ def as_array(values: Any, name: str) -> Any:
         raise TypeError(
             f"{name} must be an array, not {type(values).__name__}. Tests take a key first."
         )
+    if isinstance(values, jax.Array) and jnp.issubdtype(values.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{name} is a random key. Functions that need a key take it first.")
     if not isinstance(values, jax.Array):
         traced = isinstance(values, list | tuple) and any(map(is_traced, jax.tree.leaves(values)))
         try:
