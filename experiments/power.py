@@ -92,7 +92,7 @@ def report() -> None:
         ax.set_yticks(range(len(power)), SUITES[suite])
         ax.set(title=suite, xlabel="power at level 0.05, with one standard error", xlim=(0, 1.02))
         ax.invert_yaxis()
-    axes[0].legend(ncols=2, loc="upper right", fontsize=8)
+    axes[0].figure.legend(handles=axes[0].containers, ncols=6, loc="outside lower center")
     save(axes, "power")
 
 

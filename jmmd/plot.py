@@ -69,7 +69,7 @@ def witness(
         ax.set_ylabel(names[1], **_AS_TEXT)
     ax.set_xlim(ticks[0, 0], ticks[0, -1])
     ax.set_xlabel(names[0], **_AS_TEXT)
-    return _name_samples(ax, marks, labels, "upper right")
+    return _name_samples(ax, marks, labels)
 
 
 def shares(
@@ -90,7 +90,8 @@ def shares(
         for rows, offset, colour in ((x, -0.2, _BLUE), (y, 0.2, _RED))
     ]
     ax.set_xlabel("share of rows")
-    _name_samples(ax, marks, labels, "best")
+    ax.margins(x=0.4)  # room for the legend
+    _name_samples(ax, marks, labels)
     return _name_rows(ax, _texts(names, len(order), "level"), order)
 
 
@@ -199,8 +200,8 @@ def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
     return [text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}" for text in texts]
 
 
-def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str], where: Any) -> "Axes":
-    legend = ax.legend(marks, ["x", "y"], loc=where)
+def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str]) -> "Axes":
+    legend = ax.legend(marks, ["x", "y"], loc="upper right")
     for text, label in zip(legend.get_texts(), _texts(labels, 2, "sample"), strict=True):
         text.set(text=label, **_AS_TEXT)
     return ax
