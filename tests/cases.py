@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 
 import jmmd
 
@@ -79,3 +80,9 @@ KERNELS = {
     ),
     "own": (Cauchy(2.0), lambda x, y: 1 / (1 + oracle.distance(x, y, 2) ** 2)),
 }
+
+
+def with_slow(names, slow):
+    """Parameters, of which the `slow` ones run only on request."""
+    quick = [name for name in names if name not in slow]
+    return quick + [pytest.param(name, marks=pytest.mark.slow) for name in slow]

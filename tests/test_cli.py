@@ -94,6 +94,7 @@ def test_tune_and_evaluate(capsys):
     assert [entry["file"] for entry in report["ranking"]] == ["c.npy", "b.npy"]
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     median, learned = run(capsys, "demo").splitlines()[-2:]
     assert "sees no difference" in median and "finds the difference" in learned

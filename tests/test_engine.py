@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import KEY, RBF, close, normals, padded, same_trees
+from cases import KEY, RBF, close, normals, padded, same_trees, with_slow
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -78,9 +78,12 @@ def test_lowers_for_accelerators_with_the_chosen_precision_and_no_host_calls(nam
 
 
 @pytest.mark.parametrize(
-    "name", ["witness", "block_mmd2", "optimize_kernel", "tuned_test", "two_sample_test",
-             "cross_test", "evaluate", "kid_subsets"],
-)  # fmt: skip
+    "name",
+    with_slow(
+        ["witness", "block_mmd2", "kid_subsets"],
+        ["optimize_kernel", "tuned_test", "two_sample_test", "cross_test", "evaluate"],
+    ),
+)
 def test_a_mesh_gives_one_devices_result(name):
     x, y = normals(103, 101, 2)
     kernel_rows = padded(x), y

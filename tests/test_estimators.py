@@ -87,6 +87,7 @@ def test_tile_size_changes_nothing(tile_size):
     close(jmmd.mmd2(x, y, ONE, unbiased=True, engine=jmmd.Engine(tile_size)), 0.3251830612)
 
 
+@pytest.mark.slow
 def test_many_rows():
     close(optimised(np.zeros(50000), np.ones(50000), ONE, True), 0.7869386806)
     x, y = np.arange(20000) % 2, np.arange(30000) % 3 > 0

@@ -84,6 +84,7 @@ def test_tile_size_does_not_change_the_permutations():
     close(tiled.kernel.sigma, oracle.median(X, Y))
 
 
+@pytest.mark.slow
 def test_sorted_rows_are_no_difference():
     x, y = np.repeat([0, 5], 200), np.tile([0, 5], 100)
     assert not TESTS["tuned"](KEY, x, y).reject()
@@ -143,6 +144,7 @@ def test_two_sample_test_names_the_column_whatever_the_units():
     close(jmmd.mmd2(x, y, members[0]), jmmd.mmd2(x * units, y * units, members[1]), 1e-3)
 
 
+@pytest.mark.slow
 def test_two_sample_test_takes_linear_time_on_many_rows():
     x, y = normals(6000, 6000, 2, shift=[0, 0.15])
     found = TESTS["two_sample"](KEY, x, y)
@@ -150,6 +152,7 @@ def test_two_sample_test_takes_linear_time_on_many_rows():
     assert (found.feature_pvalues <= 0.05).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_asymptotic_tests_hold_their_level_and_have_power():
     r, a, b = np.random.default_rng(0).normal(size=(3, 600, 100, 2)).astype(np.float32)
     keys = jax.random.split(KEY, 600)

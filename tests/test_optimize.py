@@ -24,6 +24,7 @@ def test_finds_the_fine_scale_of_blobs_in_any_unit():
     assert 0 < constant.kernel.sigma < np.inf and constant.power_proxy == 0
 
 
+@pytest.mark.slow
 def test_ard_singles_out_the_changed_feature_in_any_units_under_vmap():
     units = np.float32([np.ones(6), np.logspace(-9, 9, 6)])
     learn = jax.jit(jax.vmap(lambda u: jmmd.optimize_bandwidth(X * u, Y * u, ard=True)))
@@ -32,6 +33,7 @@ def test_ard_singles_out_the_changed_feature_in_any_units_under_vmap():
     close(scaled, plain, 0.05)
 
 
+@pytest.mark.slow
 def test_minibatches_and_a_line_search_optimiser():
     x, y = X[:, 0], Y[:, 0]
     found = jmmd.optimize_bandwidth(x, y, optimizer=optax.lbfgs(), batch_size=50, key=KEY)

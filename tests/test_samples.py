@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from cases import KEY, RBF, A, close, normals, padded, same_trees
+from cases import KEY, RBF, A, close, normals, padded, same_trees, with_slow
 
 import jmmd
 
@@ -79,7 +79,7 @@ def test_bad_traced_values_give_nan():
         assert np.isnan(value(*good[:i], bad[i], *good[i + 1 :]))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", with_slow(CALLS, ["tuned", "two_sample"]))
 def test_masked_rows_change_nothing(name):
     same_trees(CALLS[name](padded(X), padded(Y, 9)), CALLS[name](X, Y))
 
