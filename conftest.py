@@ -12,6 +12,7 @@ import pytest
 import jmmd
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # lowering is quicker without them
 if not entry_points(group="jax_plugins"):
     # On a CPU most of the suite's time is compilation. Tests of rounding turn this back up.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
