@@ -130,15 +130,20 @@ def signs_in(*parts: np.ndarray) -> list[str]:
 
 def units_of(cells: Cells) -> list[str]:
     """The units of cells like "39.1 mm" or "USD 12", if there are many such cells."""
-    return sorted({match[1] or match[3] for match in _mostly(_QUANTITY, cells).values()})
+    return _units(_mostly(_QUANTITY, cells))
 
 
 def without_unit(cells: Cells) -> tuple[Cells, str | None]:
     """Such cells as numbers, and their unit, if all have the same."""
-    if len(units := units_of(cells)) != 1:
+    found = _mostly(_QUANTITY, cells)
+    if len(units := _units(found)) != 1:
         return cells, None
-    found = _mostly(_QUANTITY, cells).items()
-    return _as_numbers(cells, {w: float(m[2].replace(",", "")) for w, m in found}), units[0]
+    values = {word: float(match[2].replace(",", "")) for word, match in found.items()}
+    return _as_numbers(cells, values), units[0]
+
+
+def _units(quantities: dict[str, re.Match[str]]) -> list[str]:
+    return sorted({match[1] or match[3] for match in quantities.values()})
 
 
 def without_colons(cells: Cells) -> tuple[Cells, bool]:
@@ -195,8 +200,8 @@ def to_days(name: str, cells: Cells) -> Cells:
             "or the month may come first. Write them as 2024-01-31, or leave the column out."
         )
     days = month_first if unread > 0 else day_first
-    rest = [word if math.isnan(day) else "" for word, day in zip(cells.words, days, strict=True)]
-    return _with_words(np.append(days, np.nan)[cells.codes], cells.codes, rest)
+    read = zip(cells.words, days, strict=True)
+    return _as_numbers(cells, {word: day for word, day in read if not math.isnan(day)})
 
 
 def _days(word: str, order: str) -> float:

@@ -110,6 +110,13 @@ def test_numbers_with_a_unit(spell, note):
     assert note in encoded.notes[0]
 
 
+def test_fractions_with_a_unit():
+    values = [v / 4 for v in range(30)]
+    encoded = encode_tables({"c": values}, {"c": [f"{v} mm" for v in values]})
+    assert pooled(encoded) == {"c": values * 2}
+    assert "'mm'" in encoded.notes[0]
+
+
 def test_a_closing_period_makes_no_new_level():
     assert pooled(encode_tables({"c": ["a", "b"]}, {"c": ["A.", "b."]})) == {"c=b": [0, 1, 0, 1]}
 

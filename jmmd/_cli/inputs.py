@@ -35,7 +35,7 @@ def two_tables(arguments: Namespace, min_rows: int) -> Pair:
     if arguments.split is None:
         a, b, labels, notes = read(arguments.a), read(arguments.b), (arguments.a, arguments.b), []
         if _numbered(a) and _numbered(b):
-            _check_widths(a, b, labels)
+            _match_widths(a, b, labels)
     else:
         groups, note = split_table(read(arguments.a), arguments.split)
         (a, b), labels, notes = groups.values(), tuple(groups), [note]
@@ -81,7 +81,7 @@ def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iter
         yield matrix
 
 
-def _check_widths(a: Table, b: Table, labels: tuple[str, ...]) -> None:
+def _match_widths(a: Table, b: Table, labels: tuple[str, ...]) -> None:
     """Without names, columns match by position. A separator at each line's end adds none."""
     narrow, wide = sorted((a, b), key=len)
     if len(wide) == len(narrow) + 1 and read_cells(wide[str(len(wide))]).missing.all():
