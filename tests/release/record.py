@@ -7,6 +7,7 @@ written are never edited.
 import contextlib
 import io
 import json
+import os
 import pickle
 import sys
 import tempfile
@@ -73,6 +74,48 @@ CALLS = {
 }
 
 
+def classed(rows):
+    return jmmd.Sample(rows, strata=np.arange(len(rows)) % 3)
+
+
+def tuner_state():
+    return jmmd.Tuner().update(jmmd.Tuner().init(RBF), X, Z)[0]
+
+
+# From format 2 on.
+LATER_CALLS = {
+    "pairwise_mmd2": lambda: jmmd.pairwise_mmd2([X, Y, Z], RBF),
+    "stratified_mmd2": lambda: jmmd.stratified_mmd2(classed(X), classed(Z), RBF),
+    "k_sample_test": lambda: jmmd.k_sample_test(KEY, [X, Y, Z], RBF, **FEW),
+    "mmd_interval": lambda: jmmd.mmd_interval(X, Z, RBF),
+    "rows_needed": lambda: jmmd.rows_needed(X, Z, RBF),
+    "effect_size": lambda: jmmd.effect_size(KEY, X, Z),
+    "groups": lambda: jmmd.mmd2_with_stderr(jmmd.Sample(X, groups=np.arange(110) // 3), Z, RBF),
+}
+# Each state, and a way to go on from it.
+STATES = {
+    "reference": (lambda: jmmd.Reference(Z, RBF), lambda state: state.mmd2(X, unbiased=True)),
+    "wide_reference": (lambda: jmmd.Reference(Z, 3 * jmmd.RBF(4e3)), lambda state: state.mmd2(X)),
+    "mixed_reference": (
+        lambda: jmmd.Reference(Z, RBF + jmmd.Polynomial() + jmmd.Energy() + 0.5),
+        lambda state: state.mmd2(X),
+    ),
+    "kept_rows": (
+        lambda: jmmd.Accumulator(RBF, dim=5, capacity=128).update(X[:50], Z),
+        lambda state: state.update(X[50:]).estimate(),
+    ),
+    "moments": (
+        lambda: jmmd.Accumulator(kernels()["random_features"], dim=5).update(X[:50], Z),
+        lambda state: state.update(X[50:]).estimate(),
+    ),
+    "tuner": (tuner_state, lambda state: jmmd.Tuner().update(state, Y, Z)[0].kernel),
+    "monitor": (
+        lambda: jmmd.monitor(KEY, LONG[:, :1], false_alarm_rows=500).update(X[:, :1])[0],
+        lambda state: state.update(Z[:, :1] + 2)[1],
+    ),
+}
+
+
 def fields(value):
     """Any result as plain lists and dicts, under its public names."""
     if isinstance(value, tuple | list):
@@ -85,26 +128,57 @@ def fields(value):
     return value.__name__ if callable(value) else value
 
 
+def printed_json(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main([*arguments, "--json"])
+    return printed.getvalue()
+
+
 def reports(folder):
     """Each command's JSON."""
     files = [str(Path(folder, f"{name}.npy")) for name in "xz"]
     np.save(files[0], X), np.save(files[1], Z)
     found = {}
     for command in ("test", "tune", "evaluate"):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            main([command, *files, "--json"])
-        found[command] = json.loads(printed.getvalue().replace(f"{folder}/", ""))
+        found[command] = json.loads(printed_json(command, *files).replace(f"{folder}/", ""))
+    return found
+
+
+def watch(*files):
+    """`jmmd monitor`'s JSON, in a folder that `record_job` has filled."""
+    options = "--state", "job.jmmd", "--false-alarm-rows", "2000"
+    return json.loads(printed_json("monitor", "reference.csv", *files, *options))
+
+
+def record_job(folder):
+    """Leave a job's state after one file, and give what it says of the next."""
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        for name, rows in (("reference", LONG[:400]), ("calm", X), ("drifted", Z + 1)):
+            lines = (f"{row[0]:.3f},{'ab'[int(row[1] > 0)]}\n" for row in rows)
+            Path(f"{name}.csv").write_text("amount,plan\n" + "".join(lines))
+        watch("calm.csv")
+        state = Path("job.jmmd").read_bytes()
+        found = watch("calm.csv", "drifted.csv")
+        Path("job.jmmd").write_bytes(state)
     return found
 
 
 def record(folder):
-    folder.mkdir()
-    made = {"kernels": kernels(), "results": {name: call() for name, call in CALLS.items()}}
-    (folder / "objects.pickle").write_bytes(pickle.dumps(made))
+    folder.mkdir(exist_ok=True)
+    results = {name: call() for name, call in (CALLS | LATER_CALLS).items()}
+    made = {"kernels": kernels(), "results": results}
     values = {kind: {k: fields(v) for k, v in found.items()} for kind, found in made.items()}
+    made["states"] = {name: make() for name, (make, _) in STATES.items()}
+    values["resumed"] = {k: fields(go_on(made["states"][k])) for k, (_, go_on) in STATES.items()}
+    (folder / "objects.pickle").write_bytes(pickle.dumps(made))
+    del results["engine"], results["encode_tables"]  # which `save` does not take
+    jmmd.save(folder / "objects.jmmd", made)
     values["mmd2"] = {k: fields(jmmd.mmd2(X, Z, v, unbiased=True)) for k, v in kernels().items()}
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
         values["reports"] = reports(scratch)
+        values["job"] = record_job(folder / "job")
     (folder / "values.json").write_text(json.dumps(values) + "\n")
 
 

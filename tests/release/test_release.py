@@ -2,16 +2,17 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import jax
 import pytest
-from record import CALLS, X, Z, fields, reports
+from record import CALLS, LATER_CALLS, RBF, STATES, X, Z, fields, reports, watch
 
 import jmmd
 
-FOLDER = Path(__file__).with_name("format1")
-VALUES = json.loads((FOLDER / "values.json").read_text())
+HERE = Path(__file__).parent
+VALUES, LATER_VALUES = (json.loads((HERE / f"format{n}/values.json").read_text()) for n in (1, 2))
 
 
 def holds(found, stored, rel=0.0, abs=0.0):
@@ -26,24 +27,59 @@ def holds(found, stored, rel=0.0, abs=0.0):
         assert found == (pytest.approx(stored, rel, abs) if isinstance(stored, float) else stored)
 
 
-@pytest.fixture(scope="module")
-def stored():
-    return pickle.loads((FOLDER / "objects.pickle").read_bytes())
+@pytest.fixture(scope="module", params=["1/objects.pickle", "2/objects.pickle", "2/objects.jmmd"])
+def stored(request):
+    """The objects, and the values that they had."""
+    path = HERE / f"format{request.param}"
+    values = json.loads(path.with_name("values.json").read_text())
+    if path.suffix == ".jmmd":
+        return jmmd.load(path, apply_fn=jax.lax.mul), values
+    return pickle.loads(path.read_bytes()), values
 
 
-def test_pickles_open_whole(stored):
-    for kind, objects in stored.items():
-        for name, value in objects.items():
-            holds(fields(value), VALUES[kind][name])
-            holds(fields(jax.tree.map(lambda leaf: leaf, value)), VALUES[kind][name])
+def test_objects_open_whole(stored):
+    objects, values = stored
+    for kind in ("kernels", "results"):
+        for name, value in objects[kind].items():
+            holds(fields(value), values[kind][name])
+            holds(fields(jax.tree.map(lambda leaf: leaf, value)), values[kind][name])
             assert repr(value)
-    assert stored["results"]["tuned_test"].reject()
+    assert objects["results"]["tuned_test"].reject()
 
 
 @pytest.mark.parametrize("name", VALUES["mmd2"])
-def test_pickled_kernels_give_their_values(stored, name):
-    found = jmmd.mmd2(X, Z, stored["kernels"][name], unbiased=True)
-    assert found == pytest.approx(VALUES["mmd2"][name], 1e-4)
+def test_stored_kernels_give_their_values(stored, name):
+    objects, values = stored
+    found = jmmd.mmd2(X, Z, objects["kernels"][name], unbiased=True)
+    assert found == pytest.approx(values["mmd2"][name], 1e-4)
+
+
+@pytest.mark.parametrize("stored", ["2/objects.pickle", "2/objects.jmmd"], indirect=True)
+@pytest.mark.parametrize("name", STATES)
+def test_stored_states_go_on(stored, name):
+    objects, values = stored
+    holds(fields(STATES[name][1](objects["states"][name])), values["resumed"][name], 1e-4)
+
+
+def test_a_pickled_engine_still_runs():
+    engine = pickle.loads((HERE / "format2/objects.pickle").read_bytes())["results"]["engine"]
+    assert engine == jmmd.Engine(64, "high")
+    found = jmmd.mmd2(X, Z, RBF, unbiased=True, engine=engine)
+    assert found == pytest.approx(VALUES["mmd2"]["rbf"], 1e-4)
+
+
+def test_a_monitors_job_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "format2/job", tmp_path / "job"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    found = watch("calm.csv", "drifted.csv")
+    jax.config.update("jax_compilation_cache_dir", None)
+    holds(found, LATER_VALUES["job"], 1e-4)
+    assert found["alarm"] and [entry["seen_before"] for entry in found["files"]] == [True, False]
+
+
+@pytest.mark.parametrize("name", LATER_CALLS)
+def test_later_calls_give_their_values(name):
+    holds(fields(LATER_CALLS[name]()), LATER_VALUES["results"][name], 1e-3, 1e-4)
 
 
 @pytest.mark.parametrize("name", CALLS)
