@@ -1,10 +1,9 @@
 """The public names."""
 
+from jmmd._devices import Engine
 from jmmd._effect.size import EffectSize, effect_size
-from jmmd._engine.devices import Engine
 from jmmd._estimators.blocks import block_mmd2
 from jmmd._estimators.intervals import Interval, RowsNeeded, mmd_interval, rows_needed
-from jmmd._estimators.matrix import check_kernel
 from jmmd._estimators.mmd import mmd, mmd2
 from jmmd._estimators.pairwise import pairwise_mmd2
 from jmmd._estimators.reference import Reference
@@ -20,7 +19,7 @@ from jmmd._hypothesis.results import TestResult, TunedTestResult
 from jmmd._hypothesis.tuned import tuned_test
 from jmmd._hypothesis.two_sample import TwoSampleTestResult, two_sample_test
 from jmmd._kernels.base import Kernel
-from jmmd._kernels.check import KernelCheck
+from jmmd._kernels.check import KernelCheck, check_kernel
 from jmmd._kernels.deep import Deep
 from jmmd._kernels.features import Linear, Polynomial, nystrom, random_features
 from jmmd._kernels.radial import IMQ, RBF, Energy, Laplace, Matern, RationalQuadratic

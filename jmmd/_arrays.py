@@ -41,7 +41,7 @@ xp: Any = _Namespace()
 
 
 @contextlib.contextmanager
-def settings(precision: str = "highest") -> Iterator[None]:
+def jax_settings(precision: str = "highest") -> Iterator[None]:
     """What our code assumes of JAX, whatever the caller has set."""
     with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
         yield

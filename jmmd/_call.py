@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._arrays import settings, stop_gradient, to_host, tracing, xp
-from jmmd._engine.devices import Engine, largest, total
+from jmmd._arrays import jax_settings, stop_gradient, to_host, tracing, xp
+from jmmd._designs.selection import take
+from jmmd._designs.units import count_units, with_units
+from jmmd._devices import Engine, largest, total
 from jmmd._engine.meshes import on_mesh, placed
-from jmmd._engine.selection import take
-from jmmd._engine.units import count_units, with_units
-from jmmd._kernels.base import Kernel, check_is_kernel, kernels_in, map_kernels
-from jmmd._kernels.deep import for_rows
+from jmmd._formulas.interface import AbstractKernel, check_is_kernel, kernels_in, map_kernels
+from jmmd._formulas.mapped import for_rows
 from jmmd._numerics import cast, choose, with_gradient_if, working_dtype
 from jmmd._pytree import STATIC, PyTree, is_float
 from jmmd._samples.buckets import bucket, end_to_end, pad
@@ -34,7 +34,7 @@ from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import validate
 
 
-class Given(Kernel):
+class Given(AbstractKernel):
     """In a core's result, stands for the caller's own kernel, or for what was learned from it."""
 
     index: int = dataclasses.field(metadata=STATIC)
@@ -144,7 +144,7 @@ class Call:
                 result = jax.tree.map(_narrowed, result)
         return map_kernels(self._restored, result)
 
-    def _restored(self, kernel: Kernel) -> Kernel:
+    def _restored(self, kernel: AbstractKernel) -> AbstractKernel:
         """Cores see kernels rounded and centred with the rows. Callers get their own back."""
         if not isinstance(kernel, Given):
             parts = kernel._parts()
@@ -167,14 +167,14 @@ def _are_here(tree: PyTree) -> bool:
     return not tracing() and all(map(on_host, jax.tree.leaves(tree)))
 
 
-def _needs_float64(samples: list[Sample], kernels: list[Kernel]) -> bool:
+def _needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
     if not _are_here((samples, kernels)):
         return False
     if working_dtype(*(sample.points for sample in samples)) != np.float32:
         return False
     with np.errstate(all="ignore"):
         extent = extent_of(samples)
-    return extent.crowded or any(kernel._cancels(extent) for kernel in kernels)
+    return extent.crowded or any(kernel._float32_fails(extent) for kernel in kernels)
 
 
 def _narrowed(array: Any) -> Any:
@@ -193,7 +193,7 @@ def _in_numpy(engine: Engine, core: Callable[..., Any], args: PyTree) -> PyTree:
     args = to_host(args)
     with (
         jax.default_device(device) if device else contextlib.nullcontext(),
-        settings(engine.precision),
+        jax_settings(engine.precision),
         np.errstate(all="ignore"),
     ):
         dtype, args = _cleaned(engine, args)
@@ -206,7 +206,7 @@ def _compiled(core: Callable[..., Any]) -> Callable[..., Any]:
     def run(engine: Engine, options: Any, per_row: bool, least: int, *args: PyTree) -> PyTree:
         def on_device(*args: PyTree) -> PyTree:
             inner = dataclasses.replace(engine, mesh=None)
-            with settings(engine.precision):
+            with jax_settings(engine.precision):
                 enough = _enough(inner, args, least)
                 _, args = _cleaned(inner, with_gradient_if(enough, args))
                 result = core(inner, *args, **dict(options))

@@ -12,13 +12,14 @@ from jmmd import _random
 from jmmd._arrays import in_turn, xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
+from jmmd._designs.selection import count, one_row_each, shuffle
+from jmmd._devices import Engine
+from jmmd._engine.blocks import XX
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
-from jmmd._engine.selection import count, one_row_each, shuffle
 from jmmd._estimators.embedded import after_networks, embedded
-from jmmd._estimators.mmd import XX, mmd2, squared_mmd
+from jmmd._estimators.mmd import mmd2, squared_mmd
 from jmmd._estimators.reference import Reference
 from jmmd._estimators.variance import Block, Estimate, blocks, with_stderr
 from jmmd._kernels.base import Kernel

@@ -12,10 +12,10 @@ from jax.tree_util import Partial
 from jmmd._arrays import stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_key
-from jmmd._engine.devices import Engine, largest
-from jmmd._engine.gram.tiled import matrix
-from jmmd._engine.selection import subsample
-from jmmd._kernels import distances
+from jmmd._designs.selection import subsample
+from jmmd._devices import Engine, largest
+from jmmd._engine.rows import whole_tile
+from jmmd._formulas import distances
 from jmmd._numerics import choose
 from jmmd._samples.buckets import extended, padded_width
 from jmmd._samples.sample import Sample, SampleLike
@@ -81,28 +81,28 @@ def median_distance(engine: Engine, key: Array, *samples: Sample) -> Array:
 
 def median_of(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     """The median positive distance between `rows`, a subsample of `samples`."""
-    unit = _unit(engine, rows, samples)
-    squared, weights = _distances(rows, unit, distances.summed_squares)
+    scale = _typical_scale(engine, rows, samples)
+    squared, weights = _distances(rows, scale, distances.summed_squares)
 
     def length(value: Array) -> Any:
-        points = (rows.points - stop_gradient(rows.points[0])) / unit
+        points = (rows.points - stop_gradient(rows.points[0])) / scale
         return _length(points, squared, weights > 0, value) if tracing() else np.sqrt(value)
 
     (lower,) = _quantiles(squared, weights, [0.5])
     above = xp.min(xp.where((squared > lower) & (weights > 0), squared, np.inf))
     even = 2 * xp.sum(weights * (squared <= lower)) <= xp.sum(weights)
     median = (length(lower) + length(xp.where(even, above, lower))) / 2
-    return unit * xp.where(xp.any(weights > 0), median, 1)
+    return scale * xp.where(xp.any(weights > 0), median, 1)
 
 
 def bandwidths(
     engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Any
 ) -> Array:
     """The grid for `rows`, a subsample of `samples`, of whose pairs `near_share` count as near."""
-    unit = _unit(engine, rows, samples)
-    values, weights = _distances(rows, unit, distances.l1 if grid.l1 else distances.summed_squares)
+    scale = _typical_scale(engine, rows, samples)
+    values, weights = _distances(rows, scale, distances.l1 if grid.l1 else distances.summed_squares)
     found = _quantiles(values, weights, [near_share, _FAR_SHARE])
-    near, far = unit * xp.where(xp.any(weights > 0), found if grid.l1 else xp.sqrt(found), 1)
+    near, far = scale * xp.where(xp.any(weights > 0), found if grid.l1 else xp.sqrt(found), 1)
     far = xp.minimum(far, _WIDEST_RANGE * near)
     low, high, steps = near / 2, grid.reach * far, np.linspace(0, 1, grid.size, dtype=near.dtype)
     if grid.crowding is None:
@@ -137,7 +137,7 @@ def _reach(engine: Engine, origin: Array, samples: Sequence[Sample]) -> Array:
     return xp.stack([largest(engine, xp.abs(s.points - origin)) for s in samples]).max(axis=0)
 
 
-def _unit(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
+def _typical_scale(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     """A power of two in which typical distances can be squared, whatever the data's unit."""
     points = stop_gradient(rows.points)
     offsets = xp.abs(points - points[0]).max(axis=1)
@@ -148,16 +148,16 @@ def _unit(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     return xp.ldexp(xp.ones_like(size), xp.frexp(xp.where(size > 0, size, 1))[1] - 1)
 
 
-def _distances(rows: Sample, unit: Array, metric: Callable[..., Array]) -> tuple[Array, Array]:
+def _distances(rows: Sample, scale: Array, metric: Callable[..., Array]) -> tuple[Array, Array]:
     """The distance of each pair, and its weight, which is a boolean if rows have none."""
     points = stop_gradient(rows.points)
     if not tracing() and len(points) * points.size <= _UNCOMPILED_DIFFERENCES:
         power = 1 if metric is distances.l1 else 2
-        values: Any = sum(abs((column[:, None] - column) / unit) ** power for column in points.T)
+        values: Any = sum(abs((column[:, None] - column) / scale) ** power for column in points.T)
         values = np.minimum(values, distances.FAR)
     else:
         points = extended(points, padded_width(points.shape[1]), 1)
-        values = matrix(Partial(metric, points[0], unit), *[distances.lay_out(points)] * 2)
+        values = whole_tile(Partial(metric, points[0], scale), *[distances.lay_out(points)] * 2)
     weights = rows.mask if rows.weights is None else rows.mask * stop_gradient(rows.weights)
     pairs = weights[:, None] * weights
     if rows.groups is not None:  # rows of one unit are nearer than others, and count only if alone

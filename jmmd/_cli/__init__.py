@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import jmmd
+from jmmd import _native
 from jmmd._cli.terminal import CLEAR_LINE, say
 
 
@@ -45,12 +46,21 @@ def _leaving_on_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        try:
+            print(f"jmmd {jmmd.__version__} ({_native.description()})")
+        except ValueError as error:
+            parser.error(str(error))
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jmmd",
         description="Do two samples come from one distribution, and how far apart are they?",
     )
-    parser.add_argument("--version", action="version", version=f"jmmd {jmmd.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and back end")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:

@@ -20,7 +20,7 @@ from jmmd._effect.size import row_weights
 from jmmd._hypothesis.members import num_features
 from jmmd._numerics import mid_ranks
 from jmmd._samples.labels import StrataWarning
-from jmmd._samples.validate import count_units
+from jmmd._samples.validate import known_units
 from jmmd._text import printable
 
 _SHOWN_PAIRS = 20
@@ -150,7 +150,7 @@ def _measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured
     (x, y), tables = (given.samples[i] for i in tested.pair), given.tables
     rows, bounds = (x.points, y.points), np.zeros(len(tables.names))
     share, auc, scores = 0.0, None, [np.zeros(len(own)) for own in rows]
-    if min(count_units(x), count_units(y)) >= FOLDS:
+    if min(known_units(x), known_units(y)) >= FOLDS:
         # The pair was picked for being far apart, so the bound must hold for every pair.
         key, confidence = (
             jax.random.key(arguments.seed),

@@ -14,21 +14,22 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import add_by, in_turn, scan, top, tracing, xp
+from jmmd._arrays import add_by, in_turn, scan, top, xp
+from jmmd._designs.selection import capacity, count, draw_permutations, permute, subsample, take
+from jmmd._devices import Engine, local
 from jmmd._effect.dictionary import Dictionary, dictionary
 from jmmd._effect.shares import Sides, least_gap
-from jmmd._engine.devices import Engine, local
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.packing import Rows, lengthened
-from jmmd._engine.selection import capacity, count, draw_permutations, permute, subsample, take
-from jmmd._engine.tiles import Sums, over_rows
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
+from jmmd._formulas.plans import Frame
 from jmmd._hypothesis.columns import RANK_ROWS
 from jmmd._hypothesis.members import scaling
-from jmmd._kernels.base import Frame
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import quotient
 from jmmd._samples import Sample
-from jmmd._samples.buckets import bucket, extended, padded_width
+from jmmd._samples.buckets import extended, padded_length, padded_width
+from jmmd._samples.rows import Rows, lengthened
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 
 FOLDS = 4
@@ -169,11 +170,10 @@ def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
 def _embeddings(engine: Engine, anchors: Fit, sigmas: Array) -> tuple[list[Partial], Array]:
     weights = xp.stack([anchors.balanced(folds) for folds in _FITTED], axis=1)
     columns = xp.concatenate([weights * anchors.target[:, None], weights], axis=1)
-    rows = Rows(anchors.points, columns)
-    rows = rows if tracing() else lengthened(rows, bucket(len(columns), 1, 64))
+    rows = lengthened(Rows(anchors.points, columns), padded_length(len(columns), 1, 64))
     # With no rows in its frame, one program serves every bandwidth and all data.
     frame = Frame(frame_of(engine, Sample(rows.data)).probe)
-    grams: list[Any] = [bind(engine, RBF(sigma), frame, levelled=False) for sigma in sigmas]
+    grams = [bind(engine, RBF(sigma), frame, levelled=False) for sigma in sigmas]
     return [gram.against(*rows[:2]) for gram in grams], _PRIOR_ROWS * xp.sum(weights**2, axis=0)
 
 

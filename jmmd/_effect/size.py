@@ -10,12 +10,12 @@ from jmmd import _random
 from jmmd._arrays import add_by, in_turn, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._checks import check_key, check_share, keyed
+from jmmd._designs.selection import lined_up
+from jmmd._designs.units import by_sample, count_units, kept_rows, numbers, pooled_labels, sides_of
+from jmmd._devices import Engine
 from jmmd._effect.scores import FOLDS, scored
 from jmmd._effect.shares import Sides, column_share, least_gap, ordered
-from jmmd._engine.devices import Engine
 from jmmd._engine.meshes import PerRow
-from jmmd._engine.selection import lined_up
-from jmmd._engine.units import by_sample, count_units, counted, numbers, pooled_labels, sides_of
 from jmmd._hypothesis.members import check_columns
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen
@@ -144,7 +144,7 @@ def _design(engine: Engine, x: Sample, y: Sample) -> tuple[Sides, Array]:
     def sums(values: Array, index: Array) -> Array:
         return add_by(values, index, len(index))[index]
 
-    given = [counted(s) if s.weights is None else s.weights for s in (x, y)]
+    given = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
     weight = pooled_labels(engine, [own.astype(x.points.dtype) for own in given])
     side, kept = sides_of(engine, [x, y]), weight > 0
     unit = xp.arange(len(side)) if x.groups is None else numbers([pooled("groups")], kept)

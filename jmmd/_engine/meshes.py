@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jmmd._engine.devices import Engine
+from jmmd._devices import Engine
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples import Sample
 from jmmd._samples.buckets import pad

@@ -8,16 +8,17 @@ from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
-from jmmd._engine.devices import Engine, local, num_devices, places_here, total
-from jmmd._engine.gram.base import Gram, rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.packing import Rows
-from jmmd._engine.selection import capacity, count, one_row_each, shuffle
-from jmmd._engine.tiles import Sums, over_rows
-from jmmd._estimators.mmd import from_gram
+from jmmd._designs.selection import capacity, count, one_row_each, shuffle
+from jmmd._devices import Engine, local, num_devices, places_here, total
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
 from jmmd._estimators.variance import Estimate, variance_of_mean
+from jmmd._formulas.plans import Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import safe_sqrt
+from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
 
 _REMEDY = "Lower block_size, so that there are two blocks."
@@ -62,7 +63,8 @@ def _block_mmd2(
     engine: Engine, key: Array, x: Sample, y: Sample, kernel: Kernel, size: int
 ) -> Estimate:
     x, y = one_row_each(engine, _random.fold_in(key, 1), [x, y], 2 * size, _REMEDY)
-    gram = bind(local(engine), kernel, frame_of(engine, x, y))
+    here = local(engine)
+    gram = bind(here, kernel, frame_of(engine, x, y))
     most = min(capacity(engine, x), capacity(engine, y)) // size
     share = -(-most // num_devices(engine))
 
@@ -73,15 +75,20 @@ def _block_mmd2(
         return points.reshape(share, size, *points.shape[1:])
 
     rows = Rows(list(map(blocks, _random.split(key), (x, y))), None)
-    values = over_rows(engine, Partial(_each_block, gram), rows, group=size).a
+    values = over_rows(
+        engine, Partial(_each_block, here, gram.kernel, gram.frame.probe), rows, group=size
+    ).a
     filled = xp.minimum(count(engine, x), count(engine, y)) // size
     weights = (places_here(engine, share) < filled) / filled.astype(values.dtype)
     variance = variance_of_mean(engine, values, weights)
     return Estimate(total(engine, weights * values), safe_sqrt(variance))
 
 
-def _each_block(gram: Gram, blocks: Rows) -> Sums:
+def _each_block(engine: Engine, kernel: Kernel, probe: Array, blocks: Rows) -> Sums:
+    gram = bind(engine, kernel, Frame(probe))
+
     def estimate(x: Array, y: Array) -> Array:
-        return from_gram(gram, rows_of(gram.engine, Sample(x), Sample(y)), True)
+        first, second = rows_of(engine, Sample(x), Sample(y))
+        return gram.mmd2(first, second, True)
 
     return Sums(None, jax.vmap(estimate)(*blocks.data))

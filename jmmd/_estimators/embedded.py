@@ -8,12 +8,14 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._call import Call
-from jmmd._engine.devices import Engine
+from jmmd._devices import Engine
 from jmmd._engine.meshes import PerRow
-from jmmd._engine.packing import Rows
-from jmmd._engine.tiles import Sums, over_rows
-from jmmd._kernels.base import Kernel, Product, Scaled, Sum, check_is_kernel, map_kernels
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
+from jmmd._formulas.interface import check_is_kernel, map_kernels
+from jmmd._kernels.base import Kernel, Product, Scaled, Sum
 from jmmd._kernels.deep import Deep
+from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Form, check_forms, form_of
 

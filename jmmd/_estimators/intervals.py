@@ -9,12 +9,12 @@ from jax import Array
 from jmmd._arrays import scan, xp
 from jmmd._call import Call
 from jmmd._checks import check_share
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.units import count_units
-from jmmd._estimators.mmd import discrepancy
-from jmmd._estimators.variance import MMD2, contrast
+from jmmd._designs.units import count_units
+from jmmd._devices import Engine
+from jmmd._engine.blocks import MMD2, discrepancy
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
+from jmmd._estimators.variance import contrast
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient, safe_sqrt
 from jmmd._pytree import Frozen
@@ -54,16 +54,16 @@ class RowsNeeded(Frozen):
 
 
 class Noise(NamedTuple):
-    """If MMD² is θ, U has variance `null + slope * θ`. All is in the Gram's `unit`."""
+    """If MMD² is θ, U has variance `null + slope * θ`. All is in the Gram's `magnitude`."""
 
     value: Array  # U
     null: Array
     slope: Array
     steepest: Array  # an upper estimate of the slope
     trace: Array  # the variance of the difference of the mean embeddings
-    jump: Array  # a typical distance between two unlike rows' features
+    unlike_distance: Array  # a typical distance between two unlike rows' features
     scarcity: Array  # 1/m + 1/n
-    unit: Any
+    magnitude: Any
 
 
 def mmd_interval(
@@ -147,9 +147,11 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     )
     peak, mean = gram.diagonal.mean(), sum(means) / 3
     squared_gap = variance.square / 3 - 2 * peak * mean + peak**2
-    jump = safe_sqrt(2 * quotient(squared_gap, peak - mean))
+    unlike_distance = safe_sqrt(2 * quotient(squared_gap, peak - mean))
     trace = (peak - (means[0] + means[1]) / 2) * variance.scarcity
-    return Noise(value, null, slope, steepest, trace, jump, variance.scarcity, gram.unit)
+    return Noise(
+        value, null, slope, steepest, trace, unlike_distance, variance.scarcity, gram.magnitude
+    )
 
 
 def _bounds(noise: Noise, confidence: float) -> tuple[Array, Array]:
@@ -169,14 +171,14 @@ def _bounds(noise: Noise, confidence: float) -> tuple[Array, Array]:
         solved(xp.maximum(noise.value, 0) - skew, z),
     )
     # A kind of row that is rare enough may be missing from the sample, and its variance with it.
-    return low, high + z**2 * noise.scarcity / 4 * noise.jump
+    return low, high + z**2 * noise.scarcity / 4 * noise.unlike_distance
 
 
 def _mmd_interval(
     engine: Engine, x: Sample, y: Sample, kernel: Kernel, confidence: float
 ) -> Interval:
     noise = _noise(engine, x, y, kernel)
-    return Interval(*(bound * noise.unit**0.5 for bound in _bounds(noise, confidence)))
+    return Interval(*(bound * noise.magnitude**0.5 for bound in _bounds(noise, confidence)))
 
 
 def _rows_needed(

@@ -1,21 +1,16 @@
 """The squared MMD and its root."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from jax import Array
 
 from jmmd._call import Call
-from jmmd._engine.devices import Engine, distinct_share
-from jmmd._engine.gram.base import Gram, rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.packing import Rows
+from jmmd._devices import Engine
+from jmmd._engine.blocks import XX, XY, YY, discrepancy
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._estimators.units import block_means, pool_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import safe_sqrt
 from jmmd._samples.sample import Sample, SampleLike
-
-XX, YY, XY = (0, 0), (1, 1), (0, 1)
 
 
 def mmd2(
@@ -72,26 +67,14 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
     return Call({"x": x, "y": y}, [kernel]).run(_mmd, engine)
 
 
-def discrepancy(xx: Any, yy: Any, xy: Any) -> Any:
-    """MMD² from the three blocks' means. It is U if the first two are over distinct pairs."""
-    return (xx - xy) + (yy - xy)
-
-
-def from_gram(gram: Gram, rows: Sequence[Rows], unbiased: bool) -> Array:
-    if unbiased and rows[0].unit is not None:
-        points, parts = pool_of(gram.engine, rows)
-        means = block_means(gram, points, parts, gram.table(points, parts, True)[0])
-        return discrepancy(means[XX], means[YY], means[XY])
-    xx, yy, xy = gram.mean(rows, [XX, YY, XY], unbiased)
-    if unbiased:
-        xx = xx / distinct_share(gram.engine, rows[0].weight)
-        yy = yy / distinct_share(gram.engine, rows[1].weight)
-    return discrepancy(xx, yy, xy)
-
-
 def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool) -> Array:
-    gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=True))
-    return from_gram(gram, rows_of(engine, x, y), unbiased)
+    by_units, rows = unbiased and x.groups is not None, rows_of(engine, x, y)
+    gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=not by_units))
+    if not by_units:
+        return gram.mmd2(rows[0], rows[1], unbiased)
+    points, parts = pool_of(engine, rows)
+    means = block_means(gram, points, parts, gram.table(points, parts, True)[0])
+    return discrepancy(means[XX], means[YY], means[XY])
 
 
 def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:

@@ -8,10 +8,10 @@ from jax import Array
 from jmmd._arrays import add_by, xp
 from jmmd._call import Call
 from jmmd._checks import check_fits
-from jmmd._engine.devices import Engine, gathered
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.units import Parts, counted, numbers, parts_of
-from jmmd._estimators.mmd import discrepancy
+from jmmd._designs.units import Parts, kept_rows, numbers, parts_of
+from jmmd._devices import Engine, gathered
+from jmmd._engine.blocks import discrepancy
+from jmmd._engine.choose import bind, frame_of
 from jmmd._estimators.units import block_means
 from jmmd._kernels.base import Kernel
 from jmmd._samples.buckets import bucket, unstacked
@@ -81,7 +81,7 @@ def _pairwise_mmd2(
 
 def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
     """Of a joined sample, with each row's share of its own sample as its weight."""
-    weight = counted(rows).astype(rows.points.dtype) if rows.weights is None else rows.weights
+    weight = kept_rows(rows).astype(rows.points.dtype) if rows.weights is None else rows.weights
     side, weight, unit = gathered(engine, rows.strata), gathered(engine, weight), None
     if rows.groups is not None:
         unit = gathered(engine, rows.groups)

@@ -9,11 +9,12 @@ from jax import Array
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Call
-from jmmd._engine.devices import Engine, distinct_share
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
+from jmmd._devices import Engine
+from jmmd._engine.blocks import block_weights, from_sums
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._estimators.embedded import after_networks, embedded
-from jmmd._estimators.mmd import discrepancy, squared_mmd
+from jmmd._estimators.mmd import squared_mmd
 from jmmd._kernels.base import Kernel
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.sample import Sample, SampleLike, as_sample
@@ -79,8 +80,6 @@ def _against(
 ) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, y, x)), rows_of(engine, y, x)
     (xx, xy), yy = gram.mean(rows, [(1, 1), (1, 0)], unbiased), own[int(unbiased)]
-    if unbiased:
-        xx = xx / distinct_share(engine, rows[1].weight)
-        yy = yy / distinct_share(engine, rows[0].weight)
-    # The level is the same up to its last digit, which a wide kernel would show.
-    return discrepancy(xx, yy + stop_gradient(own[2] - gram.level), xy)
+    weights = block_weights(engine, rows[1], rows[0], unbiased)
+    # The stored sum has its own level, and a wide kernel would show a change in the last digit.
+    return from_sums([xx, yy + weights[1] * stop_gradient(own[2] - gram.level), xy], weights)

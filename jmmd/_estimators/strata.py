@@ -9,11 +9,11 @@ from jax import Array
 from jmmd._arrays import add_by, put_by, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_count
-from jmmd._engine.devices import Engine, combine, total
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.units import by_sample, counted, numbers, pooled_labels
-from jmmd._estimators.mmd import XX, XY, YY, discrepancy
+from jmmd._designs.units import by_sample, kept_rows, numbers, pooled_labels
+from jmmd._devices import Engine, combine, total
+from jmmd._engine.blocks import XX, XY, YY, discrepancy
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen, is_traced
@@ -121,13 +121,13 @@ def _stratified(
     def by_stratum(values: Array, side: int) -> Array:
         return combine(engine, add_by(values, strata[side], size))
 
-    kept = pooled_labels(engine, [counted(sample) for sample in samples])
+    kept = pooled_labels(engine, [kept_rows(sample) for sample in samples])
     if size is None:
         index = numbers([pooled("strata")], kept)
         labels = put_by(xp.where(kept, pooled("strata"), 0), index)
         size, strata = len(index), by_sample(engine, index, samples)
     strays = sum(
-        total(engine, counted(sample) & ((own < 0) | (own >= size)))
+        total(engine, kept_rows(sample) & ((own < 0) | (own >= size)))
         for sample, own in zip(samples, strata, strict=True)
     )
     strata = [xp.clip(own, 0, size - 1) for own in strata]
@@ -138,7 +138,7 @@ def _stratified(
         s._replace(weight=quotient(s.weight, by_stratum(s.weight, i)[strata[i]]))
         for i, s in enumerate(rows_of(engine, *samples))
     ]
-    gram: Any = bind(engine, kernel, frame_of(engine, x, y), tiled=True)
+    gram = bind(engine, kernel, frame_of(engine, x, y))
     blocks = [XX, YY, XY]
     found = zip(blocks, gram.within_strata(rows, strata, blocks, unbiased), strict=True)
     sums = xp.array([[by_stratum(rows[i].weight * v, i) for v in both] for (i, _), both in found])

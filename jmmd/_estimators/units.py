@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import add_by, tracing, xp
-from jmmd._engine.devices import Engine, gathered, others
-from jmmd._engine.gram.base import Gram
-from jmmd._engine.packing import Rows
-from jmmd._engine.selection import permute, steady_permutation
-from jmmd._engine.units import Parts, numbers, parts_of
+from jmmd._designs.selection import permute, steady_permutation
+from jmmd._designs.units import Parts, numbers, parts_of
+from jmmd._devices import Engine, gathered, others
+from jmmd._engine.gram import Gram
 from jmmd._numerics import quotient
 from jmmd._samples.buckets import bucket
+from jmmd._samples.rows import Rows
 
 Terms = Mapping[tuple[int, int], float]  # the factor of each block's mean, by its two samples
 
@@ -66,11 +66,11 @@ def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
 
 
 def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
-    """Hoeffding's decomposition, in the Gram's unit. A cluster is a unit, or several merged."""
+    """Hoeffding's decomposition, in the Gram's `magnitude`. A cluster is one or more units."""
     (points, parts), k = pool_of(gram.engine, samples), len(samples)
     cluster, size = _clusters(parts)
     fine = parts._replace(side=parts.side * size + cluster, cells=k * size)
-    sums = (gram.table(points, fine, True)[0] / gram.unit).reshape(k, size, k, size)
+    sums = (gram.table(points, fine, True)[0] / gram.magnitude).reshape(k, size, k, size)
     pairs = pair_weights(fine).reshape(sums.shape)
     weights = add_by(fine.by_part(xp.ones_like(fine.weight)), fine.side, k * size).reshape(k, size)
     means = block_means(gram, points, parts, sums.sum(axis=(1, 3)))

@@ -8,20 +8,18 @@ from jax import Array
 
 from jmmd._arrays import xp
 from jmmd._call import Call
-from jmmd._engine.devices import Engine, distinct_share, others, total
-from jmmd._engine.gram.base import Gram, Moments, rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.packing import Rows
-from jmmd._engine.tiles import Pairs
+from jmmd._devices import Engine, distinct_share, others, total
+from jmmd._engine.blocks import MMD2, Pairs, discrepancy
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import Gram, Moments, rows_of
 from jmmd._estimators import units
-from jmmd._estimators.mmd import XX, XY, YY, discrepancy
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import safe_sqrt
 from jmmd._pytree import Frozen
+from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
 
-MMD2 = {XX: 1, YY: 1, XY: -2}
-REGULARISER = 1e-6
+_REGULARISER = 1e-6
 # Kernels so narrow that they see a few pairs give many independent, noisy proxies, one of which
 # would often win a search by chance.
 _SHRINKAGE = 3e-3
@@ -40,7 +38,7 @@ class Estimate(Frozen):
 
 
 class Block(NamedTuple):
-    """The pairs within one sample, or between two, in the Gram's unit."""
+    """The pairs within one sample, or between two, in the Gram's `magnitude`."""
 
     mean: Array  # of k
     square: Array  # the mean of k^2
@@ -57,7 +55,7 @@ class Variance(NamedTuple):
     regulariser: Array  # positive unless the data is constant, whatever the kernel's scale
     by_sample: list[Array]  # the first-order part, as if the samples shared no unit
     square: Any  # the mean of k^2, summed over the blocks
-    scarcity: Array  # 1/m + 1/n, counting units
+    scarcity: Any  # 1/m + 1/n, counting units
 
     def total(self, floor: float = 1 / 3) -> Array:
         """Unbiased down to `floor` times the second-order part. A higher floor inflates a null."""
@@ -137,28 +135,38 @@ def contrast(
 
     The first blocks may be `known`, from rows that were taken for independent.
     """
-    engine = gram.engine
-    if rows[0].unit is None:
-        found = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
-        effects: list[Any] = [0.0] * len(rows)  # half of each row's effect on the sum
-        second_order: Any = 0.0
-        for ((i, j), factor), block in zip(terms.items(), found, strict=True):
-            effects[i] += factor / (1 if i == j else 2) * block.first
-            effects[j] += 0 if i == j else factor / 2 * block.second
-            second_order += factor**2 * block.noise
-        means, square = [block.mean for block in found], sum(block.square for block in found)
-        each = [
-            4 * variance_of_mean(engine, f, s.weight) for f, s in zip(effects, rows, strict=True)
-        ]
-        first_order, scarcity = sum(each), _scarcity(engine, rows)
-    else:
+    engine, peak = gram.engine, gram.diagonal.mean()
+    scarcity = _scarcity(engine, rows)
+    if rows[0].unit is not None:
         means, effects, weights, second_order, square = units.spread(gram, rows, terms)
         each = [4 * units.variance_of_sum([f], [w]) for f, w in zip(effects, weights, strict=True)]
-        first_order = 4 * units.variance_of_sum(effects, weights)
-        scarcity = sum(own @ own for own in weights)
-    size = square + REGULARISER * gram.diagonal.mean() ** 2
-    regulariser = REGULARISER * size * _scarcity(engine, rows) ** 2
-    return means, Variance(first_order, second_order, regulariser, each, square, scarcity)
+        first_order, floor = (
+            4 * units.variance_of_sum(effects, weights),
+            _floor(square, peak, scarcity),
+        )
+        of_units = sum(own @ own for own in weights)
+        return means, Variance(first_order, second_order, floor, each, square, of_units)
+    found = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
+    halves: list[Any] = [0.0] * len(rows)  # of each row's effect on the sum
+    for ((i, j), factor), block in zip(terms.items(), found, strict=True):
+        halves[i] += factor / (1 if i == j else 2) * block.first
+        halves[j] += 0 if i == j else factor / 2 * block.second
+    spreads = [variance_of_mean(engine, f, s.weight) for f, s in zip(halves, rows, strict=True)]
+    return [block.mean for block in found], variance_from(terms, found, spreads, scarcity, peak)
+
+
+def variance_from(
+    terms: units.Terms, found: Sequence[Block], spreads: Sequence[Any], scarcity: Any, peak: Any = 0
+) -> Variance:
+    """For independent rows. `spreads` are the variances of the samples' means of half an effect."""
+    each, square = [4 * spread for spread in spreads], sum(block.square for block in found)
+    noises = (factor**2 * block.noise for factor, block in zip(terms.values(), found, strict=True))
+    return Variance(sum(each), sum(noises), _floor(square, peak, scarcity), each, square, scarcity)
+
+
+def unexplained(mean: Any, square: Any, row_variance: Any, column_variance: Any) -> Array:
+    """The variance of k over a block that the means of its rows and columns leave."""
+    return xp.maximum(square - mean**2 - (row_variance + column_variance), 0)
 
 
 def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) -> Any:
@@ -176,7 +184,7 @@ def variance_of_mean(engine: Engine, values: Array, weights: Array) -> Array:
     return total(engine, (weights * deviations) ** 2) / distinct_share(engine, weights)
 
 
-def standardised(value: Array, variance: Array) -> Array:
+def z_score(value: Array, variance: Array) -> Array:
     """value / sqrt(variance), and 0 where nothing varies."""
     constant = variance < np.finfo(variance.dtype).tiny * 1e4
     return xp.where(constant, 0, value / xp.sqrt(xp.where(constant, 1, variance)))
@@ -188,7 +196,9 @@ def with_stderr(
     """`xx` may be known."""
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
-    return Estimate(gram.unit * discrepancy(*means), gram.unit * safe_sqrt(spread.total()))
+    return Estimate(
+        gram.magnitude * discrepancy(*means), gram.magnitude * safe_sqrt(spread.total())
+    )
 
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
@@ -198,7 +208,7 @@ def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
     peak = gram.diagonal.mean()
     gap = xp.where(xp.ptp(gram.diagonal) <= 1e-3 * xp.abs(peak), peak - means[2], 0)
     spread += _SHRINKAGE * (_scarcity(gram.engine, rows) * gap) ** 2
-    return Proxy(standardised(value, spread), gram.unit * value)
+    return Proxy(z_score(value, spread), gram.magnitude * value)
 
 
 def _power_proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
@@ -209,19 +219,24 @@ def _within(engine: Engine, found: Moments, w: Array) -> Block:
     distinct = distinct_share(engine, w)
     mean, square = total(engine, w * found.a) / distinct, found.square / distinct
     means = found.a / others(engine, w)
-    residual = square - mean**2 - 2 * total(engine, w * (means - mean) ** 2)
-    noise = 2 * distinct_share(engine, w**2) / distinct / distinct * xp.maximum(residual, 0)
+    by_row = total(engine, w * (means - mean) ** 2)
+    residual = unexplained(mean, square, by_row, by_row)
+    noise = 2 * distinct_share(engine, w**2) / distinct / distinct * residual
     return Block(mean + found.shift / distinct, square, noise, means, means)
 
 
 def _between(engine: Engine, found: Moments, v: Array, w: Array) -> Block:
     mean = total(engine, v * found.a)
-    effects = total(engine, v * (found.a - mean) ** 2) + total(engine, w * (found.b - mean) ** 2)
-    residual = found.square - mean**2 - effects
-    noise = total(engine, v**2) * total(engine, w**2) * xp.maximum(residual, 0)
+    by_row = total(engine, v * (found.a - mean) ** 2)
+    residual = unexplained(mean, found.square, by_row, total(engine, w * (found.b - mean) ** 2))
+    noise = total(engine, v**2) * total(engine, w**2) * residual
     return Block(mean, found.square, noise, found.a, found.b)
 
 
 def _scarcity(engine: Engine, samples: Sequence[Rows]) -> Any:
     """1/m + 1/n, for rows of equal weight."""
     return sum(total(engine, rows.weight**2) for rows in samples)
+
+
+def _floor(square: Any, peak: Any, scarcity: Any) -> Array:
+    return _REGULARISER * (square + _REGULARISER * peak**2) * scarcity**2

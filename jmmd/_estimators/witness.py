@@ -5,9 +5,9 @@ from typing import Any
 from jax import Array
 
 from jmmd._call import Call
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
+from jmmd._devices import Engine
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
 from jmmd._kernels.base import Kernel
 from jmmd._samples.sample import Sample, SampleLike

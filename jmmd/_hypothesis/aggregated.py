@@ -10,12 +10,10 @@ from jax import Array
 from jmmd._arrays import xp
 from jmmd._call import Call, Given
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine, local
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._estimators.mmd import XX
-from jmmd._estimators.variance import blocks
-from jmmd._hypothesis.designs import Pool, pooled
+from jmmd._designs.bundles import Pool, pooled
+from jmmd._devices import Engine, local
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -114,7 +112,7 @@ def fuse_test(
     return _run(key, x, y, members, num_permutations, engine, fuse=True)
 
 
-def chosen_from(kernels: Sequence[Kernel], index: Array, dtype: Any) -> Kernel:
+def chosen_from(kernels: Sequence[Any], index: Array, dtype: Any) -> Kernel:
     weights = (xp.arange(len(kernels)) == index).astype(dtype)
     return Sum(tuple(Scaled(w, kernel) for w, kernel in zip(weights, kernels, strict=True)))
 
@@ -176,11 +174,18 @@ def _mean_squares(engine: Engine, pool: Pool, kernels: Sequence[Kernel], found: 
 
     def of_subsample(kernel: Kernel) -> Array:
         rows, here = pool.head(engine, GRID_ROWS), local(engine)
-        gram = bind(here, kernel, frame_of(here, rows), levelled=False, tiled=True)
-        return blocks(gram, rows_of(here, rows), [XX])[0].square * gram.unit**2
+        values = bind(here, kernel, frame_of(here, rows), levelled=False).matrix(
+            rows.points, rows.points
+        )
+        weight = rows_of(here, rows)[0].weight
+        pairs = weight[:, None] * weight * ~xp.eye(len(weight), dtype=bool)
+        return xp.sum(pairs * values**2) / xp.sum(pairs)
 
     return xp.stack(
-        [of_subsample(k) if k._finite() else found.mean_square[i] for i, k in enumerate(kernels)]
+        [
+            of_subsample(k) if k._has_features() else found.mean_square[i]
+            for i, k in enumerate(kernels)
+        ]
     )
 
 

@@ -9,12 +9,12 @@ from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine, gathered, own_share, places_here, total
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.selection import shuffle, split, split_units
-from jmmd._engine.units import count_units, counted, numbers
-from jmmd._estimators.variance import contrast, standardised, variance_of_sum
+from jmmd._designs.selection import shuffle, split, split_units
+from jmmd._designs.units import count_units, kept_rows, numbers
+from jmmd._devices import Engine, gathered, own_share, places_here, total
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
+from jmmd._estimators.variance import contrast, variance_of_sum, z_score
 from jmmd._hypothesis.results import TestResult
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
@@ -106,7 +106,7 @@ def relative_test(
     return call.run(_relative_test, engine, paired=bool(paired))
 
 
-def _normal_result(z: Array, sizes: list[Any], least: int, kernel: Kernel) -> TestResult:
+def _normal_result(z: Array, sizes: list[Any], least: int, kernel: Any) -> TestResult:
     z = xp.where(xp.min(xp.array(sizes)) >= least, z, np.nan)
     # Exactly 0 means that the kernel saw nothing vary.
     pvalue = xp.where(z == 0, 1, xp.maximum(normal_tail(z), np.finfo(z.dtype).tiny))
@@ -137,9 +137,7 @@ def _cross_test(engine: Engine, key: Array, x: Sample, y: Sample, given: Any = N
         rounding = 16 * np.finfo(gap.dtype).eps * (abs(from_x) + abs(from_y))
         spread += total(engine, weight * rounding) ** 2
     sizes = [count_units(engine, x), count_units(engine, y)]
-    return _normal_result(
-        standardised(gap, spread), sizes, CROSS_ROWS, Given(0) if given else kernel
-    )
+    return _normal_result(z_score(gap, spread), sizes, CROSS_ROWS, Given(0) if given else kernel)
 
 
 def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[Sample]:
@@ -147,7 +145,7 @@ def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[S
     seeds = -1 - places_here(engine, len(a.points))
     own = places_here(engine, len(reference.points))
     if reference.groups is not None:
-        labels, kept = (gathered(engine, v) for v in (reference.groups, counted(reference)))
+        labels, kept = (gathered(engine, v) for v in (reference.groups, kept_rows(reference)))
         own = own_share(engine, numbers([labels], kept))
     return [reference._replace(groups=own), a._replace(groups=seeds), b._replace(groups=seeds)]
 
@@ -169,6 +167,4 @@ def _relative_test(
     # For the same reason the smaller candidate's rows are taken to vary at least as the other's.
     va, vb = (sizes[i] * variance.by_sample[i] for i in (1, 2))
     spread += xp.maximum((vb - va) * (1 / sizes[1] - 1 / sizes[2]), 0)
-    return _normal_result(
-        standardised(gap, spread), sizes, RELATIVE_ROWS, Given(0) if given else kernel
-    )
+    return _normal_result(z_score(gap, spread), sizes, RELATIVE_ROWS, Given(0) if given else kernel)

@@ -10,11 +10,11 @@ from jmmd import _random
 from jmmd._arrays import add_by, each, in_turn, xp
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.choose import bind, frame_of
+from jmmd._designs.bundles import pooled_sides
+from jmmd._devices import Engine
+from jmmd._engine.choose import bind, frame_of
 from jmmd._estimators.pairwise import all_discrepancies, cells_for, named_samples
 from jmmd._estimators.units import block_means, pair_weights
-from jmmd._hypothesis.designs import pooled_sides
 from jmmd._hypothesis.members import num_features
 from jmmd._hypothesis.results import TestResult, check_permutations, pvalue, ranked
 from jmmd._kernels.base import Kernel
@@ -153,19 +153,19 @@ def _k_sample_test(
     scale = scales[1:].mean(axis=0)
     usable = scale > rounding
 
-    def standardised(values: Any, scale: Array) -> Array:
+    def in_scales(values: Any, scale: Array) -> Array:
         return xp.where(usable, values / xp.where(usable, scale, 1), -np.inf)
 
     def largest(labellings: Array) -> Array:
-        found = standardised(compared(sums(labellings, True) / distinct), scale)
+        found = in_scales(compared(sums(labellings, True) / distinct), scale)
         return found.reshape(chunk, -1).max(axis=1)
 
     chunks = np.arange(-(-(size + 1) // chunk) * chunk).reshape(-1, chunk)
     maxima = in_turn(largest, chunks, len(chunks)).ravel()[: size + 1]
     maxima = xp.where(usable.any(), maxima, 0 * rounding) + 0 * mmd2.sum()
-    tolerance = rounding * xp.max(standardised(1, scale), initial=0)
+    tolerance = rounding * xp.max(in_scales(1, scale), initial=0)
     # A pair that varies more than the pool does would otherwise stand out by chance.
-    own = xp.minimum(standardised(mmd2, scale), standardised(mmd2, xp.maximum(scale, scales[0])))
+    own = xp.minimum(in_scales(mmd2, scale), in_scales(mmd2, xp.maximum(scale, scales[0])))
     rows_of_pairs = xp.atleast_2d(xp.minimum(own, maxima[0]))
     pvalues = each(lambda row: pvalue(row, maxima, tolerance), rows_of_pairs)
     return KSampleTestResult(

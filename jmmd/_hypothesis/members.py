@@ -9,11 +9,11 @@ from jax.tree_util import Partial
 
 from jmmd import _random
 from jmmd._arrays import at, xp
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.features import Features, project
+from jmmd._designs.bundles import Design, Pool
+from jmmd._designs.restricted import Restricted
+from jmmd._devices import Engine
+from jmmd._engine.projection import Features, project
 from jmmd._hypothesis.columns import RANK_ROWS, Columns, Head, Named, fitted
-from jmmd._hypothesis.designs import Design, Pool
-from jmmd._hypothesis.restricted import Restricted
 from jmmd._hypothesis.statistics import Relabelled, relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import random_features
@@ -74,7 +74,7 @@ def kernel_statistics(
     return relabelled(engine, pool, kernels)
 
 
-def standardised(engine: Engine, pool: Pool) -> tuple[Pool, Head, Array]:
+def scaled_pool(engine: Engine, pool: Pool) -> tuple[Pool, Head, Array]:
     """The pool with each column in units of its spread, a subsample of it, and the spreads."""
     scaled, head, scale = scaling(engine, pool.head(engine, RANK_ROWS), [pool.rows])
     return pool._replace(rows=pool.rows._replace(points=scaled(pool.rows.points))), head, scale

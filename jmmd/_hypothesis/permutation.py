@@ -6,8 +6,8 @@ from jax import Array
 
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine
-from jmmd._hypothesis.designs import Pool, pooled
+from jmmd._designs.bundles import Pool, pooled
+from jmmd._devices import Engine
 from jmmd._hypothesis.results import TestResult, check_permutations, ranked
 from jmmd._hypothesis.results import TunedTestResult as TunedTestResult  # pickles name this path
 from jmmd._hypothesis.statistics import relabelled

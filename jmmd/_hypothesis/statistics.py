@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import xp
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.base import WITHIN_STRATA, Quadratic
-from jmmd._engine.gram.choose import frame_of, quadratics
-from jmmd._estimators.mmd import discrepancy
-from jmmd._hypothesis.designs import Pool
-from jmmd._hypothesis.restricted import Restricted
+from jmmd._designs.bundles import Pool
+from jmmd._designs.restricted import Restricted
+from jmmd._devices import Engine
+from jmmd._engine.blocks import from_sums
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import WITHIN_STRATA, Quadratic
 from jmmd._kernels.base import Kernel
 
 _ROUNDING = 256  # in epsilons of the null's spread: statistics closer than this are tied
@@ -32,12 +32,14 @@ class Relabelled(NamedTuple):
 def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabelled:
     rows, design = pool
     m, n, size = design.m, design.n, design.size
-    found = quadratics(engine, kernels, frame_of(engine, rows, all_pairs=True), rows.points, design)
+    found = bind(engine, kernels, frame_of(engine, rows, all_pairs=True)).quadratic(
+        rows.points, design
+    )
     # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
     # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
     block = found.form + found.total[:, None] * (m / size) * (n / size) / (size - 1)
     block += 2 * (n - m) / size * found.linear / (size - 2)
-    mmd2 = discrepancy(block / (m * (m - 1)), block / (n * (n - 1)), -block / (m * n))
+    mmd2 = from_sums([block, block, -block], [m * (m - 1), n * (n - 1), m * n])
     density = found.linear / (m * n)
     eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / m + 1 / n
     if isinstance(design, Restricted):

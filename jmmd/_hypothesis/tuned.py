@@ -10,16 +10,18 @@ from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._call import Call, optional
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine
-from jmmd._engine.selection import shuffle
+from jmmd._designs.bundles import Pool, pooled
+from jmmd._designs.selection import shuffle
+from jmmd._devices import Engine
+from jmmd._formulas import distances
+from jmmd._formulas.family import shared_metric
 from jmmd._hypothesis.climb import climbed
-from jmmd._hypothesis.designs import Pool, pooled
 from jmmd._hypothesis.members import (
     MAX_COLUMNS,
     column_scores,
     kernel_statistics,
     num_features,
-    standardised,
+    scaled_pool,
 )
 from jmmd._hypothesis.permutation import with_kernel
 from jmmd._hypothesis.results import (
@@ -29,13 +31,11 @@ from jmmd._hypothesis.results import (
     surprise,
     tied_squares,
 )
-from jmmd._kernels import distances
 from jmmd._kernels.base import Kernel
-from jmmd._kernels.family import shared_metric
 from jmmd._kernels.radial import RBF
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import learned
-from jmmd._optimize.search import Settings, held_out_mmd2, learn, settings
+from jmmd._optimize.search import Settings, held_out_mmd2, learn, search_settings
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 
@@ -112,7 +112,7 @@ def tuned_test(
     fraction = (0.6 if ard else 0.5) if train_fraction is None else train_fraction
     remedy = "Use two_sample_test, which needs no split."
     training = holdout(call, fraction, "train_fraction", remedy)
-    options = settings(check_key(key), kernel, ard, optimizer, num_steps, batch_size)
+    options = search_settings(check_key(key), kernel, ard, optimizer, num_steps, batch_size)
     options = options.for_rows(training.share(max(call.rows)))
     repeatable = shared_metric(kernel) if kernel else not ard or call.columns <= MAX_COLUMNS
     search = Search(bool(ard), num_features(sum(call.rows)))
@@ -166,7 +166,7 @@ def _best(engine: Engine, key: Array, pool: Pool, kernel: Any, search: Search) -
     """Each labelling's greatest surprise, over the bandwidths of a radial kernel."""
     scores = []
     if search.ard:
-        pool, head, _ = standardised(engine, pool)
+        pool, head, _ = scaled_pool(engine, pool)
         proxies = climbed(column_scores(engine, pool, head, search.features > 0))
         scores.append(surprise(proxies, np.full(len(proxies), tied_squares(proxies))))
     grid = _GRID._replace(l1=shared_metric(kernel) is distances.l1)

@@ -11,9 +11,9 @@ from jmmd import _random
 from jmmd._arrays import joined, xp
 from jmmd._call import Call
 from jmmd._checks import check_key, keyed
-from jmmd._engine.devices import Engine
+from jmmd._designs.bundles import Pool, pooled
+from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
-from jmmd._hypothesis.designs import Pool, pooled
 from jmmd._hypothesis.members import (
     Scores,
     bundle_size,
@@ -21,7 +21,7 @@ from jmmd._hypothesis.members import (
     column_scores,
     kernel_statistics,
     num_features,
-    standardised,
+    scaled_pool,
 )
 from jmmd._hypothesis.results import (
     check_permutations,
@@ -129,7 +129,7 @@ def _two_sample_test(
     engine: Engine, key: Array, x: Sample, y: Sample, size: int, features: int, bundle: int
 ) -> TwoSampleTestResult:
     pool_key, feature_key = _random.split(key)
-    pool, head, scale = standardised(engine, pooled(engine, pool_key, x, y, size, bundle=bundle))
+    pool, head, scale = scaled_pool(engine, pooled(engine, pool_key, x, y, size, bundle=bundle))
     overall, by_column = _column_members(column_scores(engine, pool, head, features > 0), head.size)
     kernels = _kernels(engine, pool)
     own_units = [kernel._replace(sigma=kernel.sigma * scale) for kernel in kernels]

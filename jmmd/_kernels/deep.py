@@ -2,20 +2,20 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jmmd._kernels.base import FREE, Frame, Kernel, Plan, check_is_kernel, map_kernels
+from jmmd._formulas.interface import check_is_kernel
+from jmmd._formulas.mapped import Mapped
+from jmmd._kernels.base import FREE, Kernel
 from jmmd._pytree import STATIC, PyTree
 from jmmd._samples.layout import Layout
 
 
-class Deep(Kernel):
+class Deep(Mapped, Kernel):
     """kernel(apply_fn(params, x), apply_fn(params, y)): a kernel on learned features.
 
     Args:
@@ -64,24 +64,8 @@ class Deep(Kernel):
         self.kernel._check_rows(outputs.shape[1:])
         return outputs
 
-    def _plan(self, frame: Frame, levelled: bool) -> Plan:
-        plan = self.kernel._plan(Frame(self._apply(frame.probe)), levelled)
-        return plan._replace(embed=Partial(_on_outputs, self, plan.embed))
-
-    def _finite(self) -> bool:
-        return self.kernel._finite()
-
-    def _features(self, frame: Frame) -> Partial:
-        return Partial(_on_outputs, self, self.kernel._features(Frame(self._apply(frame.probe))))
-
-    def _turn(self, old: Frame, new: Frame) -> Callable[[Array], Array]:
-        return self.kernel._turn(Frame(self._apply(old.probe)), Frame(self._apply(new.probe)))
-
-    def _check_rows(self, shape: tuple[int, ...]) -> None:
-        check_is_kernel(self.kernel)  # which sees the outputs, and not these rows
-
-    def _any_shape(self) -> bool:
-        return True
+    def _for_trees(self, layout: Layout) -> Self:
+        return self._replace(apply_fn=_OnTrees(self.apply_fn, layout))
 
 
 # Users read and replace `params` as they gave them. Transformations see only what is stored.
@@ -89,15 +73,6 @@ Deep.params = property(  # type: ignore[assignment]
     lambda self: _shown(vars(self)["params"]),
     lambda self, params: vars(self).update(params=_hidden(params)),
 )
-
-
-def for_rows(kernel: Kernel, layout: Layout | None, ndim: int) -> Kernel:
-    """The kernel for images, which all but networks see flattened, or for flattened pytrees."""
-    if isinstance(kernel, Deep):
-        return kernel._replace(apply_fn=_OnTrees(kernel.apply_fn, layout)) if layout else kernel
-    if kernel._any_shape():
-        return kernel._replace(**map_kernels(lambda k: for_rows(k, layout, ndim), vars(kernel)))
-    return Deep(_the_rows, None, kernel) if ndim > 2 else kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,11 +136,3 @@ def _is_equinox(node: Any) -> bool:
 
 def _call_model(model: Any, rows: PyTree) -> Array:
     return (jax.vmap(model) if _is_equinox(model) else model)(rows)
-
-
-def _the_rows(_: None, rows: Array) -> Array:
-    return rows
-
-
-def _on_outputs(deep: Deep, function: Partial, rows: Array) -> PyTree:
-    return function(deep._apply(rows))

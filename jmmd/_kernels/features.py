@@ -14,21 +14,19 @@ from jax.tree_util import Partial
 from jmmd import _random
 from jmmd._arrays import tracing, xp
 from jmmd._checks import check_count, check_key, keyed
+from jmmd._formulas.interface import check_is_kernel
+from jmmd._formulas.plans import Frame, Plan, plain_plan, probe_ranks, unchanged
+from jmmd._formulas.terms import Term
 from jmmd._kernels.base import (
     FIXED,
     NON_NEGATIVE,
     POSITIVE,
-    Frame,
+    BuiltIn,
     Kernel,
-    Plan,
     Product,
     Scaled,
     Sum,
-    check_is_kernel,
-    plain_plan,
-    probe_ranks,
     root_of,
-    unchanged,
 )
 from jmmd._kernels.deep import Deep as Deep  # pickles name this path
 from jmmd._kernels.radial import Radial
@@ -44,7 +42,7 @@ _FAR_OFF = 8  # radii from 0, past which a polynomial's terms in x or y alone sw
 _WIDE = 4  # radii, past which a bandwidth leaves features too few digits
 
 
-class Polynomial(Kernel):
+class Polynomial(BuiltIn):
     """(scale x·y + offset)^degree. It compares moments up to `degree`, and no others.
 
     Args:
@@ -68,21 +66,15 @@ class Polynomial(Kernel):
         self.degree = check_count(self.degree, "degree", 1)
         super().__post_init__()
 
-    def _plan(self, frame: Frame, levelled: bool) -> Plan:
-        columns = (frame.rows or [frame.probe])[0].shape[1]  # the probe's may be padded
-        kernel = self._replace(scale=1 / columns) if self.scale is None else self
-        gram = Partial(_less_constant if levelled else _polynomial, kernel)
-        plan = plain_plan(Partial(unchanged), gram, frame, levelled)
-        return plan._replace(level=plan.level + levelled * self.offset**self.degree)
+    def _terms(self) -> list[Term]:
+        constant = Term("constant", weight=self.offset**self.degree)
+        return [Term("polynomial", self.scale, self.offset, self.degree), constant]
 
-    def _cancels(self, extent: Extent) -> bool:
+    def _float32_fails(self, extent: Extent) -> bool:
         return _is_far_off(extent, _FAR_OFF)
 
-    def _needs_jax(self) -> bool:
-        return False
-
-    def _widened(self, width: int) -> Self:
-        return self
+    def _widened(self, columns: int, width: int) -> Self:
+        return self._replace(scale=1 / columns) if self.scale is None else self
 
 
 class _Finite(Kernel):
@@ -91,7 +83,7 @@ class _Finite(Kernel):
     @abc.abstractmethod
     def _features(self, frame: Frame) -> Partial: ...
 
-    def _finite(self) -> bool:
+    def _has_features(self) -> bool:
         return True
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
@@ -109,16 +101,19 @@ class Linear(_Finite):
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
 
+    def _terms(self) -> list[Term]:
+        return [Term("polynomial")]
+
     def _features(self, frame: Frame) -> Partial:
         return Partial(unchanged)
 
-    def _cancels(self, extent: Extent) -> bool:
+    def _float32_fails(self, extent: Extent) -> bool:
         return _is_far_off(extent, 2 * _FAR_OFF)  # in tiles, which sums and strata take
 
     def _needs_jax(self) -> bool:
         return False
 
-    def _widened(self, width: int) -> Self:
+    def _widened(self, columns: int, width: int) -> Self:
         return self
 
 
@@ -129,10 +124,10 @@ class RandomFeatures(_Finite):
     frequencies: list[Array] = dataclasses.field(metadata=FIXED)
 
     def _features(self, frame: Frame) -> Partial:
-        return Partial(_waves, frame.origin, self._terms())
+        return Partial(_waves, frame.origin, self._waves())
 
     def _turn(self, old: Frame, new: Frame) -> Callable[[Array], Array]:
-        angles = [cos_and_sin((old.origin - new.origin) @ own) for _, own in self._terms()]
+        angles = [cos_and_sin((old.origin - new.origin) @ own) for _, own in self._waves()]
         ends = np.cumsum([len(wave) for pair in angles for wave in pair])[:-1]
 
         def turn(phi: Array) -> Array:
@@ -143,7 +138,7 @@ class RandomFeatures(_Finite):
 
         return turn
 
-    def _terms(self) -> list[tuple[Any, Array]]:
+    def _waves(self) -> list[tuple[Any, Array]]:
         """The size and the frequencies of each term's waves."""
         draws, terms = iter(self.frequencies), []
         for weight, factors in _expand(self.kernel):
@@ -154,9 +149,9 @@ class RandomFeatures(_Finite):
     def _needs_jax(self) -> bool:
         return False
 
-    def _widened(self, width: int) -> Self:
+    def _widened(self, columns: int, width: int) -> Self:
         frequencies = [extended(drawn, width) for drawn in self.frequencies]
-        return self._replace(kernel=self.kernel._widened(width), frequencies=frequencies)
+        return self._replace(kernel=self.kernel._widened(columns, width), frequencies=frequencies)
 
     def _check_rows(self, shape: tuple[int, ...]) -> None:
         if shape != (dim := self.frequencies[0].shape[0],):
@@ -169,7 +164,7 @@ class RandomFeatures(_Finite):
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
 
-    def _cancels(self, extent: Extent) -> bool:
+    def _float32_fails(self, extent: Extent) -> bool:
         return _is_wide(self, _WIDE**3 * extent.radius)
 
 
@@ -205,8 +200,8 @@ class Nystrom(_Finite):
             return None
         return self._replace(kernel=kernel, landmarks=self.landmarks - 1.0 * centre)
 
-    def _cancels(self, extent: Extent) -> bool:
-        return self.kernel._cancels(extent) or _is_wide(self, _WIDE * extent.radius)
+    def _float32_fails(self, extent: Extent) -> bool:
+        return self.kernel._float32_fails(extent) or _is_wide(self, _WIDE * extent.radius)
 
     def _any_shape(self) -> bool:
         return self.kernel._any_shape()
@@ -342,15 +337,3 @@ def _waves(origin: Array, terms: list[tuple[Any, Array]], rows: Array) -> Array:
 
 def _projected(embed: Partial, tile: Partial, landmarks: Any, whiten: Array, rows: Array) -> Array:
     return tile(embed(rows), landmarks) @ whiten
-
-
-def _polynomial(kernel: Polynomial, a: Array, b: Array) -> Array:
-    return (kernel.scale * (a @ b.T) + kernel.offset) ** kernel.degree
-
-
-def _less_constant(kernel: Polynomial, a: Array, b: Array) -> Array:
-    """k - offset^degree, which would swallow the digits of small rows."""
-    products, terms = kernel.scale * (a @ b.T), 1
-    for power in range(1, kernel.degree):
-        terms = terms * (products + kernel.offset) + kernel.offset**power
-    return products * terms

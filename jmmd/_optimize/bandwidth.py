@@ -7,12 +7,12 @@ from jax import Array
 from jmmd import _random
 from jmmd._arrays import cond
 from jmmd._call import Call
-from jmmd._engine.devices import Engine
-from jmmd._engine.selection import capacity, shuffle
+from jmmd._designs.selection import capacity, shuffle
+from jmmd._devices import Engine
 from jmmd._kernels.base import Kernel
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import is_one_number, learned
-from jmmd._optimize.search import Found, Settings, learn, settings
+from jmmd._optimize.search import Found, Settings, learn, search_settings
 from jmmd._pytree import Frozen, PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import fixed_order
@@ -111,7 +111,9 @@ def optimize_bandwidth(
         Mean Discrepancy.
     """
     call = Call({"x": x, "y": y}, min_rows=2)
-    options = settings(key, None, ard, optimizer, num_steps, batch_size).for_rows(max(call.rows))
+    options = search_settings(key, None, ard, optimizer, num_steps, batch_size).for_rows(
+        max(call.rows)
+    )
     return call.run(_optimize, engine, fixed_order() if key is None else key, options=options)
 
 
@@ -164,7 +166,7 @@ def optimize_kernel(
         Liu and others (2020), Learning Deep Kernels for Non-Parametric Two-Sample Tests.
     """
     call = Call({"x": x, "y": y}, [kernel], min_rows=2)
-    options = settings(key, kernel, False, optimizer, num_steps, batch_size, trainable)
+    options = search_settings(key, kernel, False, optimizer, num_steps, batch_size, trainable)
     rows, aside = max(call.rows), None
     if validation_fraction is not None:
         aside = holdout(call, validation_fraction, "validation_fraction", "Leave it out.")

@@ -7,10 +7,10 @@ from jax import Array
 from jmmd import _random
 from jmmd._call import Call
 from jmmd._checks import check_share
-from jmmd._engine.devices import Engine
-from jmmd._engine.selection import split, split_units
+from jmmd._designs.selection import split, split_units
+from jmmd._devices import Engine
 from jmmd._samples.sample import Sample
-from jmmd._samples.validate import count_units
+from jmmd._samples.validate import known_units
 
 _WHOLE = 10_000
 
@@ -37,7 +37,7 @@ def holdout(call: Call, fraction: float, name: str, remedy: str) -> Holdout:
     """Check that both parts of both samples have two rows."""
     found = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
-    for side, rows in zip("xy", map(count_units, call.samples), strict=True):
+    for side, rows in zip("xy", map(known_units, call.samples), strict=True):
         # A share of units may be rounded either way.
         taken = rows * found.fraction if grouped else found.share(rows)
         if not 2 <= taken <= rows - 2:

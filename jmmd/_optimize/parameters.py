@@ -8,7 +8,8 @@ import numpy as np
 
 from jmmd._arrays import xp
 from jmmd._call import Given
-from jmmd._kernels.base import Kernel, is_kernel
+from jmmd._formulas.interface import is_kernel
+from jmmd._kernels.base import Kernel
 from jmmd._pytree import PyTree, filled, is_float
 
 Rules = tuple[str, ...]  # for each of a kernel's leaves: "scale", "add", "guess" or "none"

@@ -11,11 +11,12 @@ from jax import Array
 from jmmd import _random
 from jmmd._arrays import at, in_turn, top, tracing, xp
 from jmmd._checks import check_count, check_key
-from jmmd._engine.devices import Engine
-from jmmd._engine.selection import capacity, shuffle, subsample
+from jmmd._designs.selection import capacity, shuffle, subsample
+from jmmd._devices import Engine
 from jmmd._estimators.mmd import squared_mmd
-from jmmd._kernels.base import Kernel, check_is_kernel
-from jmmd._kernels.family import shared_metric
+from jmmd._formulas.family import shared_metric
+from jmmd._formulas.interface import check_is_kernel
+from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import choose
 from jmmd._optimize.ascent import Path, Schedule, ascend
@@ -56,7 +57,7 @@ class Found(NamedTuple):
     scan: tuple[Any, Any]  # bandwidths and their proxies
 
 
-def settings(
+def search_settings(
     key: Any,
     kernel: Kernel | None,
     ard: bool,

@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmmd._arrays import all_finite, stage, tracing
-from jmmd._engine.devices import Engine, combine, num_devices
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import bind, frame_of
-from jmmd._engine.packing import Packed, length, lengthened, pack, padded_tile
+from jmmd._devices import Engine, combine, num_devices
+from jmmd._engine.choose import bind, frame_of, is_native, padded
+from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import Proxy, proxy
-from jmmd._kernels.base import Frame, Kernel
-from jmmd._kernels.family import shared_metric
+from jmmd._formulas.family import shared_metric
+from jmmd._formulas.plans import Frame
+from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose
 from jmmd._optimize.parameters import Rules, by_rule, is_one_number, moved, on_log_scale, parameters
 from jmmd._pytree import PyTree
 from jmmd._samples import Sample
-from jmmd._samples.buckets import bucket, extended, padded_width
+from jmmd._samples.buckets import extended, padded_width
+from jmmd._samples.rows import Rows
 
 _RATES = {"scale": 0.1, "guess": 0.05, "add": 0.003}  # Adam's, by how a parameter moves
 _LONGEST_STEP = 1.0  # on a log scale
@@ -44,7 +45,7 @@ class Batch(NamedTuple):
     """Rows of x and y, in a form whose shape says little about their number."""
 
     probe: Array
-    rows: Any
+    rows: list[Rows]
 
 
 def check_optimizer(optimizer: Any) -> Any:
@@ -56,13 +57,7 @@ def check_optimizer(optimizer: Any) -> Any:
 def batch_of(method: Method, samples: Sequence[Sample], kernel: Kernel) -> Batch:
     engine, samples = method.engine, widened(samples) if shared_metric(kernel) else samples
     probe, rows = frame_of(engine, *samples).probe, rows_of(engine, *samples)
-    if tracing():
-        return Batch(probe, rows)
-    # Only a walk over pairs of tiles knows to pass over the spare ones.
-    by_pairs = not (kernel._finite() or kernel._needs_jax()) and rows[0].unit is None
-    if by_pairs and is_one_number(method.rules, kernel):
-        return Batch(probe, pack(rows, padded_tile(engine, max(map(length, rows)))))
-    return Batch(probe, [lengthened(side, bucket(length(side), 8, 32)) for side in rows])
+    return Batch(probe, [padded(engine, kernel, side) for side in rows])
 
 
 def widened(samples: Sequence[Sample]) -> list[Sample]:
@@ -77,7 +72,7 @@ def begin(method: Method, start: Kernel) -> Position:
 
 
 def score(method: Method, kernel: Kernel, batch: Batch) -> Proxy:
-    if isinstance(batch.rows, Packed):  # a slope costs less than another program
+    if shared_metric(kernel) and not tracing():  # a slope costs less than another program
         return _slope(*method[:2], kernel, parameters(method.rules, kernel), batch)[0]
     return _proxy(method.engine, kernel, batch)
 
@@ -94,8 +89,7 @@ def step(
 
 
 def _proxy(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
-    rows = batch.rows.samples() if isinstance(batch.rows, Packed) else batch.rows
-    return proxy(bind(engine, kernel, Frame(batch.probe)), rows)
+    return proxy(bind(engine, kernel, Frame(batch.probe)), batch.rows)
 
 
 @functools.partial(stage, static=2)
@@ -106,7 +100,8 @@ def _slope(
         found = _proxy(engine, moved(rules, start, params), batch)
         return found.value, found
 
-    if is_one_number(rules, start):  # forward mode is then quicker to compile and to run
+    # In tiles, forward mode is then quicker to compile and to run.
+    if is_one_number(rules, start) and not is_native(engine, start):
         ones = jax.tree.map(jnp.ones_like, params)
         _, slope, found = jax.jvp(value, (params,), (ones,), has_aux=True)
         gradient = jax.tree.map(lambda one: slope * one, ones)
@@ -125,16 +120,8 @@ def _advance(
     batch: Batch,
     pace: Any,
 ) -> Position:
-    @jax.custom_jvp
     def loss_at(params: PyTree) -> Array:
         return _loss(_proxy(method.engine, moved(method.rules, start, params), batch).value)
-
-    @loss_at.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        """For a line search, which takes reverse mode where a packed batch allows only forward."""
-        found, slope = _slope(*method[:2], start, *primals, batch)
-        rise = sum(jax.tree.leaves(jax.tree.map(jnp.vdot, slope, *tangents)), 0 * found.value)
-        return jax.jvp(_loss, (found.value,), (rise,))
 
     def advanced(rule: str, first: Array, param: Array, update: Array) -> Array:
         update = update * (pace * _RATES[rule] if method.optimizer is None else 1)

@@ -9,8 +9,9 @@ from jax import Array
 
 from jmmd._arrays import stop_gradient
 from jmmd._call import Call, Given
-from jmmd._engine.devices import Engine
-from jmmd._kernels.base import Kernel, check_is_kernel
+from jmmd._devices import Engine
+from jmmd._formulas.interface import check_is_kernel
+from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, working_dtype
 from jmmd._optimize.parameters import Rules, by_rule, learned, moved, rules_of
 from jmmd._optimize.step import Method, Position, batch_of, begin, check_optimizer, step

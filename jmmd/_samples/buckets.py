@@ -19,6 +19,11 @@ def bucket(size: int, per_octave: int, least: int = 1) -> int:
     return -(-size // step) * step
 
 
+def padded_length(rows: int, per_octave: int, least: int = 1) -> int:
+    """`bucket`, but under a transformation, which compiles for each shape anyway."""
+    return rows if tracing() else bucket(rows, per_octave, least)
+
+
 def padded_width(columns: int) -> int:
     """Up to three columns have code of their own. Under a transformation shapes are left alone."""
     if tracing() or columns <= 3:

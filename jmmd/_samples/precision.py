@@ -63,13 +63,13 @@ def extent_of(samples: list[Sample]) -> Extent:
     sizes = np.maximum(sizes, abs(columns[:, 1:] - centre[:, None]))
     distinct = apart.sum(axis=1)
     close = np.sum(apart & (gaps * (FLOAT32_REACH * distinct[:, None]) < sizes), axis=1)
-    unit = max(abs(rows - centre).max(), np.finfo(float).tiny)
-    radius = _typical(unit * np.linalg.norm((rows - centre) / unit, axis=1))
+    scale = max(abs(rows - centre).max(), np.finfo(float).tiny)
+    radius = _typical(scale * np.linalg.norm((rows - centre) / scale, axis=1))
     ends = (end(np.asarray(s.points), axis=0) for s in samples for end in (np.min, np.max))
     return Extent(
-        float(abs(centre).max() and unit * np.linalg.norm(centre / unit)),
+        float(abs(centre).max() and scale * np.linalg.norm(centre / scale)),
         radius,
-        min(radius, *(_step_within_strata(sample, unit) for sample in samples)),
+        min(radius, *(_step_within_strata(sample, scale) for sample in samples)),
         max(float(abs(end - centre).max()) for end in ends),
         bool(np.any(close > np.minimum(distinct / 4, 3 + distinct / 32))),
     )
@@ -80,7 +80,7 @@ def _typical(lengths: np.ndarray) -> float:
     return float(positive[(len(positive) - 1) // 2]) if len(positive) else np.inf
 
 
-def _step_within_strata(sample: Sample, unit: float) -> float:
+def _step_within_strata(sample: Sample, scale: float) -> float:
     """The typical distance between two rows of one stratum."""
     if sample.strata is None:
         return np.inf
@@ -89,7 +89,7 @@ def _step_within_strata(sample: Sample, unit: float) -> float:
     places = np.flatnonzero(strata[order[1:]] == strata[order[:-1]])
     places = places[:: len(places) // _LOOKED_AT + 1]
     steps = np.subtract(points[order[places + 1]], points[order[places]], dtype=float)
-    return _typical(unit * np.linalg.norm(steps / unit, axis=1))
+    return _typical(scale * np.linalg.norm(steps / scale, axis=1))
 
 
 def _some_rows(samples: list[Sample], most: int) -> list[np.ndarray]:

@@ -57,7 +57,7 @@ def validate(
                 f"{name} has groups, which a stream cannot honour. Give one row for each unit, or "
                 "gather the rows and use mmd2_with_stderr or a test."
             )
-        if (units := count_units(sample)) < min_rows:
+        if (units := known_units(sample)) < min_rows:
             noun = "row" if sample.groups is None else "unit"
             raise ValueError(
                 f"{name} has {units} {noun}(s), but needs at least {min_rows}. {remedy}"
@@ -80,7 +80,7 @@ def validate(
             for s in samples.values()]  # fmt: skip
 
 
-def count_units(sample: Sample) -> int:
+def known_units(sample: Sample) -> int:
     """How many units count; an upper bound where that is traced."""
     labels = known(sample, "groups")
     return count_rows(sample) if labels is None else len(np.unique(labels))

@@ -9,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import settings, to_host, tracing, xp
+from jmmd._arrays import jax_settings, to_host, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_fits
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.base import rows_of
-from jmmd._engine.gram.choose import features_of, frame_of
-from jmmd._engine.selection import capacity as room_in
-from jmmd._engine.selection import count, take
+from jmmd._designs.selection import capacity as room_in
+from jmmd._designs.selection import count, take
+from jmmd._devices import Engine
+from jmmd._engine.choose import frame_of
+from jmmd._engine.gram import rows_of
+from jmmd._engine.projection import features_of
 from jmmd._estimators.variance import Estimate, mmd2_with_stderr
-from jmmd._kernels.base import PROBE_ROWS, Frame, Kernel, check_is_kernel
-from jmmd._kernels.deep import for_rows
+from jmmd._formulas.interface import check_is_kernel
+from jmmd._formulas.mapped import for_rows
+from jmmd._formulas.plans import PROBE_ROWS, Frame
+from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.precision import shared_centre
@@ -69,7 +72,7 @@ class Accumulator(Frozen):
         self._probe = np.zeros((PROBE_ROWS, *shape), dtype)
         self.capacity = None if capacity is None else check_count(capacity, "capacity", 2)
         empty: Any
-        if kernel._finite():
+        if kernel._has_features():
             (width,) = jax.eval_shape(
                 lambda probe: _features(kernel, probe).origin, self._probe
             ).shape
@@ -102,7 +105,7 @@ class Accumulator(Frozen):
             total = total._with(name, sample, engine)
         return total._named(columns)
 
-    @settings()
+    @jax_settings()
     def merge(self, other: Self) -> Self:
         """With the rows of another accumulator for the same kernel too."""
         if not isinstance(other, Accumulator) or self._form != other._form:
@@ -147,7 +150,7 @@ class Accumulator(Frozen):
             )
             found = mmd2_with_stderr(next(samples), next(samples), total._kernel, engine=engine)
         else:
-            with settings():
+            with jax_settings():
                 found = estimate_from(*sides)
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), found)
 
@@ -176,7 +179,7 @@ class Accumulator(Frozen):
     def _here(self) -> Self:
         return self if tracing() else to_host(self)
 
-    @settings()
+    @jax_settings()
     def _with(self, name: str, batch: Sample, engine: Engine | None) -> Self:
         total = self
         if not tracing() and not self._started:
@@ -200,7 +203,7 @@ class Accumulator(Frozen):
         return self._replace(**{f"_{name}": ours.joined(side)})
 
 
-@settings()
+@jax_settings()
 def _features(kernel: Kernel, probe: Array) -> Any:
     return features_of(for_rows(kernel, None, probe.ndim), Frame(probe))
 
@@ -208,7 +211,7 @@ def _features(kernel: Kernel, probe: Array) -> Any:
 def _summary(engine: Engine, started: Array, probe: Array, batch: Sample, kernel: Kernel) -> Any:
     rows = xp.asarray(count(engine, batch), np.int32)
     probe = xp.where(started, probe, frame_of(engine, batch).probe)
-    if not kernel._finite():
+    if not kernel._has_features():
         return (
             rows,
             probe,

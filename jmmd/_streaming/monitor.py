@@ -10,18 +10,18 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import settings, tracing, xp
+from jmmd._arrays import jax_settings, xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
-from jmmd._engine.devices import Engine
-from jmmd._engine.selection import subsample
+from jmmd._designs.selection import subsample
+from jmmd._devices import Engine
+from jmmd._formulas.plans import Frame
 from jmmd._hypothesis.columns import RANK_ROWS, Ranks, ranks_among
 from jmmd._hypothesis.members import check_columns
-from jmmd._kernels.base import Frame
 from jmmd._kernels.features import RandomFeatures, random_features
 from jmmd._kernels.radial import RBF
 from jmmd._pytree import STATIC, Frozen
-from jmmd._samples.buckets import bucket, pad
+from jmmd._samples.buckets import pad, padded_length
 from jmmd._samples.precision import on_host, shared_centre
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, validate
@@ -108,7 +108,7 @@ class Monitor(Frozen):
         watch, info = _watched(
             self._sensor,
             self._watch,
-            pad(rows, len(rows.points) if tracing() else bucket(len(rows.points), 2)),
+            pad(rows, padded_length(len(rows.points), 2)),
         )
         return self._replace(_watch=watch), info
 
@@ -214,7 +214,7 @@ def _fresh(sensor: Sensor) -> Watch:
 
 
 @jax.jit
-@settings()
+@jax_settings()
 def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, MonitorInfo]:
     sound = jnp.all(jnp.isfinite(batch.points) | ~batch.mask[:, None])
     features = charts.Standard(*sensor.standard)(sensor.raw(jnp.nan_to_num(batch.points)))

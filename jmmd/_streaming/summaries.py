@@ -9,13 +9,15 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import tracing, xp
-from jmmd._engine.devices import Engine
-from jmmd._engine.gram.features import Features
-from jmmd._engine.packing import Rows
-from jmmd._engine.tiles import Sums, over_rows
-from jmmd._estimators.variance import REGULARISER, Estimate, Variance
+from jmmd._devices import Engine
+from jmmd._engine.blocks import MMD2, discrepancy
+from jmmd._engine.projection import Features
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
+from jmmd._estimators.variance import Block, Estimate, unexplained, variance_from
 from jmmd._numerics import quotient, safe_sqrt
 from jmmd._pytree import Frozen
+from jmmd._samples.rows import Rows
 
 
 class Powers(NamedTuple):
@@ -122,25 +124,23 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
         crossed = 2 * along @ (third - norm * mean)
         return along @ own[side].outer @ along + by_norm * (crossed + by_norm * (fourth - norm**2))
 
-    def within(side: int, size: Array) -> tuple[Array, Array]:
+    def within(side: int, size: Array) -> Block:
         (outer, _, fourth), mean, distinct = about[side], side * gap, 1 - 1 / size
-        value = (mean @ mean - xp.trace(outer) / size) / distinct
+        value = mean @ mean - xp.trace(own[side].outer) / (size - 1)
         square = (xp.sum(outer**2) - fourth / size) / distinct
-        residual = square - value**2 - 2 * spread(side, mean / distinct, -1 / (size - 1))
-        return square, 2 * xp.maximum(residual, 0) / size / (size - 1)
+        by_row = spread(side, mean / distinct, -1 / (size - 1))
+        noise = 2 * unexplained(value, square, by_row, by_row) / size / (size - 1)
+        return Block(value, square, noise, None, None)
 
-    squares, noises = zip(within(0, m), within(1, n), strict=True)
-    each = [
-        4 * spread(0, -gap, -1 / (m - 1)) / (m - 1),
-        4 * spread(1, gap * n / (n - 1), -1 / (n - 1)) / (n - 1),
-    ]
-    square, scarcity = sum(squares) + xp.sum(cx * about[1].outer), 1 / m + 1 / n
-    second_order = sum(noises) + 4 * xp.sum(cx * cy) / m / n
-    variance = Variance(
-        sum(each), second_order, REGULARISER * square * scarcity**2, each, square, scarcity
+    # Between the samples the mean is 0, and the rows' effects leave the product of the covariances.
+    across = Block(0 * m, xp.sum(cx * about[1].outer), xp.sum(cx * cy) / m / n, None, None)
+    found = within(0, m), within(1, n), across
+    spreads = (
+        spread(0, -gap, -1 / (m - 1)) / (m - 1),
+        spread(1, gap * n / (n - 1), -1 / (n - 1)) / (n - 1),
     )
-    value = gap @ gap - xp.trace(cx) / (m - 1) - xp.trace(cy) / (n - 1)
-    return Estimate(value, safe_sqrt(variance.total()))
+    variance = variance_from(MMD2, found, spreads, 1 / m + 1 / n)
+    return Estimate(discrepancy(*(block.mean for block in found)), safe_sqrt(variance.total()))
 
 
 def _plus(pair: Any, step: Array) -> tuple[Array, Array]:

@@ -1,0 +1,1 @@
+"""Which rows belong together, and which of them may be relabelled."""

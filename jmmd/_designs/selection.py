@@ -1,0 +1,250 @@
+"""Choosing and shuffling rows by rank, so that masks and meshes change nothing.
+
+A row's rank is its place among the unmasked rows of all devices.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jmmd import _random
+from jmmd._arrays import put_by, scan, tracing, xp
+from jmmd._designs.units import (
+    any_by,
+    by_sample,
+    kept_rows,
+    numbers,
+    part_sizes,
+    pooled_labels,
+    sides_of,
+)
+from jmmd._devices import Engine, combine, device_index, num_devices, places_here, total
+from jmmd._numerics import choose
+from jmmd._samples import Sample
+
+_ROUNDS = 12
+
+
+def count(engine: Engine, sample: Sample) -> Any:
+    """The number of unmasked rows: a Python integer if there is no mask."""
+    return capacity(engine, sample) if sample.mask is None else total(engine, sample.mask)
+
+
+def capacity(engine: Engine, *samples: Sample) -> int:
+    """The number of rows, masked or not."""
+    return sum(len(sample.points) for sample in samples) * num_devices(engine)
+
+
+def draw_permutations(key: Array, shape: tuple[int, ...] = ()) -> Array:
+    """The random bits that define independent permutations, one per entry of `shape`."""
+    return _random.bits(key, (_ROUNDS, 2, *shape))
+
+
+def steady_permutation() -> Array:
+    """The bits of one fixed permutation, which needs no key."""
+    return hashed(xp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2)
+
+
+def permute(bits: Array, places: Any, size: Any, block: Any = None) -> Array:
+    """Where a pseudo-random permutation of range(size) sends `places`; others stay put.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs up the places
+    and swaps each pair on a hashed coin. Any entry costs the same, with no sort and no state, so
+    tiles and devices work out their own. `bits` broadcast against `places`, and so does `size` if
+    there is a `block`: each number there gets a permutation of its own. Reversed `bits` undo it.
+    """
+    size = xp.maximum(size, 1).astype(np.int32)
+    places = xp.asarray(places, np.int32)
+
+    def swap(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = drawn
+        if block is not None:
+            share = (_mixed(pivot ^ own) >> 8).astype(np.int32).astype(np.float32)
+            pivot, salt = xp.minimum((share * step).astype(np.int32), size - 1), salt ^ own
+        partner = pivot - current
+        partner = xp.where(partner < 0, partner + size, partner)
+        coin = _mixed(xp.maximum(current, partner).astype(np.uint32) ^ salt)
+        return xp.where(coin >= np.uint32(2**31), partner, current), None
+
+    # On a CPU, a remainder inside the loop or unrolled rounds can make it 20 to 40 times slower.
+    if block is None:
+        pivots = (bits[:, 0] % size.astype(np.uint32)).astype(np.int32)
+    else:
+        pivots, own, step = bits[:, 0], hashed(block), size.astype(np.float32) / 2**24
+    start = places + xp.zeros_like(pivots[0], np.int32)
+    moved, _ = scan(swap, start, (pivots, bits[:, 1]), _ROUNDS)
+    return xp.where(places < size, moved, places)
+
+
+def hashed(numbers: Array) -> Array:
+    """32 bits that look unrelated to each number."""
+    word = _mixed(numbers.astype(np.uint32) + np.uint32(1))
+    return word ^ (word >> 16)
+
+
+def _mixed(word: Array) -> Array:
+    word = word * np.uint32(0x9E3779B1)
+    return (word ^ (word >> 15)) * np.uint32(0x85EBCA6B)
+
+
+def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
+    """The rows of these ranks in the samples laid end to end, the same on every device.
+
+    A rank past the last row gives a copy of a real row.
+    """
+    found, start = None, 0
+    for sample in samples:
+        size = count(engine, sample)
+        rows = _take_from(engine, sample, xp.clip(ranks - start, 0, size - 1))
+        found = rows if found is None else choose(ranks >= start, rows, found)
+        start += size
+    assert found is not None
+    return found
+
+
+def subsample(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:
+    """At most `size` random rows of the pooled samples, the same on every device."""
+    places = np.arange(min(size, capacity(engine, *samples)))
+    if any(sample.weights is not None for sample in samples):  # each relative to its sample's mean
+        samples = [s._replace(weights=_relative_weights(engine, s)) for s in samples]
+    if samples[0].groups is not None:
+        samples = [s._replace(weights=unit_weights(engine, s)) for s in samples]
+    available = sum(count(engine, sample) for sample in samples)
+    rows = take(engine, samples, permute(draw_permutations(key), places, available))
+    return rows._replace(mask=xp.asarray(places < available))
+
+
+def shuffle(engine: Engine, key: Array, sample: Sample, size: int | None = None) -> Sample:
+    """The first `size` rows of a sample in random order, or all, spread over the devices."""
+    available, bits = count(engine, sample), draw_permutations(key)
+    size = capacity(engine, sample) if size is None else size
+    return arrange(engine, [sample], lambda at: permute(bits, at, available), size, available)
+
+
+def split(engine: Engine, sample: Sample, share: Callable[[Any], Any]) -> tuple[Sample, Sample]:
+    """All rows but the last `share(number of rows)`, and those, each spread over the devices."""
+    size, room = count(engine, sample), capacity(engine, sample)
+    start = size - share(size)
+    first = arrange(engine, [sample], lambda places: places, room - share(room), start)
+    return first, arrange(engine, [sample], lambda places: start + places, share(room), share(size))
+
+
+def split_units(
+    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[[Any], Any]
+) -> tuple[list[Sample], list[Sample]]:
+    """Two samples with a random `share` of the units of each masked, and with the others masked."""
+    chosen, _ = _chosen_units(engine, key, samples, share)
+    flags = list(zip(samples, by_sample(engine, chosen, samples), strict=True))
+    return [_only(s, ~flag) for s, flag in flags], [_only(s, flag) for s, flag in flags]
+
+
+def one_row_each(
+    engine: Engine, key: Array, samples: Sequence[Sample], least: int, remedy: str
+) -> list[Sample]:
+    """Independent rows: a random one of each unit. Units that two samples share are dealt out."""
+    if samples[0].groups is None:
+        return list(samples)
+    unit_key, row_key = _random.split(key)
+    chosen, shared = _chosen_units(engine, unit_key, samples, lambda units: units // 2)
+    side, groups = sides_of(engine, samples), pooled_labels(engine, [s.groups for s in samples])
+    kept = pooled_labels(engine, [kept_rows(s) for s in samples]) & (~shared | (chosen == side))
+    unit, luck = (
+        numbers([groups], kept),
+        permute(draw_permutations(row_key), xp.cumsum(kept) - 1, kept.sum()),
+    )
+    rank = numbers([unit, luck], kept)
+    first = kept & (xp.searchsorted(put_by(unit, rank, len(unit)), unit) == rank)
+    if not tracing() and (fewest := np.bincount(side[first], minlength=2).min()) < least:
+        raise ValueError(
+            f"Each unit can serve one sample only, which leaves one with {fewest}, but it needs at "
+            f"least {least}. {remedy}"
+        )
+    flags = zip(samples, by_sample(engine, first, samples), strict=True)
+    return [_only(sample, flag)._replace(groups=None) for sample, flag in flags]
+
+
+def lined_up(key: Array, labels: Array, side: Array, kept: Array) -> tuple[Array, Array]:
+    """For each pooled row, its unit's place in a line, and whether both samples have that unit.
+
+    The line has the units of x alone, of both and of y alone, each kind in random order. Picking
+    from it at even steps gives each sample its share, to within one unit.
+    """
+    unit = numbers([labels], kept)
+    in_x, in_y = (any_by(kept & (side == i), unit) for i in (0, 1))
+    luck = permute(draw_permutations(key), unit, xp.max(kept * (unit + 1)))
+    return numbers([in_y * 1 - in_x * 1, luck], kept), in_x & in_y
+
+
+def unit_weights(engine: Engine, sample: Sample) -> Array:
+    """Weights with which each unit counts by the mean of its rows' own."""
+    weights = kept_rows(sample) if sample.weights is None else sample.weights
+    return weights / part_sizes(engine, sample)
+
+
+def arrange(
+    engine: Engine,
+    samples: Sequence[Sample],
+    ranks_at: Callable[[Any], Array],
+    size: int,
+    used: Any,
+) -> Sample:
+    """A sample spread over the devices, whose row at each of `size` places has the given rank.
+
+    Places from `used` on are masked.
+    """
+    share = -(-size // num_devices(engine))
+
+    def rows_for(device: Any) -> Sample:
+        return take(engine, samples, ranks_at(device * share + np.arange(share)))
+
+    def keep_own(kept: Sample, device: Any) -> tuple[Sample, None]:
+        return choose(device == device_index(engine), rows_for(device), kept), None
+
+    rows = rows_for(0)
+    if engine.axis_name is not None:
+        rows, _ = jax.lax.scan(keep_own, keep_own(rows, 0)[0], xp.arange(1, num_devices(engine)))
+    if isinstance(used, int) and min(used, size) == share * num_devices(engine):
+        return rows
+    mask = places_here(engine, share) < xp.minimum(used, size)
+    return rows._replace(mask=mask, weights=None if rows.weights is None else mask * rows.weights)
+
+
+def _chosen_units(
+    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[[Any], Any]
+) -> tuple[Array, Array]:
+    """For each pooled row, whether its unit is in the share, and whether both samples have it."""
+    kept, side = pooled_labels(engine, [kept_rows(s) for s in samples]), sides_of(engine, samples)
+    rank, shared = lined_up(key, pooled_labels(engine, [s.groups for s in samples]), side, kept)
+    return share(rank + 1) > share(rank), shared
+
+
+def _only(sample: Sample, flags: Array) -> Sample:
+    mask = flags & kept_rows(sample)
+    return sample._replace(
+        mask=mask, weights=None if sample.weights is None else mask * sample.weights
+    )
+
+
+def _relative_weights(engine: Engine, sample: Sample) -> Array:
+    if sample.weights is None:
+        return xp.ones_like(sample.points, shape=len(sample.points))
+    weights = sample.weights
+    return weights / (total(engine, weights) / total(engine, xp.sign(weights)))
+
+
+def _take_from(engine: Engine, sample: Sample, ranks: Array) -> Sample:
+    held: Any = len(sample.points) if sample.mask is None else sample.mask.sum()
+    if engine.axis_name is not None:
+        devices, me = xp.arange(num_devices(engine)), device_index(engine)
+        ranks = ranks - xp.sum(combine(engine, held * (devices == me)) * (devices < me))
+    index = ranks if sample.mask is None else xp.searchsorted(xp.cumsum(sample.mask), ranks + 1)
+    rows = jax.tree.map(
+        lambda a: xp.take(a, index, axis=0, mode="clip"), sample._replace(mask=None)
+    )
+    if engine.axis_name is None:
+        return rows
+    here = (ranks >= 0) & (ranks < held)
+    return combine(engine, choose(here, rows, jax.tree.map(xp.zeros_like, rows)))

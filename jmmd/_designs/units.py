@@ -1,0 +1,175 @@
+"""Units of rows. A part is the rows that one unit has in one sample.
+
+Tables of labels are small beside the rows, so every device holds them whole.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+
+from jmmd._arrays import add_by, put_by, scan, tracing, xp
+from jmmd._devices import Engine, gathered, own_share, places_here, total
+from jmmd._pytree import STATIC, Frozen
+from jmmd._samples import Sample
+from jmmd._samples.buckets import bucket, extended
+from jmmd._samples.rows import Rows
+
+_LEAST_TABLE = 1024
+
+
+class Parts(Frozen):
+    """The pooled rows by part, and the cell of a table that each part is counted in.
+
+    The parts of one unit have consecutive numbers.
+    """
+
+    part: Array  # for each row of all devices
+    weight: Array  # likewise
+    side: Array  # for each part, its cell
+    unit: Any  # for each part, the first part of its unit; None if every row is a unit
+    cells: int = dataclasses.field(metadata=STATIC)
+    depth: int = dataclasses.field(metadata=STATIC)  # the most parts that a unit can have
+
+    def places(self, engine: Engine, rows: int) -> Rows:
+        """The part and the weight of each of this device's rows."""
+        at = places_here(engine, rows)
+        return Rows(look_up(self.part, at), look_up(self.weight, at) * (at < len(self.weight)))
+
+    def labels(self, parts: Array) -> Array:
+        """The cell of each part, in each labelling. Here there is one."""
+        return self.side[parts][:, None]
+
+    def units(self, parts: Array) -> Any:
+        return None if self.unit is None else self.unit[parts]
+
+    def mate(self, parts: Array, number: Any) -> tuple[Array, Array]:
+        """The part with this number within each one's unit, and whether there is one."""
+        if self.unit is None:
+            return parts, parts >= 0
+        mate = self.unit[parts] + number
+        found = (mate < len(self.unit)) & (look_up(self.unit, mate) == self.unit[parts])
+        return xp.where(found, mate, parts), found
+
+    def by_part(self, values: Array) -> Array:
+        """Sums over each part of a value for each row of all devices, weighted."""
+        values = self.weight * extended(values, len(self.weight))
+        return add_by(values, self.part, len(self.side))
+
+    def own_pairs(self, left: Array, right: Array) -> Array:
+        """For each pair of cells, the sum of left * right over the pairs of parts of one unit."""
+        parts, size = xp.arange(len(self.side)), self.cells
+
+        def add(table: Array, number: Any) -> tuple[Array, None]:
+            mate, found = self.mate(parts, number)
+            values, cells = found * left * right[mate], self.side * size + self.side[mate]
+            return table + add_by(values, cells, size**2), None
+
+        start = xp.zeros(size**2, left.dtype)
+        return scan(add, start, xp.arange(self.depth), self.depth)[0].reshape(size, size)
+
+    def padded(self) -> Self:
+        """With concrete tables cut or padded to a few lengths, which share their programs."""
+        if tracing():
+            return self
+        rows, parts = (
+            bucket(n, 1, _LEAST_TABLE) for n in (len(self.part), int(self.part.max()) + 1)
+        )
+        tables = {
+            name: extended(table, rows)
+            if name in ("part", "weight")
+            else extended(table[:parts], parts)
+            for name, table in vars(self).items()
+            if np.ndim(table) == 1
+        }
+        return self._replace(**tables)
+
+
+def parts_of(side: Array, weight: Array, unit: Any, sides: int) -> Parts:
+    """From an entry for each row of all devices. `unit` is from `numbers`, or None."""
+    if unit is None:
+        return Parts(xp.arange(len(side)), weight, side, None, sides, 1).padded()
+    part = numbers([unit, side], weight > 0)
+    units = numbers([unit], weight > 0)
+    first = first_parts(part, units)
+    return Parts(
+        part, weight, put_by(side, part), first, sides, depth_of(first, part, sides)
+    ).padded()
+
+
+def first_parts(part: Array, label: Array) -> Array:
+    """For each part, the first that has its label, if parts with one label are consecutive."""
+    return xp.searchsorted(*[put_by(label, part, len(part))] * 2).astype(np.int32)
+
+
+def depth_of(first: Array, part: Array, sides: int) -> int:
+    return sides if tracing() else int((part - first[part]).max()) + 1
+
+
+def numbers(keys: Sequence[Any], kept: Array) -> Array:
+    """0, 1, ... for the distinct rows of these columns, in their order. Kept rows come first."""
+    keys = [~kept, *(xp.where(kept, key, 0) for key in keys)]
+    order = xp.lexsort(keys[::-1])
+    changes = sum(key[order[1:]] != key[order[:-1]] for key in keys) > 0
+    return put_by(xp.cumsum(xp.append(False, changes), dtype=np.int32), order)
+
+
+def any_by(flags: Array, index: Array) -> Array:
+    """For each entry, whether any with its index is flagged."""
+    return add_by(flags * 1, index, len(index))[index] > 0
+
+
+def kept_rows(sample: Sample) -> Array:
+    """Which rows count."""
+    if sample.weights is not None:
+        return sample.weights > 0
+    return xp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
+
+
+def pooled_labels(engine: Engine, arrays: Sequence[Any]) -> Array:
+    """An entry for each row of each sample in turn, from all devices."""
+    return xp.concatenate([gathered(engine, array) for array in arrays])
+
+
+def by_sample(engine: Engine, values: Array, samples: Sequence[Sample]) -> list[Array]:
+    """The inverse of `pooled_labels`."""
+    lengths = np.array([len(sample.points) for sample in samples])
+    ends = np.cumsum(lengths) * (len(values) // lengths.sum())
+    return [own_share(engine, piece) for piece in xp.split(values, ends[:-1])]
+
+
+def sides_of(engine: Engine, samples: Sequence[Sample]) -> Array:
+    return pooled_labels(engine, [np.full(len(s.points), i) for i, s in enumerate(samples)])
+
+
+def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
+    """If any sample has groups, all do: in the others each row is a unit."""
+    if len({sample.groups is None for sample in samples}) < 2:
+        return list(samples)
+    kept = pooled_labels(engine, [kept_rows(sample) for sample in samples])
+    alone = pooled_labels(engine, [np.full(len(s.points), s.groups is None) for s in samples])
+    labels = [np.zeros(len(s.points), np.int32) if s.groups is None else s.groups for s in samples]
+    units = numbers([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
+    found = by_sample(engine, units, samples)
+    return [sample._replace(groups=own) for sample, own in zip(samples, found, strict=True)]
+
+
+def part_sizes(engine: Engine, sample: Sample) -> Array:
+    """For each row, how many rows of its unit the sample has, as a float of 1 or more."""
+    kept = gathered(engine, kept_rows(sample))
+    unit = numbers([gathered(engine, sample.groups)], kept)
+    sizes = add_by(kept.astype(np.int32), unit, len(unit))[unit]
+    return own_share(engine, xp.maximum(sizes, 1)).astype(sample.points.dtype)
+
+
+def count_units(engine: Engine, sample: Sample) -> Array:
+    if sample.groups is None:
+        return total(engine, kept_rows(sample))
+    kept = gathered(engine, kept_rows(sample))
+    return xp.max(kept * (numbers([gathered(engine, sample.groups)], kept) + 1))
+
+
+def look_up(table: Array, index: Any) -> Array:
+    return xp.take(table, index, axis=0, mode="clip")

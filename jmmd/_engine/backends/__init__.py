@@ -1,0 +1,1 @@
+"""The ways to sum a kernel over pairs of rows. `choose.bind` picks one."""

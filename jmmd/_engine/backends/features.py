@@ -1,0 +1,198 @@
+"""The back end for k = phi(x) . phi(y): linear time, with one tile of features held at once."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import in_turn, stacked, stop_gradient, xp
+from jmmd._checks import check_fits
+from jmmd._designs.units import Parts
+from jmmd._devices import Engine, distinct_share, largest, total
+from jmmd._engine.backends.tiles import TiledGram
+from jmmd._engine.blocks import Pairs
+from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, by_cell
+from jmmd._engine.projection import Features, project
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Binned, Sums
+from jmmd._samples.buckets import extended
+from jmmd._samples.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FeatureGram(TiledGram):
+    """`within_strata`, `against` and `matrix` take tiles."""
+
+    features: Features
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        return Gram.mmd2(self, x, y, unbiased)
+
+    def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
+        """Taken about the first sample's mean, where nothing large is left to cancel."""
+        found = [self._over(self._with_excess(rows), _mean).total for rows in samples]
+
+        def block(i: int, j: int) -> Array:
+            (mean, correction), weight = found[i], samples[i].weight
+            value = (mean - found[0][0]) @ (found[j][0] - found[0][0])
+            if i != j or not distinct:
+                return value
+            repeated = total(self.engine, weight**2) * (mean @ mean)
+            return distinct_share(self.engine, weight) * value + (repeated + correction)
+
+        return [block(i, j) for i, j in pairs]
+
+    def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
+        origin = self.features.origin
+        used = dict.fromkeys(j for _, j in pairs)
+        means = {
+            j: self._over(self._with_excess(samples[j]), _mean).total[0] + origin for j in used
+        }
+        return [self._over(samples[i], _along, means[j]).a + origin @ means[j] for i, j in pairs]
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        """Taken about the first sample's mean, so that they do not depend on the rows' order."""
+        mean = stop_gradient(self._over(self._with_excess(samples[0]), _mean).total[0])
+        centred = self.features._replace(origin=self.features.origin + mean)
+        return dataclasses.replace(self, features=centred)._moments(samples, pairs)
+
+    def _moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        found = [self._over(self._with_excess(rows), _spread) for rows in samples]
+
+        def block(i: int, j: int) -> Moments:
+            (mean_a, outer_a, diagonal, shift), norms, _ = found[i]
+            mean_b, outer_b, *_ = found[j].total
+            a, square = self._over(samples[i], _along, mean_b).a, xp.sum(outer_a * outer_b)
+            if i == j:
+                return Moments(a - norms, a - norms, square - diagonal, shift)
+            return Moments(a, self._over(samples[j], _along, mean_a).a, square)
+
+        return [block(i, j) for i, j in pairs]
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        return FeatureMaps(self.engine, self.width, [self.features]).quadratic(points, design)
+
+    def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
+        places, own = parts.places(self.engine, len(points)), None
+        rows = Rows((self.widened(points), places.data, None), places.weight)
+        if distinct and parts.unit is not None:
+            own = _within_units(self.engine, parts, rows, self.features)
+        visit = Partial(_by_cell, self.features, parts)
+        sums, within = over_rows(
+            self.engine, visit, rows._replace(data=(*rows.data[:2], own))
+        ).total
+        return sums @ sums.mT - distinct * within
+
+    def offsets(self, points: Array) -> Array:
+        return self._over(Rows(points, None), _along, self.features.origin).a
+
+    @property
+    def level(self) -> float:
+        return 0.0
+
+    @property
+    def magnitude(self) -> Any:
+        return 1.0
+
+    @property
+    def diagonal(self) -> Array:
+        return self.features.norms
+
+    def _over(self, rows: Rows, visit: Any, *args: Any) -> Sums:
+        rows = Rows(self.widened(rows.data), rows.weight)
+        return over_rows(self.engine, Partial(visit, self.features, *args), rows)
+
+    def _with_excess(self, rows: Rows) -> Rows:
+        """Add a second weight, the excess, which is exactly 0 if the first ones are equal.
+
+        Leaving out the diagonal counts heavy rows a little less, so with unequal weights centring
+        does change U. Twice origin . sum(excess * phi) puts that back.
+        """
+        gap = largest(self.engine, rows.weight) - rows.weight
+        excess = rows.weight * (gap - total(self.engine, rows.weight * gap))
+        return rows._replace(weight=(rows.weight, excess))
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureMaps:
+    """Kernels whose features have one form, and which share each tile's labels."""
+
+    engine: Engine
+    width: int | None
+    maps: list[Features]
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        points = points if self.width is None else extended(points, self.width, 1)
+        places = design.places(self.engine, len(points))
+        strata, own = design.strata(places.data), None
+        if design.units(places.data) is not None:
+            rows = Rows((points, places.data, strata), places.weight)
+            within = functools.partial(_within_units, self.engine, design, rows)
+            own = in_turn(within, stacked(self.maps), len(self.maps)).swapaxes(0, 1)
+        signed, norms, _ = project(self.engine, self.maps, points, design, strata, own)
+        form = xp.sum(signed**2, axis=1) - norms[:, 1]
+        linear = xp.sum(signed[..., -1:] * signed, axis=1) - norms[:, 0]
+        typical = norms[:, 0, -1] / design.size
+        return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], typical, np.nan * typical)
+
+
+def _by_cell(features: Features, parts: Parts, rows: Rows) -> Sums:
+    (points, places, own), size = rows.data, parts.cells
+    phi, labels = features(points), parts.labels(places).astype(int)
+    own = rows.weight[:, None] * jnp.sum(phi**2, axis=1, keepdims=True) if own is None else own
+
+    def add(table: Array, number: Array) -> tuple[Array, None]:
+        theirs = labels if parts.depth == 1 else parts.labels(parts.mate(places, number)[0])
+        values = (rows.weight * own[:, number])[:, None]
+        return table.at[jnp.arange(len(table)), labels, theirs].add(values), None
+
+    start = jnp.zeros_like(own, shape=(labels.shape[1], size, size))
+    within, _ = jax.lax.scan(add, start, jnp.arange(parts.depth))
+    return Sums((by_cell(labels, rows.weight, phi, size), within))
+
+
+def _within_units(engine: Engine, parts: Any, rows: Rows, features: Features) -> Array:
+    """`(rows, depth)`: the weighted sum of k between a row and each part of its unit."""
+    bins, width = len(parts.side), len(features.origin)
+    check_fits(4.0 * bins * width, f"{width} features for each unit", "Use fewer features")
+    sums = over_rows(engine, Partial(_by_part, features, parts), rows).total
+    return over_rows(engine, Partial(_with_mates, features, parts, sums), rows).a
+
+
+def _by_part(features: Features, parts: Parts, rows: Rows) -> Sums:
+    points, places, strata = rows.data
+    return Sums(Binned(places, rows.weight[:, None] * features(points, strata), len(parts.side)))
+
+
+def _with_mates(features: Features, parts: Parts, sums: Array, rows: Rows) -> Sums:
+    points, places, strata = rows.data
+    phi = features(points, strata)
+
+    def with_mate(number: Array) -> Array:
+        mate, found = parts.mate(places, number)
+        return found * jnp.sum(phi * sums[mate], axis=1)
+
+    return Sums(None, jax.lax.map(with_mate, jnp.arange(parts.depth)).T)
+
+
+def _mean(features: Features, rows: Rows) -> Sums:
+    phi, (w, excess) = features(rows.data), rows.weight
+    return Sums((w @ phi, 2 * excess @ phi @ features.origin - w**2 @ jnp.sum(phi**2, axis=1)))
+
+
+def _spread(features: Features, rows: Rows) -> Sums:
+    phi, (w, excess) = features(rows.data), rows.weight
+    norms = w * jnp.sum(phi**2, axis=1)
+    return Sums(
+        (w @ phi, (phi.T * w) @ phi, norms @ norms, 2 * excess @ phi @ features.origin), norms
+    )
+
+
+def _along(features: Features, direction: Array, rows: Rows) -> Sums:
+    return Sums(None, features(rows.data) @ direction)

@@ -1,0 +1,196 @@
+"""The `Gram` whose sums are native code."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd import _native
+from jmmd._arrays import xp
+from jmmd._designs.units import Parts
+from jmmd._devices import combine, local, num_devices
+from jmmd._engine.backends.native.calls import native_sums
+from jmmd._engine.backends.native.layout import SIDES, Request, Side, kernel_arrays
+from jmmd._engine.backends.native.primitives import Arrays
+from jmmd._engine.backends.tiles import TiledGram, labelled_rows
+from jmmd._engine.blocks import MMD2, Pairs, block_weights
+from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic
+from jmmd._engine.loops.ring import circulate
+from jmmd._engine.rows import embedded_rows
+from jmmd._engine.sums import Sums, added, both_orders
+from jmmd._formulas.interface import AbstractKernel, made_for
+from jmmd._formulas.planning import with_levels
+from jmmd._formulas.plans import Frame
+from jmmd._formulas.terms import Term
+from jmmd._samples.rows import Rows
+
+
+class NativeGram(TiledGram):
+    """`quadratic`, `against` and `matrix` take tiles. The level is the tiles' too."""
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        if num_devices(self.engine) > 1:
+            return Gram.mmd2(self, x, y, unbiased)
+        # The level cancels, so the handler can choose it, and nothing else need be compiled.
+        sides = self._sides([x, y])
+        sources = [
+            [term.for_columns(points.shape[1]) for term in formula.terms]
+            for formula, points in zip(self.kernel._formulas(), sides[0].points, strict=True)
+        ]
+        weights = block_weights(self.engine, x, y, unbiased)
+        factors = [factor / weight for factor, weight in zip(MMD2.values(), weights, strict=True)]
+        found = self._call(sources, sides, unbiased, ("total",), factors=factors, blocks=list(MMD2))
+        return combine(self.engine, found["total"])
+
+    def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
+        sources = self._sources()
+
+        def meet(sides: list[Side]) -> Sums:
+            return Sums(self._call(sources, sides, distinct, ("total",), factors=[1])["total"])
+
+        return [found.total for found in self._blocks(meet, self._sides(samples), pairs)]
+
+    def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
+        meet = functools.partial(self._row_sums, self._sources(), False)
+        return [found.a for found in self._blocks(meet, self._sides(samples), pairs)]
+
+    def within_strata(
+        self, samples: Sequence[Rows], strata: Sequence[Array], pairs: Pairs, distinct: bool
+    ) -> list[Any]:
+        kernels = self._sources(), [[Term("constant")]]
+
+        def meet(sides: list[Side]) -> Sums:
+            _, a, b = zip(*(self._row_sums(own, distinct, sides) for own in kernels), strict=True)
+            return Sums(None, a, b)
+
+        sides = [
+            side._replace(strata=own, units=rows.unit if distinct else None)
+            for side, rows, own in zip(self._sides(samples), samples, strata, strict=True)
+        ]
+        return [found.a for found in self._blocks(meet, sides, pairs)]
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        scale = 1 / self.magnitude
+        sources = [[t._replace(weight=t.weighted(scale)) for t in own] for own in self._sources()]
+        meet = functools.partial(self._row_sums, sources, True, square=True)
+        found = self._blocks(meet, self._sides(samples), pairs)
+        return [Moments(a, b, square) for square, a, b in found]
+
+    def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
+        sources = self._sources()
+
+        def meet(sides: list[Side]) -> Sums:
+            found = self._call(sources, sides, distinct, ("table",), cells=parts.cells)
+            return Sums(found["table"])
+
+        rows = labelled_rows(self.engine, self._matrices(points), parts, distinct)
+        matrices, cells, units = rows.data
+        side = Side(matrices, rows.weight, units=units, cells=xp.clip(cells, 0, parts.cells - 1))
+        (found,) = self._blocks(meet, [side], [(0, 0)])
+        return (found.total + found.total.mT) / 2
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        self._allow_tiles("the sums under permutations")
+        return super().quadratic(points, design)
+
+    def against(self, anchors: Array, weights: Array) -> Partial:
+        self._allow_tiles("the rows' scores")
+        return super().against(anchors, weights)
+
+    def _allow_tiles(self, what: str) -> None:
+        if self.engine.backend == "native":
+            raise unserved(what)
+
+    def _sources(self) -> list[list[Term]]:
+        """The terms of each formula, with their levels."""
+        return made_for(_with_levels, self.kernel, self.frame, self.levelled)
+
+    def _matrices(self, points: Array) -> list[Array]:
+        points = self.widened(points)
+        return [
+            points if embed is None else embedded_rows(self.engine, embed, points)
+            for embed, _ in self.kernel._formulas()
+        ]
+
+    def _sides(self, samples: Sequence[Rows]) -> list[Side]:
+        return [Side(self._matrices(rows.data), rows.weight, rows.filled) for rows in samples]
+
+    def _call(
+        self,
+        sources: list[list[Term]],
+        sides: list[Side],
+        distinct: bool,
+        results: tuple[str, ...],
+        *,
+        factors: Sequence[Any] = (),
+        blocks: Pairs = (),
+        cells: int = 0,
+    ) -> Arrays:
+        """On this device's rows. With no `blocks`, it sums the one that the sides make."""
+        dtype = self.frame.probe.dtype
+        groups, arrays = kernel_arrays(sources, dtype)
+        if factors:
+            arrays["factors"] = xp.array(factors, dtype)
+        own_levels, blocks = bool(blocks), tuple(blocks) or ((0, len(sides) - 1),)
+        request = Request(local(self.engine), groups, own_levels, blocks, distinct, results, cells)
+        sides = [side._replace(points=side.points[: len(sources)]) for side in sides]
+        return native_sums(request, arrays, sides)
+
+    def _row_sums(
+        self, sources: list[list[Term]], distinct: bool, sides: list[Side], square: bool = False
+    ) -> Sums:
+        names = [f"{name}.sums" for name in SIDES[: len(sides)]]
+        found = self._call(sources, sides, distinct, (*names, *["square"] * square))
+        return Sums(found.get("square"), found[names[0]], found[names[-1]])
+
+    def _blocks(
+        self, meet: Callable[[list[Side]], Sums], sides: list[Side], pairs: Pairs
+    ) -> list[Sums]:
+        """For each block, `meet` of its one or two sides, added up over all pairs of devices."""
+        engine, devices = self.engine, num_devices(self.engine)
+
+        def between(a: Side, b: Side) -> Sums:
+            if devices == 1:
+                return meet([a, b])
+            return circulate(engine, lambda guest, _: meet([a, guest]), b, range(devices))
+
+        def within(side: Side) -> Sums:
+            def host(guest: Side, hops: Array) -> Sums:
+                share = jnp.where(2 * hops == devices, 0.5, 1.0)  # opposite devices meet twice
+                return jax.tree.map(lambda leaf: share * leaf, meet([side, guest]))
+
+            if devices == 1:
+                return meet([side])
+            half_way = circulate(engine, host, side, range(1, devices // 2 + 1))
+            return added(meet([side]), both_orders(half_way, True))
+
+        found = (within(sides[i]) if i == j else between(sides[i], sides[j]) for i, j in pairs)
+        return [sums._replace(total=combine(engine, sums.total)) for sums in found]
+
+
+def check_servable(kernel: AbstractKernel) -> None:
+    if not _native.width():
+        raise ValueError(
+            f'Engine(backend="native") cannot run: jmmd has {_native.description()}. Install it '
+            'where there is a C++17 compiler and leave JMMD_NATIVE unset, or use backend="auto".'
+        )
+    if kernel._formulas() is None:
+        raise unserved(f"this {type(kernel).__name__} kernel")
+
+
+def unserved(what: str) -> ValueError:
+    return ValueError(
+        f"Native code cannot compute {what}. It serves the estimators and the optimiser, for "
+        'built-in kernels and their sums, multiples and Deep versions. Use Engine(backend="auto").'
+    )
+
+
+def _with_levels(kernel: Any, frame: Frame, levelled: bool) -> list[list[Term]]:
+    return [
+        with_levels(terms, frame if embed is None else Frame(embed(frame.probe)), levelled)
+        for embed, terms in kernel._formulas()
+    ]

@@ -1,0 +1,71 @@
+"""What the native handler computes, in tiles: for other platforms, and for further derivatives."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import jax_settings, xp
+from jmmd._designs.units import look_up
+from jmmd._engine.backends.native.layout import Request, Side, sides_in, terms_in
+from jmmd._engine.backends.native.primitives import Arrays
+from jmmd._engine.backends.tiles import apart, block_sums, table_visit
+from jmmd._engine.loops.tiles import over_pairs
+from jmmd._engine.sums import Sums
+from jmmd._formulas.planning import plan_of, with_levels
+from jmmd._formulas.plans import Frame, Plan, probe_ranks, sum_plan
+from jmmd._formulas.terms import Term
+from jmmd._pytree import PyTree
+from jmmd._samples.rows import Rows
+
+
+def in_tiles(request: Request, arrays: Arrays) -> Arrays:
+    with jax_settings(request.engine.precision):
+        sides = sides_in(request, arrays)
+        plan, embed = _plan(request, terms_in(request, arrays), sides[0])
+        if request.results == ("total",):
+            rows = [Rows(embed(side.points), side.weights) for side in sides]
+            sums = block_sums(request.engine, plan, rows, request.blocks, request.distinct)
+            return {"total": jnp.sum(arrays["factors"] * jnp.stack(sums))}
+        if request.cells:
+            visit, labels = table_visit(plan.tile, request.cells), [side.cells for side in sides]
+        else:
+            visit, labels = Partial(_sums, plan.tile), [side.strata for side in sides]
+        rows = [
+            Rows((embed(side.points), own, side.units), side.weights)
+            for side, own in zip(sides, labels, strict=True)
+        ]
+        (found,) = over_pairs(
+            request.engine, visit, rows, request.blocks, distinct=request.distinct
+        )
+    if request.cells:
+        return {"table": (found.total + found.total.mT) / 2 if len(sides) == 1 else found.total}
+    named = {"square": found.total, "a.sums": found.a, "b.sums": found.b}
+    return {name: named[name] for name in request.results}
+
+
+def _plan(request: Request, sources: list[list[Term]], first: Side) -> tuple[Plan, Any]:
+    """The plan for all formulas, and its embedding of a side's matrices."""
+    counts = jnp.cumsum(first.weights != 0)
+    probe = xp.searchsorted(counts, probe_ranks(jnp.maximum(counts[-1], 1)) + 1)
+    plans = []
+    for terms, points in zip(sources, first.points, strict=True):
+        frame = Frame(look_up(points, probe))
+        plans.append(
+            plan_of(with_levels(terms, frame, True) if request.own_levels else terms, frame)
+        )
+
+    def embed(matrices: list[Array]) -> PyTree:
+        found = [plan.embed(points) for plan, points in zip(plans, matrices, strict=True)]
+        return found if len(plans) > 1 else found[0]
+
+    return sum_plan(plans), embed
+
+
+def _sums(tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    (points_a, strata_a, units_a), (points_b, strata_b, units_b) = a.data, b.data
+    k = apart(off_diagonal(tile(points_a, points_b)), units_a, units_b)
+    if strata_a is not None:
+        k = jnp.where(strata_a[:, None] == strata_b, k, 0)
+    return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)

@@ -1,0 +1,201 @@
+"""The back end for one column and a kernel that a few running sums can carry along it.
+
+Sorted rows are cut into short blocks. Pairs within one make a tile. All earlier rows reach a block
+through a state, which a matrix moves along the line.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import scan, stop_gradient, tracing, xp
+from jmmd._devices import distinct_share
+from jmmd._engine.backends.tiles import TiledGram
+from jmmd._engine.blocks import from_biased
+from jmmd._engine.gram import Labelling, Quadratic
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
+from jmmd._formulas.terms import Term
+from jmmd._pytree import STATIC, Frozen
+from jmmd._samples.rows import Rows, lengthened
+
+_BLOCK, _LABELLED_BLOCK = 16, 128  # rows; many labellings have large states
+_FEW = 256  # pooled rows, whose order is blind to the labels, that give the kernel's size
+_FARTHEST = 200.0  # in lengths, where exp(-s) is 0 and its products are still finite
+_MATERN = {  # 2 nu, and the terms of a `Line`
+    "laplace": (1, (1.0,)),
+    "matern1": (1, (1.0,)),
+    "matern3": (3, (1.0, 1.0)),
+    "matern5": (5, (1.0, 1.0, 2 / 3)),
+}
+
+
+class Line(Frozen):
+    """k = Σ terms[p] exp(-s) s^p / p!, with s = |x - y| / length; or -|x - y| if there are none.
+
+    A state holds the weighted sum of each exp(-s) s^p / p!, and then of what those lack to 1, or of
+    the distance. So nothing cancels under a wide kernel.
+    """
+
+    length: Any
+    terms: tuple[float, ...] = dataclasses.field(metadata=STATIC)
+
+    def moved(self, distance: Array) -> Array:
+        """`(..., state, state)`: the matrix that moves a state this far."""
+        zero, one, size = 0 * distance, 0 * distance + 1, len(self.terms)
+        if not size:
+            return xp.stack([xp.stack([one, zero], -1), xp.stack([distance, one], -1)], -2)
+        s = xp.minimum(distance / self.length, _FARTHEST)
+        poisson = [xp.exp(-s) * (s**p if p else 1) / math.factorial(p) for p in range(size + 1)]
+        rows = [[*poisson[p::-1], *[zero] * (size - p)] for p in range(size)]
+        rows.append([*(_tail(s, poisson, p) for p in range(size, 0, -1)), one])
+        return xp.stack([xp.stack(row, -1) for row in rows], -2)
+
+    def reader(self, level: Array) -> Array:
+        """Its product with a state is the sum of k - level."""
+        return xp.stack(
+            [t - level for t in (*self.terms, 0)] if self.terms else [-level, 0 * level - 1]
+        )
+
+    @property
+    def kink(self) -> Any:
+        """The kernel's slope just beyond a tie."""
+        return -(len(self.terms) < 2) / self.length
+
+
+def line_of(term: Term) -> Line | None:
+    if term.profile == "energy":
+        return Line(1.0, ())
+    if term.profile not in _MATERN:
+        return None
+    twice_nu, terms = _MATERN[term.profile]
+    return Line(xp.reshape(term.scale, ()) / twice_nu**0.5, terms)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SortedGram(TiledGram):
+    """`mmd2` and `quadratic` take time n log n. The other sums take tiles."""
+
+    line: Line
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        points, weight = xp.concatenate([x.data, y.data]), xp.concatenate([x.weight, y.weight])
+        order = xp.argsort(stop_gradient(points[:, 0]))
+        points, weight, second = points[order, 0], weight[order], order >= len(x.weight)
+        signed = xp.where(second, weight, -weight)
+        columns = [signed, *([weight * ~second, weight * second] if unbiased else [])]
+        rows = Rows(points, xp.stack(columns, axis=1))
+        form, _ = self._forms(rows, Partial(_as_given), _BLOCK)
+        if tracing() and len(self.line.terms) < 2:
+            ties = [_ties_apart(points, stop_gradient(column)) for column in columns]
+            form -= self.line.kink * xp.stack(ties)
+        whole = form[0] + self.plan.diagonal * xp.sum(signed**2)
+        if not unbiased:
+            return whole
+        own = [
+            value - self.plan.diagonal * distinct_share(self.engine, sample.weight)
+            for value, sample in zip(form[1:], (x, y), strict=True)
+        ]
+        return from_biased(self.engine, x, y, whole, own)
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        places = design.places(self.engine, len(points))
+        if design.units(places.data) is not None or design.strata(places.data) is not None:
+            return super().quadratic(points, design)
+        order = xp.argsort(points[:, 0])
+        rows = Rows((points[order, 0], places.data[order]), places.weight[order])
+        form, linear = self._forms(rows, Partial(_labelled, design), _LABELLED_BLOCK)
+        few = self.matrix(points[:_FEW], points[:_FEW])[np.triu_indices(_FEW, 1)]
+        typical = self.magnitude * xp.sqrt(xp.mean((few / self.magnitude) ** 2))[None]
+        square = xp.mean((few + self.level) ** 2)[None]
+        return Quadratic(form[None, :-1], linear[None, :-1], form[-1:], typical, square)
+
+    def _forms(self, rows: Rows, columns: Partial, height: int) -> tuple[Array, Array]:
+        """v'Kv and v'Ku over distinct pairs of sorted rows, for each column v and the last, u."""
+        rows = lengthened(rows, -(-len(rows.weight) // height) * height)
+        blocks = jax.tree.map(lambda array: array.reshape(-1, height, *array.shape[1:]), rows)
+        starts = stop_gradient(jax.tree.leaves(blocks)[0][:, 0])
+        ends = xp.append(starts[1:], stop_gradient(jax.tree.leaves(rows)[0][-1]))
+        visit = Partial(_blocks, self.line, self.plan.tile, self.plan.level, columns)
+        found = over_rows(self.engine, visit, Rows((blocks, starts, ends), None), height)
+        (own, with_last), sent, read = found.a
+        arrived = _carried(self.line, ends, sent)[:-1]
+        across = xp.sum(read[1:] * arrived[..., -1:] + read[1:, :, -1:] * arrived, axis=1)
+        # Along a contiguous axis, where NumPy adds pairwise.
+        parts = (
+            xp.concatenate([own, 2 * xp.sum(read[1:] * arrived, axis=1)]),
+            xp.concatenate([with_last, across]),
+        )
+        form, linear = (part.T.copy().sum(axis=1) for part in parts)
+        return form, linear
+
+
+def _as_given(block: Rows) -> tuple[Array, Array]:
+    return block.data, block.weight
+
+
+def _labelled(design: Labelling, block: Rows) -> tuple[Array, Array]:
+    points, places = block.data
+    return points, design.centred(design.labels(places), places, block.weight)
+
+
+def _blocks(line: Line, tile: Partial, level: Array, columns: Partial, rows: Rows) -> Sums:
+    def one(block: Rows, start: Array, end: Array) -> Any:
+        points, v = columns(block)
+        inside = jnp.where(jnp.eye(len(v), dtype=bool), 0, tile([points], [points])) @ v
+        sent = line.moved(end - points)[..., 0].T @ v
+        read = (line.reader(level) @ line.moved(points - start)).T @ v
+        return (jnp.sum(v * inside, axis=0), inside[:, -1] @ v), sent, read
+
+    return Sums(None, jax.vmap(one)(*rows.data))
+
+
+def _carried(line: Line, ends: Array, sent: Array) -> Array:
+    """At the end of each block, the state of all rows so far. Each step doubles its reach."""
+    places, steps = xp.arange(len(ends)), (len(ends) - 1).bit_length()
+
+    def step(states: Array, reach: Any) -> tuple[Array, None]:
+        source = xp.maximum(places - reach, 0)
+        move = line.moved(ends - ends[source]) * (places >= reach)[:, None, None]
+        earlier = states[source]
+        return states + sum(move[..., [i]] * earlier[:, [i]] for i in range(move.shape[-1])), None
+
+    return scan(step, sent, 2 ** np.arange(steps), steps)[0]
+
+
+def _tail(s: Array, poisson: list[Array], first: int) -> Array:
+    """The sum of exp(-s) s^p / p! from p = `first` on."""
+    powers = range(first + (8 if s.dtype == np.float32 else 15), first, -1)
+    small = xp.minimum(s, 0.5)
+    series = functools.reduce(lambda value, p: 1 + value * small / p, powers, 1)
+    return xp.where(s < 0.5, poisson[first] * series, 1 - sum(poisson[:first]))
+
+
+@jax.custom_jvp
+def _ties_apart(points: Array, weight: Array) -> Array:
+    """The weighted distances between tied rows of different blocks: 0, but with a slope.
+
+    States give a tie the slope of one side, where tiles give it none.
+    """
+    return jnp.zeros_like(points, shape=())
+
+
+@_ties_apart.defjvp
+def _ties_apart_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    points, weight = primals
+    places, size = jnp.arange(len(points)), len(points)
+    new = jnp.append(True, points[1:] != points[:-1])
+    first = jax.lax.cummax(jnp.where(new, places, 0))
+    end = jax.lax.cummin(jnp.where(jnp.roll(new, -1), places + 1, size), reverse=True)
+    before, start = jnp.append(0, jnp.cumsum(weight)), places - places % _BLOCK
+    earlier = before[start] - before[jnp.minimum(first, start)]
+    stop = jnp.minimum(start + _BLOCK, size)
+    later = before[jnp.maximum(end, stop)] - before[stop]
+    return _ties_apart(*primals), 2 * (weight * (earlier - later)) @ tangents[0]

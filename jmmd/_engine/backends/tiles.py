@@ -1,0 +1,244 @@
+"""The back end for any kernel: visit every pair, a tile at a time."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import cond, joined, stop_gradient, tracing, xp
+from jmmd._checks import check_fits
+from jmmd._designs.units import Parts
+from jmmd._devices import Engine
+from jmmd._engine.blocks import Pairs
+from jmmd._engine.gram import WITHIN_STRATA, Gram, Labelling, Moments, Quadratic, by_cell
+from jmmd._engine.loops.tiles import over_pairs
+from jmmd._engine.loops.weighted import weighted_sums
+from jmmd._engine.rows import embedded_rows, over_rows, whole_tile
+from jmmd._engine.sums import Sums
+from jmmd._formulas.distances import lay_out
+from jmmd._formulas.family import Family, Profiles
+from jmmd._formulas.interface import AbstractKernel, made_for
+from jmmd._formulas.plans import Frame, Plan, unchanged
+from jmmd._numerics import any_in_batch
+from jmmd._pytree import PyTree
+from jmmd._samples.buckets import extended
+from jmmd._samples.rows import Rows, length
+
+_MAX_LABEL_BYTES = {"cpu": 2**30}  # accelerators get through more rows, and are allowed 8 GiB
+_ONE_TILE = 2**23  # products, up to which one tile of both samples beats a tile for each block
+
+
+class TiledGram(Gram):
+    """Every sum, by XLA on any device."""
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return made_for(_plan, self.kernel, self.frame, self.levelled)
+
+    def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
+        rows, columns = len(x.weight) + len(y.weight), x.data[0].size
+        small = not self.kernel._needs_jax() and rows**2 * (columns + 32) <= _ONE_TILE
+        if unbiased or not (small and tracing()):
+            return super().mmd2(x, y, unbiased)
+        pooled = Rows(xp.concatenate([x.data, y.data]), xp.concatenate([-x.weight, y.weight]))
+        return self.mean([pooled], [(0, 0)], False)[0]
+
+    def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
+        return block_sums(self.engine, self.plan, self._embedded(samples), pairs, distinct)
+
+    def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
+        visit = Partial(_row_sums, self.plan.tile)
+        return [sums.a for sums in over_pairs(self.engine, visit, self._embedded(samples), pairs)]
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        visit = Partial(_moments, self.plan.tile, 1 / self.magnitude)
+        found = over_pairs(self.engine, visit, self._embedded(samples), pairs)
+        return [Moments(a, b, square) for square, a, b in found]
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        alone = Profiles(Partial(unchanged), xp.reshape(self.plan.level, 1))
+        families = [Family(self.plan.tile, [alone])]
+        return _quadratic(self.engine, families, self._embed, points, design)
+
+    def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
+        rows = labelled_rows(self.engine, self._embed(points), parts, distinct)
+        visit = table_visit(self.plan.tile, parts.cells)
+        (found,) = over_pairs(self.engine, visit, [rows], [(0, 0)], distinct=distinct)
+        return (found.total + found.total.mT) / 2
+
+    def within_strata(
+        self, samples: Sequence[Rows], strata: Sequence[Array], pairs: Pairs, distinct: bool
+    ) -> list[Any]:
+        rows = [
+            Rows((self._embed(s.data), own, s.unit if distinct else None), s.weight)
+            for s, own in zip(samples, strata, strict=True)
+        ]
+        visit = Partial(_in_strata, self.plan.tile)
+        return [s.a for s in over_pairs(self.engine, visit, rows, pairs, distinct=distinct)]
+
+    def against(self, anchors: Array, weights: Array) -> Partial:
+        return Partial(_against, self.plan, self._embed(anchors), weights)
+
+    def matrix(self, a: Array, b: Array) -> Array:
+        return whole_tile(self.plan.tile, self._embed(a), self._embed(b))
+
+    @property
+    def level(self) -> Any:
+        return self.plan.level
+
+    @property
+    def magnitude(self) -> Array:
+        size = stop_gradient(xp.maximum(abs(self.plan.diagonal).max(), abs(self.plan.level)))
+        return xp.where(size > 0, size, 1)
+
+    @property
+    def diagonal(self) -> Array:
+        return self.plan.diagonal / self.magnitude
+
+    def _embed(self, points: Array) -> PyTree:
+        points, embed = self.widened(points), self.plan.embed
+        return (
+            embedded_rows(self.engine, embed, points) if self.kernel._needs_jax() else embed(points)
+        )
+
+    def _embedded(self, samples: Sequence[Rows]) -> list[Rows]:
+        return [Rows(self._embed(rows.data), rows.weight) for rows in samples]
+
+
+@dataclasses.dataclass(frozen=True)
+class TiledFamilies:
+    """Radial kernels that share each tile's distances and labels."""
+
+    engine: Engine
+    width: int
+    families: list[Family]
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        def embed(points: Array) -> PyTree:
+            return lay_out(extended(points, self.width, 1))
+
+        return _quadratic(self.engine, self.families, embed, points, design)
+
+
+def block_sums(
+    engine: Engine, plan: Plan, samples: Sequence[Rows], pairs: Pairs, distinct: bool
+) -> list[Array]:
+    """`Gram.mean`, of rows that the plan has embedded."""
+
+    def by(tile: Partial, rows: Sequence[Rows]) -> Callable[[], list[Array]]:
+        return lambda: weighted_sums(engine, tile, rows, pairs, distinct)
+
+    if plan.near is None or engine.axis_name is not None:
+        return by(plan.tile, samples)()
+    # One branch for the whole sum is far cheaper than the one that each tile has.
+    data, far = zip(*(plan.near.prepare(rows.data) for rows in samples), strict=True)
+    ready = [rows._replace(data=own) for rows, own in zip(samples, data, strict=True)]
+    too_far = any_in_batch(functools.reduce(operator.or_, far))
+    return cond(too_far, by(plan.tile, samples), by(plan.near.tile, ready))
+
+
+def labelled_rows(engine: Engine, data: PyTree, parts: Parts, distinct: bool) -> Rows:
+    """What `table_visit` takes: each row's data, its cell under each labelling, and its unit."""
+    places = parts.places(engine, length(Rows(data, None)))
+    labels = over_rows(engine, Partial(_labels, parts), places).a
+    return Rows((data, labels, parts.units(places.data) if distinct else None), places.weight)
+
+
+def table_visit(tile: Partial, cells: int) -> Partial:
+    return Partial(_table, tile, np.empty((cells, 0), bool))
+
+
+def _quadratic(
+    engine: Engine, families: list[Family], embed: Any, points: Array, design: Labelling
+) -> Quadratic:
+    check_fits(
+        len(points) * design.columns,
+        f"An exact test of {len(points)} rows, whose time is quadratic too,",
+        "Lower num_permutations, or take linear time with random_features or nystrom",
+        _MAX_LABEL_BYTES.get(jax.default_backend(), 2**33),
+    )
+    places = design.places(engine, len(points))
+    labels = over_rows(engine, Partial(_labels, design), places).a
+    visit = Partial(_forms, families, design)
+    rows = Rows((embed(points), labels, places.data), places.weight)
+    form, linear, square = over_pairs(engine, visit, [rows], [(0, 0)], costly=True)[0].total
+    levels = joined([stack.level for family in families for stack in family.profiles])
+    pairs = design.size * (design.size - 1)
+    typical = _magnitude(levels) * xp.sqrt(square / pairs)
+    mean_square = typical**2 + 2 * levels * form[:, -1] / pairs + levels**2
+    return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], typical, mean_square)
+
+
+def _plan(kernel: AbstractKernel, frame: Frame, levelled: bool) -> Plan:
+    return kernel._plan(frame, levelled)
+
+
+def _against(plan: Plan, anchors: PyTree, weights: Array, rows: Array) -> Array:
+    return plan.tile(plan.embed(rows), anchors) @ weights
+
+
+def _labels(design: Labelling | Parts, places: Rows) -> Sums:
+    return Sums(None, design.labels(places.data))
+
+
+def _row_sums(tile: Partial, a: Rows, b: Rows, _: Any) -> Sums:
+    return Sums(None, tile(a.data, b.data) @ b.weight)
+
+
+def _in_strata(tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    alike = (a.data[1][:, None] == b.data[1]).astype(a.weight.dtype)
+    alike = apart(off_diagonal(alike), a.data[2], b.data[2])
+    both = alike * tile(a.data[0], b.data[0]), alike
+    return Sums(None, [k @ b.weight for k in both], [a.weight @ k for k in both])
+
+
+def _moments(tile: Partial, scale: Array, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    k = off_diagonal(scale * tile(a.data, b.data))
+    return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)
+
+
+def _table(tile: Partial, cells: Array, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    """Only the length of `cells` matters."""
+    k = apart(off_diagonal(tile(a.data[0], b.data[0])), a.data[2], b.data[2])
+
+    def across(labels: Array, sums: Array) -> Array:
+        return by_cell(labels[:, None], b.weight, sums.T, len(cells))[0]
+
+    return Sums(jax.vmap(across)(b.data[1].T, by_cell(a.data[1], a.weight, k, len(cells))))
+
+
+def apart(k: Array, units_a: Any, units_b: Any) -> Array:
+    """A tile without the pairs within one unit, if there are units."""
+    return k if units_a is None else xp.where(units_a[:, None] == units_b, 0, k)
+
+
+def _forms(families: list[Family], design: Labelling, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    va, vb = (design.centred(rows.data[1], rows.data[2], rows.weight) for rows in (a, b))
+    units, strata = ([of(rows.data[2]) for rows in (a, b)] for of in (design.units, design.strata))
+
+    def of_one(shared: Array, kernel: Profiles) -> tuple[Array, ...]:
+        k = apart(off_diagonal(kernel.value(shared)), *units)
+        squares = (k * (1 / _magnitude(kernel.level))) ** 2
+        if strata[0] is not None:
+            k = xp.where(strata[0][:, None] == strata[1], (1 + WITHIN_STRATA) * k, k)
+        # A product with a vector beats a column sum on a CPU.
+        form = xp.sign(a.weight) @ (va * (k @ vb))
+        return form, k @ b.weight, a.weight @ k, a.weight @ (squares @ b.weight)
+
+    found = []
+    for tile, profiles in families:
+        of_each = functools.partial(of_one, tile(a.data[0], b.data[0]))
+        found += [jax.lax.map(of_each, stack) for stack in profiles]
+    form, by_a, by_b, square = joined(found)
+    return Sums((form, (by_a @ va + by_b @ vb) / 2, square))
+
+
+def _magnitude(level: Array) -> Array:
+    """A size in which the values of an unbounded kernel can be squared."""
+    return xp.maximum(xp.abs(level), 1)

@@ -1,0 +1,36 @@
+"""MMD² from the three blocks of two samples' Gram matrix. U and V are written only here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jmmd._devices import Engine, distinct_share, total
+from jmmd._samples.rows import Rows
+
+Pairs = Sequence[tuple[int, int]]  # blocks of the Gram matrix, by the samples' places in a list
+XX, YY, XY = (0, 0), (1, 1), (0, 1)
+MMD2 = {XX: 1, YY: 1, XY: -2}  # what each block's mean counts for
+
+
+def discrepancy(xx: Any, yy: Any, xy: Any) -> Any:
+    """MMD² from the three blocks' means. It is U if the first two are over distinct pairs."""
+    return (xx - xy) + (yy - xy)
+
+
+def from_sums(sums: Sequence[Any], pair_weights: Sequence[Any]) -> Any:
+    """`discrepancy`, from each block's weighted sum of k and the weight of its pairs."""
+    return discrepancy(*(own / weight for own, weight in zip(sums, pair_weights, strict=True)))
+
+
+def block_weights(engine: Engine, x: Rows, y: Rows, unbiased: bool) -> list[Any]:
+    """The weight of each block's pairs, for rows whose weights add up to 1."""
+    return [distinct_share(engine, rows.weight) if unbiased else 1 for rows in (x, y)] + [1]
+
+
+def from_biased(engine: Engine, x: Rows, y: Rows, biased: Array, own: Sequence[Array]) -> Array:
+    """U from V. `own` has each sample's mean over all its pairs of k(x, x') - k(x, x)."""
+    weights = block_weights(engine, x, y, True)
+    # About the mean embedding of x, only the block of y has a mean. Then the diagonal is taken out.
+    sums = [total(engine, rows.weight**2) * mean for rows, mean in zip((x, y), own, strict=True)]
+    return from_sums([sums[0], weights[1] * biased + sums[1], 0], weights)

@@ -1,0 +1,160 @@
+"""The one place that chooses a back end for a kernel."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
+
+import jax
+import numpy as np
+from jax import Array
+
+from jmmd import _native
+from jmmd._arrays import at, joined, tracing
+from jmmd._designs.selection import capacity, count, take
+from jmmd._designs.units import kept_rows
+from jmmd._devices import Engine
+from jmmd._engine.backends.features import FeatureGram, FeatureMaps
+from jmmd._engine.backends.native.gram import NativeGram, check_servable, unserved
+from jmmd._engine.backends.sorted import Line, SortedGram, line_of
+from jmmd._engine.backends.tiles import TiledFamilies, TiledGram
+from jmmd._engine.backends.waves import WaveGram, affordable
+from jmmd._engine.gram import Gram, Labelling, Quadratic, Quadratics
+from jmmd._engine.projection import Features, features_of
+from jmmd._formulas.family import family, only_term
+from jmmd._formulas.interface import AbstractKernel
+from jmmd._formulas.plans import Frame, probe_ranks
+from jmmd._formulas.terms import Term
+from jmmd._numerics import cast
+from jmmd._samples.buckets import bucket, extended, padded_width
+from jmmd._samples.rows import Rows, length, lengthened
+from jmmd._samples.sample import Sample
+
+# Pooled rows from which sorting or waves repay their compilation, against tiles and native code.
+_FEWEST_SORTED = {False: 4096, True: 32768}
+_FEWEST_WAVES = {False: 0, True: 32768}
+
+
+def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
+    """With `all_pairs`, the Gram will serve only `mmd2` or `quadratic`."""
+    first = (
+        samples[0]
+        if samples[0].weights is None
+        else samples[0]._replace(mask=kept_rows(samples[0]))
+    )
+    probe = take(engine, [first], probe_ranks(count(engine, first))).points
+    rows = () if tracing() else tuple(sample.points for sample in samples)
+    return Frame(probe, rows, capacity(engine, *samples) if all_pairs else 0)
+
+
+@overload
+def bind(engine: Engine, kernel: AbstractKernel, frame: Frame, levelled: bool = True) -> Gram: ...
+@overload
+def bind(engine: Engine, kernel: Sequence[AbstractKernel], frame: Frame) -> Quadratics: ...
+def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> Any:
+    """The way to sum a kernel, or a family of them under permutations, over the rows of `frame`.
+
+    Unless `levelled`, sums are of the kernel's own values.
+    """
+    kernel = cast(kernel, frame.probe.dtype)
+    if isinstance(kernel, Sequence):
+        return _bind_family(engine, kernel, frame)
+    native = is_native(engine, kernel)
+    kernel, frame, width = _widened(kernel, frame)
+    fields = engine, kernel, frame, width, levelled
+    if kernel._has_features() and not native:
+        return FeatureGram(*fields, features=features_of(kernel, frame))
+    pairwise = (NativeGram if native else TiledGram)(*fields)
+    if line := _line(engine, kernel, frame, _FEWEST_SORTED[native]):
+        return SortedGram(*fields, line=line)
+    if _takes_waves(engine, kernel, frame, _FEWEST_WAVES[native]):
+        return WaveGram(*fields, sigma=kernel._terms()[0].scale, pairwise=pairwise)
+    return pairwise
+
+
+def is_native(engine: Engine, kernel: AbstractKernel) -> bool:
+    """Whether native code sums this kernel's pairs. If it must and cannot, this raises."""
+    if engine.backend == "native":
+        check_servable(kernel)
+        return True
+    wanted = engine.backend == "auto" and engine.tile_size is None and not kernel._has_features()
+    on_cpu = jax.default_backend() == "cpu"
+    return wanted and on_cpu and bool(_native.width()) and kernel._formulas() is not None
+
+
+def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
+    """Concrete rows in one of a few lengths, for a program that will bind `kernel` to them."""
+    if tracing():
+        return rows
+    if is_native(engine, kernel) and rows.unit is None:  # which skips the padding
+        return lengthened(rows, bucket(length(rows), 1, 256))._replace(
+            filled=np.int32(length(rows))
+        )
+    return lengthened(rows, bucket(length(rows), 8, 32))
+
+
+class _Family(NamedTuple):
+    """Kernels in sets that share their work, each with its members' places in the family."""
+
+    sets: list[tuple[list[int], Quadratics]]
+
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        order = np.argsort([i for places, _ in self.sets for i in places])
+        return at(joined([own.quadratic(points, design) for _, own in self.sets]), order)
+
+
+def _bind_family(engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame) -> Quadratics:
+    if engine.backend == "native":
+        raise unserved("the sums under permutations")
+    engine = dataclasses.replace(engine, backend="jax")
+    by_metric: dict[Any, dict[str, dict[int, Term]]] = {}
+    by_form: dict[Any, dict[int, Features]] = {}
+    sets: list[tuple[list[int], Quadratics]] = []
+    for i, kernel in enumerate(kernels):
+        alone = len(kernels) == 1 and _line(engine, kernel, frame, _FEWEST_SORTED[False])
+        if not alone and (term := only_term(kernel)) and term.shares_distances:
+            by_metric.setdefault(term.metric, {}).setdefault(term.profile, {})[i] = term
+        elif isinstance(gram := bind(engine, kernel, frame), FeatureGram):
+            leaves, structure = jax.tree.flatten(gram.features)
+            form = gram.width, structure, *map(np.shape, leaves)
+            by_form.setdefault(form, {})[i] = gram.features
+        else:
+            sets.append(([i], gram))
+    if groups := [list(by_profile.values()) for by_profile in by_metric.values()]:
+        width = padded_width(frame.probe.shape[1])
+        wide = _wide_frame(frame, width)
+        families = [family([list(terms.values()) for terms in group], wide) for group in groups]
+        places = [i for group in groups for terms in group for i in terms]
+        sets.append((places, TiledFamilies(engine, width, families)))
+    for form, maps in by_form.items():
+        sets.append((list(maps), FeatureMaps(engine, form[0], list(maps.values()))))
+    return _Family(sets)
+
+
+def _few_columns(engine: Engine, kernel: Any, frame: Frame, most: int, rows: int) -> Term | None:
+    """The kernel's one term, if its rows are many, narrow and on one device."""
+    if engine.axis_name is not None or engine.backend == "native" or frame.size < max(rows, 1):
+        return None
+    return only_term(kernel) if frame.probe.shape[1] <= most else None
+
+
+def _line(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> Line | None:
+    term = _few_columns(engine, kernel, frame, 1, fewest)
+    return None if term is None else line_of(term)
+
+
+def _takes_waves(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> bool:
+    term = _few_columns(engine, kernel, frame, 3, fewest)
+    if term is None or term.profile != "gaussian" or frame.probe.dtype != np.float32:
+        return False
+    return bool(affordable(frame.size, frame.probe.shape[1]))
+
+
+def _widened(kernel: AbstractKernel, frame: Frame) -> tuple[Any, Frame, int | None]:
+    """Kernel and frame for rows that are padded with columns of zeros, if the kernel allows it."""
+    columns = frame.probe.shape[-1]
+    wide = kernel._widened(columns, width := padded_width(columns))
+    return (kernel, frame, None) if wide is None else (wide, _wide_frame(frame, width), width)
+
+
+def _wide_frame(frame: Frame, width: int) -> Frame:
+    return Frame(extended(frame.probe, width, 1), frame.rows, frame.size)

@@ -1,1 +1,0 @@
-"""Sums of a kernel over pairs of rows: one interface, its back ends, and the choice among them."""

@@ -1,0 +1,1 @@
+"""Loops over tiles and round the devices. Only the engine imports them."""

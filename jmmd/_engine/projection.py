@@ -1,0 +1,108 @@
+"""Finite features, and their sums under every labelling of a design."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import stacked, xp
+from jmmd._checks import check_fits
+from jmmd._designs.selection import hashed
+from jmmd._devices import Engine
+from jmmd._engine.gram import WITHIN_STRATA, Labelling
+from jmmd._engine.rows import over_rows
+from jmmd._engine.sums import Sums
+from jmmd._formulas.interface import AbstractKernel, made_for
+from jmmd._formulas.plans import Frame
+from jmmd._numerics import cast, middle
+from jmmd._samples.rows import Rows
+
+
+class Features(NamedTuple):
+    """phi less a typical value of it."""
+
+    phi: Partial
+    origin: Array
+    norms: Any = None  # |phi - origin|^2 for the rows of the probe
+
+    def __call__(self, points: Array, strata: Any = None) -> Array:
+        """With `strata`, random signs give pairs within one their added weight, on average."""
+        values = self.phi(points) - self.origin
+        if strata is None:
+            return values
+        signs = (
+            hashed(hashed(strata)[:, None] + jnp.arange(len(self.origin), dtype=np.uint32)) >> 31
+        )
+        return values * (1 + WITHIN_STRATA**0.5 * (2 * signs.astype(values.dtype) - 1))
+
+
+class Projection(NamedTuple):
+    """Sums of features under each labelling. The last column of each is the plain sum."""
+
+    signed: Array  # (features, labellings), each row counted by its centred label
+    norms: Array  # (2, labellings): k within units, by one centred label and by both
+    squares: Array  # (features,)
+
+
+def project(
+    engine: Engine,
+    maps: list[Features],
+    points: Array,
+    design: Labelling,
+    strata: Any = None,
+    own: Any = None,
+) -> Projection:
+    """One pass that makes a tile of labels and features, uses it and drops it. One row per map.
+
+    `own` has, for each row and map, the weighted sum of k between it and each part of its unit.
+    """
+    width = len(maps) * len(maps[0].origin)
+    check_fits(32.0 * width * design.columns, f"Sums of {width} features", "Lower num_permutations")
+    places = design.places(engine, len(points))
+    bundles = points.reshape(-1, design.bundle, *points.shape[1:])
+    firsts, weight = (values[:: design.bundle] for values in places[:2])
+    rows = Rows((bundles, firsts, strata, own), weight)
+    return over_rows(engine, Partial(_project, stacked(maps), design), rows).total
+
+
+def _project(maps: Features, design: Any, rows: Rows) -> Sums:
+    bundles, places, strata, own = rows.data
+    labels = design.centred(design.labels(places), places, rows.weight)
+
+    def add(sums: Any, points: Array) -> tuple[Any, None]:
+        phi = jax.vmap(lambda features: features(points, strata).T)(maps)
+        return (sums[0] + phi, sums[1] + phi**2), None
+
+    if design.bundle == 1:
+        (phi, squares), _ = add((0, 0), bundles[:, 0])
+    else:
+        zeros = jnp.zeros_like(rows.weight, shape=(*maps.origin.shape, len(labels)))
+        (phi, squares), _ = jax.lax.scan(add, (zeros, zeros), bundles.swapaxes(0, 1))
+    signed = (phi.reshape(-1, len(labels)) @ labels).reshape(*phi.shape[:2], -1)
+
+    def with_mate(number: int) -> Array:
+        mate, _ = design.mate(places, number)
+        theirs = design.centred(design.labels(mate), mate, jnp.ones_like(rows.weight))
+        return own[..., number].T @ (labels * theirs)
+
+    if own is None:
+        norms = squares.sum(axis=1)
+        by_label = norms @ labels, norms @ labels**2
+    else:
+        by_label = own.sum(axis=2).T @ labels, sum(map(with_mate, range(design.depth)))
+    return Sums(Projection(signed, jnp.stack(by_label, axis=1), squares @ rows.weight))
+
+
+def features_of(kernel: AbstractKernel, frame: Frame) -> Features:
+    """A finite kernel's features, which stay the same as long as the frame's probe does."""
+    return made_for(_features, cast(kernel, frame.probe.dtype), frame)
+
+
+def _features(kernel: AbstractKernel, frame: Frame) -> Features:
+    phi = kernel._features(frame)
+    values = phi(frame.probe)
+    origin = middle(values)
+    return Features(phi, origin, xp.sum((values - origin) ** 2, axis=1))

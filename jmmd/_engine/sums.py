@@ -1,0 +1,58 @@
+"""What a visit to a tile gives, and the small steps that every loop takes with it."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmmd._arrays import xp
+from jmmd._pytree import STATIC, Frozen, PyTree
+
+checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+class Sums(NamedTuple):
+    """What a visit adds to a grand total, and to each row of either tile.
+
+    A visit is a `Partial`. It gets a tile of `Rows`, or two and a function that zeroes the entries
+    which pair a row with itself.
+    """
+
+    total: PyTree
+    a: PyTree = None
+    b: PyTree = None
+
+
+class Binned(Frozen):
+    """A total of `over_rows` that is a long table, to whose rows at `index` a visit adds."""
+
+    index: Array
+    values: Array
+    bins: int = dataclasses.field(metadata=STATIC)
+
+
+def both_orders(sums: Sums, symmetric: bool) -> Sums:
+    if not symmetric:
+        return sums
+    per_row = added(sums.a, sums.b)
+    return Sums(added(sums.total, sums.total), per_row, per_row)
+
+
+def untiled(tiles: PyTree, first: int = 0, size: int | None = None) -> PyTree:
+    return jax.tree.map(lambda t: t[first:].reshape(-1, *t.shape[2:])[:size], tiles)
+
+
+def tile_at(tiles: PyTree, index: Any) -> PyTree:
+    take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda t: take(t, index, keepdims=False), tiles)
+
+
+def zeros_of(tree: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(*leading, *leaf.shape)), tree)
+
+
+def added(first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(xp.add, first, second)

@@ -1,0 +1,153 @@
+"""What the engine and `Call` ask of a kernel. The public `Kernel` is built on both of them."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import stage, xp
+from jmmd._formulas.planning import plan_of, with_levels
+from jmmd._formulas.plans import Frame, Plan, unchanged
+from jmmd._formulas.terms import Formula, Term
+from jmmd._pytree import Frozen, PyTree, is_traced
+from jmmd._samples.precision import Extent
+
+_Kernel = TypeVar("_Kernel")
+
+
+class AbstractKernel(Frozen):
+    """A subclass gives `_terms` or `_plan`. The other defaults are safe for any kernel."""
+
+    def _plan(self, frame: Frame, levelled: bool) -> Plan:
+        """The kernel as a function of two tiles. Unless `levelled`, its level is 0."""
+        terms = self._terms()
+        assert terms is not None
+        return plan_of(with_levels(terms, frame, levelled), frame)
+
+    def _terms(self) -> list[Term] | None:
+        """The kernel as a sum of built-in terms on the rows as they are, if it is one."""
+        return None
+
+    def _formulas(self) -> list[Formula] | None:
+        """Likewise, where the terms may take the outputs of networks."""
+        terms = self._terms()
+        return None if terms is None else [Formula(None, terms)]
+
+    def _has_features(self) -> bool:
+        """Whether k(x, y) = phi(x) . phi(y) for a phi so short that sums take linear time."""
+        return False
+
+    def _features(self, frame: Frame) -> Partial:
+        """The map phi from rows to features, for a kernel that `_has_features`."""
+        raise NotImplementedError
+
+    def _turn(self, old: Frame, new: Frame) -> Callable[[Array], Array]:
+        """The rotation, along the last axis, from phi in one frame to phi in another."""
+        return unchanged
+
+    def _needs_jax(self) -> bool:
+        """False if NumPy can make the plan, embed rows and take their features."""
+        return True
+
+    def _widened(self, columns: int, width: int) -> "AbstractKernel | None":
+        """The kernel that gives the same values once `columns` are padded to `width` with zeros."""
+        return None
+
+    def _shifted(self, centre: np.ndarray) -> "AbstractKernel | None":
+        """The kernel that gives the same values on rows minus `centre`, if one is known."""
+        return None
+
+    def _float32_fails(self, extent: Extent) -> bool:
+        """Whether float32 would keep fewer than three digits of MMD on such rows."""
+        return extent.is_wild
+
+    def _check_rows(self, shape: tuple[int, ...]) -> None:
+        """Refuse rows of a shape that the parameters do not fit."""
+        for name, value, _ in self._ranged():
+            if np.shape(value) not in ((), shape if name == "sigma" else ()):
+                raise ValueError(
+                    f"{name} has shape {np.shape(value)}, but must be one number"
+                    + (f" or one per feature ({shape[0]})" if name == "sigma" else "")
+                    + ". To try several values, vmap over the kernel."
+                )
+        for part in self._parts():
+            part._check_rows(shape)
+
+    def _any_shape(self) -> bool:
+        """Whether rows may be images or other arrays."""
+        return False
+
+    def _definite(self) -> bool:
+        """False for a kernel that is only conditionally positive definite."""
+        return all(part._definite() for part in self._parts())
+
+    def _parts(self) -> list[Any]:
+        return kernels_in(list(vars(self).values()))
+
+    def _fields(self) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+        fields = getattr(self, "__dataclass_fields__", {})
+        for name, value in vars(self).items():
+            metadata = fields[name].metadata if name in fields else {}
+            if value is not None and not metadata.get("static"):
+                yield name, value, metadata
+
+    def _ranged(self) -> list[tuple[str, Any, str]]:
+        return [(name, v, meta["range"]) for name, v, meta in self._fields() if "range" in meta]
+
+    def _check_values(self) -> None:
+        for name, value, allowed in self._ranged():
+            dtype = jnp.result_type(float)
+            with np.errstate(over="ignore"):
+                if not is_traced(value) and not _in_range(np.asarray(value, dtype), allowed):
+                    raise ValueError(
+                        f"{name} must be {allowed} and finite in {dtype}, not {value}."
+                    )
+        for part in self._parts():
+            part._check_values()
+
+    def _valid(self) -> Any:
+        """What `_check_values` checks, as a traced boolean."""
+        checks = [_in_range(value, allowed) for _, value, allowed in self._ranged()]
+        return xp.all(xp.array(checks + [part._valid() for part in self._parts()]))
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, AbstractKernel)
+
+
+def kernels_in(tree: PyTree) -> list[Any]:
+    return list(filter(is_kernel, jax.tree.leaves(tree, is_leaf=is_kernel)))
+
+
+def map_kernels(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda v: change(v) if is_kernel(v) else v, tree, is_leaf=is_kernel)
+
+
+def check_is_kernel(kernel: _Kernel) -> _Kernel:
+    if not is_kernel(kernel):
+        raise TypeError(
+            f"kernel must be a jmmd.Kernel such as jmmd.RBF(1.0), but is {kernel!r:.80}. "
+            "To use your own function, subclass jmmd.Kernel."
+        )
+    return kernel
+
+
+def _in_range(value: Any, allowed: str) -> Any:
+    return ((value > 0 if allowed == "positive" else value >= 0) & (value < np.inf)).all()
+
+
+def made_for(make: Callable[..., Any], kernel: AbstractKernel, frame: Frame, *options: Any) -> Any:
+    """`make(kernel, frame, *options)`, compiled if NumPy cannot run the kernel."""
+    if kernel._needs_jax():
+        return _compiled(make, options, kernel, frame.probe)
+    return make(kernel, frame, *options)
+
+
+@functools.partial(stage, static=2)
+def _compiled(make: Callable[..., Any], options: Any, kernel: AbstractKernel, probe: Array) -> Any:
+    return make(kernel, Frame(probe), *options)

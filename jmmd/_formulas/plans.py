@@ -1,0 +1,132 @@
+"""A kernel made ready for the rows of one call, as a function of two tiles; and their algebra."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import stop_gradient, xp
+from jmmd._numerics import middle
+from jmmd._pytree import PyTree
+
+PROBE_ROWS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """Where the rows of a call lie: a probe of a few typical ones and, if concrete, all of them."""
+
+    probe: Array
+    rows: tuple[np.ndarray, ...] = ()
+    size: int = 0  # the number of rows, if only `Gram.mmd2` or `Gram.quadratic` will be asked for
+
+    @functools.cached_property
+    def origin(self) -> Array:
+        return stop_gradient(middle(self.probe))
+
+    @functools.cached_property
+    def radius(self) -> float:
+        """No row is farther from the origin."""
+        offsets = (rows - self.origin[: rows.shape[1]] for rows in self.rows)
+        squared = max((np.einsum("ij,ij->i", z, z).max() for z in offsets), default=np.inf)
+        underflow = self.probe.shape[1] * np.finfo(self.probe.dtype).tiny
+        return float(np.sqrt(squared + underflow))
+
+
+class Near(NamedTuple):
+    """A quicker tile, for rows that all lie near the origin."""
+
+    prepare: Partial  # embedded rows -> what the tile takes, and whether they are too far for it
+    tile: Partial
+
+
+class Plan(NamedTuple):
+    """A kernel made ready for the rows of a frame.
+
+    MMD ignores a constant added to the kernel. Tiles therefore come with a typical value, the
+    level, already subtracted, which keeps the digits that differ between pairs.
+    """
+
+    embed: Partial  # run once on all rows
+    tile: Partial  # (embedded a, embedded b) -> k(a, b) - level
+    level: Any
+    diagonal: Any  # k(x, x) - level, for the rows of the probe
+    near: Near | None = None
+
+
+def plain_plan(embed: Partial, gram: Partial, frame: Frame, levelled: bool) -> Plan:
+    """The plan for a Gram function that has no more exact way to subtract its level."""
+    rows = embed(frame.probe)
+    # Not square, so that a kernel which mixes up its two arguments is caught by its shape.
+    values = gram(rows[:-1], rows)
+    level = stop_gradient(middle(xp.diag(values, 1))) if levelled else 0.0
+    return Plan(embed, Partial(_lowered_tile, gram, level), level, xp.diag(values) - level)
+
+
+def unchanged(rows: Array) -> Array:
+    return rows
+
+
+def probe_ranks(count: Any) -> Any:
+    """Which rows make the probe: spread out, and no row next to itself."""
+    return np.arange(PROBE_ROWS) * (count // PROBE_ROWS + (count < PROBE_ROWS)) % count
+
+
+def sum_plan(plans: Sequence[Plan]) -> Plan:
+    if len(plans) == 1:
+        return plans[0]
+    embeds, tiles, levels, diagonals, _ = zip(*plans, strict=True)
+    return Plan(Partial(apply_each, embeds), Partial(_sum_tile, tiles), sum(levels), sum(diagonals))
+
+
+def product_plan(p: Plan, q: Plan) -> Plan:
+    levels = p.level, q.level
+    return Plan(
+        Partial(apply_each, (p.embed, q.embed)),
+        Partial(_product_tile, p.tile, q.tile, levels),
+        p.level * q.level,
+        _product(p.diagonal, q.diagonal, levels),
+    )
+
+
+def scaled_plan(weight: Any, plan: Plan) -> Plan:
+    """A weight of None is 1."""
+    if weight is None:
+        return plan
+    embed, tile, level, diagonal, near = plan
+    near = near and near._replace(tile=Partial(times, weight, near.tile))
+    return Plan(embed, Partial(times, weight, tile), weight * level, weight * diagonal, near)
+
+
+def _lowered_tile(gram: Partial, level: Array, a: Array, b: Array) -> Array:
+    return gram(a, b) - level
+
+
+def _sum_tile(tiles: tuple[Partial, ...], a: PyTree, b: PyTree) -> Array:
+    return functools.reduce(jnp.add, (f(*rows) for f, *rows in zip(tiles, a, b, strict=True)))
+
+
+def _product_tile(left: Partial, right: Partial, levels: Any, a: PyTree, b: PyTree) -> Array:
+    return _product(left(a[0], b[0]), right(a[1], b[1]), levels)
+
+
+def _product(p: Array, q: Array, levels: Any) -> Array:
+    """The product of two kernels less its level, from each of them less its own."""
+    return p * q + levels[0] * q + levels[1] * p
+
+
+def times(weight: Array, function: Partial, *rows: PyTree) -> Array:
+    return weight * function(*rows)
+
+
+def apply_each(functions: Any, rows: Array) -> list[PyTree]:
+    return [function(rows) for function in functions]
+
+
+def filled_tile(value: Array, a: Array, b: Any) -> Array:
+    return xp.full((len(a), len(b)), value, a.dtype)
