@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._arrays import jax_settings, stop_gradient, to_host, tracing, xp
+from jmmd._arrays import all_finite, jax_settings, stop_gradient, to_host, tracing, xp
 from jmmd._designs.selection import take
 from jmmd._designs.units import count_units, with_units
 from jmmd._devices import Engine, largest, total
 from jmmd._engine.meshes import on_mesh, placed
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, kernels_in, map_kernels
 from jmmd._formulas.mapped import for_rows
-from jmmd._numerics import cast, choose, with_gradient_if, working_dtype
-from jmmd._pytree import STATIC, PyTree, is_float
+from jmmd._numerics import cast, choose, nan_unless, with_gradient_if, working_dtype
+from jmmd._pytree import STATIC, PyTree
 from jmmd._samples.buckets import bucket, end_to_end, pad
 from jmmd._samples.labels import coded
 from jmmd._samples.precision import (
@@ -39,6 +40,14 @@ class Given(AbstractKernel):
 
     index: int = dataclasses.field(metadata=STATIC)
     learned: Any = None
+
+
+class _Rules(NamedTuple):
+    """The static part of `Call.run`."""
+
+    per_row: bool
+    fewest_units: int
+    checks_input: bool
 
 
 class Call:
@@ -111,6 +120,7 @@ class Call:
         engine: Engine | None,
         *args: PyTree,
         per_row: bool = False,
+        checks_input: bool = False,
         **options: Any,
     ) -> Any:
         """`core(engine, *args, *samples, *kernels, **options)`, written for one device's rows.
@@ -118,7 +128,7 @@ class Call:
         The options are static. Samples arrive in one float type, with masked rows replaced by a
         real one. A bad traced value in any sample or kernel makes every float in the result NaN.
         The core returns values that all devices agree on, or a pair of those and `PerRow` values
-        if `per_row` is set.
+        if `per_row` is set. A core that `checks_input` applies `usable` by itself.
         """
         engine = Engine() if engine is None else engine
         if not isinstance(engine, Engine):
@@ -137,9 +147,8 @@ class Call:
                 result = _in_numpy(engine, functools.partial(core, **options), args)
             else:
                 engine, args = placed(engine, args if tracing() else tuple(map(_bucketed, args)))
-                result = _compiled(core)(
-                    engine, tuple(options.items()), per_row, self._least, *args
-                )
+                rules = _Rules(per_row, self._least, checks_input)
+                result = _compiled(core)(engine, tuple(options.items()), rules, *args)
             if self.in_float64:
                 result = jax.tree.map(_narrowed, result)
         return map_kernels(self._restored, result)
@@ -203,22 +212,26 @@ def _in_numpy(engine: Engine, core: Callable[..., Any], args: PyTree) -> PyTree:
 
 @functools.cache
 def _compiled(core: Callable[..., Any]) -> Callable[..., Any]:
-    def run(engine: Engine, options: Any, per_row: bool, least: int, *args: PyTree) -> PyTree:
+    def run(engine: Engine, options: Any, rules: _Rules, *args: PyTree) -> PyTree:
         def on_device(*args: PyTree) -> PyTree:
             inner = dataclasses.replace(engine, mesh=None)
             with jax_settings(engine.precision):
-                enough = _enough(inner, args, least)
+                enough = _enough(inner, args, rules.fewest_units)
                 _, args = _cleaned(inner, with_gradient_if(enough, args))
                 result = core(inner, *args, **dict(options))
-                factor = jnp.where(enough & _usable(inner, args), 1, jnp.nan)
-            return jax.tree.map(lambda v: v * factor if is_float(v) else v, result)
+                sound = enough & _weights_in_range(inner, args)
+                if not rules.checks_input:
+                    sound &= usable(inner, args)
+            return nan_unless(sound, result)
 
         return (
-            on_device(*args) if engine.mesh is None else on_mesh(engine, on_device, args, per_row)
+            on_device(*args)
+            if engine.mesh is None
+            else on_mesh(engine, on_device, args, rules.per_row)
         )
 
     run.__name__ = core.__name__
-    return jax.jit(run, static_argnums=(0, 1, 2, 3))
+    return jax.jit(run, static_argnums=(0, 1, 2))
 
 
 def _bucketed(arg: PyTree) -> PyTree:
@@ -261,15 +274,18 @@ def _enough(engine: Engine, args: PyTree, least: int) -> Any:
     return enough
 
 
-def _usable(engine: Engine, args: PyTree) -> Any:
-    """What `Call` checks of concrete input, as one traced boolean."""
+def _weights_in_range(engine: Engine, args: PyTree) -> Any:
+    weights = (sample.weights for sample in _samples_in(args) if sample.weights is not None)
+    return functools.reduce(operator.and_, (total(engine, ~(w >= 0)) == 0 for w in weights), True)
+
+
+def usable(engine: Engine, args: PyTree) -> Any:
+    """What `Call` checks of concrete rows and parameters, as one traced boolean."""
+    if not tracing():
+        return True
+    finite = all_finite([sample.points for sample in _samples_in(args)])
     checks = [kernel._valid() for kernel in kernels_in(args)]
-    for sample in _samples_in(args):
-        bad = ~jnp.isfinite(sample.points).all()
-        if sample.weights is not None:
-            bad |= ~(sample.weights >= 0).all()
-        checks.append(total(engine, bad[None]) == 0)
-    return functools.reduce(jnp.logical_and, checks)
+    return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
 
 
 def _map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:

@@ -92,6 +92,14 @@ def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
     )
 
 
+def nan_unless(flag: Any, tree: PyTree) -> PyTree:
+    """Unless `flag`, every float is NaN, and so is its gradient."""
+    if flag is True:
+        return tree
+    factor = jnp.where(flag, 1, jnp.nan)
+    return jax.tree.map(lambda v: v * factor if is_float(v) else v, tree)
+
+
 def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
     """The same values. Unless `flag`, their gradient is 0, even where it would have been NaN."""
     if flag is True or not tracing():

@@ -186,7 +186,10 @@ class Packed {
     };
     for (int i = group.first_term; i < group.end_term; ++i) {
       see(parameter(i, kScale));
-      for (const Parameter which : {kWeight, kShape}) sound &= std::isfinite(parameter(i, which));
+      for (const Real value : {parameter(i, kWeight), parameter(i, kShape)}) {
+        sound &= value >= 0 && std::isfinite(value);
+      }
+      sound &= problem_.terms[i].profile != Profile::kRational || parameter(i, kShape) > 0;
     }
     if (group.scales) std::for_each(group.scales, group.scales + group.features, see);
     return {least, most};

@@ -134,6 +134,11 @@ class Gram(abc.ABC):
     def matrix(self, a: Array, b: Array) -> Array:
         """The block itself, for a few rows on one device."""
 
+    @property
+    def checks_input(self) -> bool:
+        """Whether every sum is NaN if a row is not finite, or a parameter is out of range."""
+        return False
+
     def offsets(self, points: Array) -> Any:
         """a(x) for each row, or None if it is constant."""
         return None

@@ -2,14 +2,14 @@
 
 from jax import Array
 
-from jmmd._call import Call
+from jmmd._call import Call, usable
 from jmmd._devices import Engine
 from jmmd._engine.blocks import XX, XY, YY, discrepancy
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.units import block_means, pool_of
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import safe_sqrt
+from jmmd._numerics import nan_unless, safe_sqrt
 from jmmd._samples.sample import Sample, SampleLike
 
 
@@ -46,7 +46,7 @@ def mmd2(
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     call = Call({"x": x, "y": y}, [kernel], min_rows=2 if unbiased else 1)
-    return call.run(squared_mmd, engine, unbiased=bool(unbiased))
+    return call.run(squared_mmd, engine, checks_input=True, unbiased=bool(unbiased))
 
 
 def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> Array:
@@ -64,17 +64,20 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    return Call({"x": x, "y": y}, [kernel]).run(_mmd, engine)
+    return Call({"x": x, "y": y}, [kernel]).run(_mmd, engine, checks_input=True)
 
 
 def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool) -> Array:
+    """It checks traced input, since on a small batch that is best left to the sum's own pass."""
     by_units, rows = unbiased and x.groups is not None, rows_of(engine, x, y)
     gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=not by_units))
-    if not by_units:
-        return gram.mmd2(rows[0], rows[1], unbiased)
-    points, parts = pool_of(engine, rows)
-    means = block_means(gram, points, parts, gram.table(points, parts, True)[0])
-    return discrepancy(means[XX], means[YY], means[XY])
+    if by_units:
+        points, parts = pool_of(engine, rows)
+        means = block_means(gram, points, parts, gram.table(points, parts, True)[0])
+        value = discrepancy(means[XX], means[YY], means[XY])
+    else:
+        value = gram.mmd2(rows[0], rows[1], unbiased)
+    return value if gram.checks_input else nan_unless(usable(engine, (x, y, kernel)), value)
 
 
 def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:

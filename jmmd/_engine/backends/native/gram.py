@@ -101,6 +101,10 @@ class NativeGram(TiledGram):
         self._allow_tiles("the rows' scores")
         return super().against(anchors, weights)
 
+    @property
+    def checks_input(self) -> bool:
+        return all(formula.embed is None for formula in self.kernel._formulas())
+
     def _allow_tiles(self, what: str) -> None:
         if self.engine.backend == "native":
             raise unserved(what)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import jax_settings, xp
+from jmmd._arrays import all_finite, jax_settings, xp
 from jmmd._designs.units import look_up
 from jmmd._engine.backends.native.layout import Request, Side, sides_in, terms_in
 from jmmd._engine.backends.native.primitives import Arrays
@@ -16,11 +16,19 @@ from jmmd._engine.sums import Sums
 from jmmd._formulas.planning import plan_of, with_levels
 from jmmd._formulas.plans import Frame, Plan, probe_ranks, sum_plan
 from jmmd._formulas.terms import Term
+from jmmd._numerics import nan_unless
 from jmmd._pytree import PyTree
 from jmmd._samples.rows import Rows
 
 
 def in_tiles(request: Request, arrays: Arrays) -> Arrays:
+    points = [side.points for side in sides_in(request, arrays)]
+    terms = [term for own in terms_in(request, arrays) for term in own]
+    sound = all_finite(points) & jnp.array([_in_range(term) for term in terms]).all()
+    return nan_unless(sound, _summed(request, arrays))
+
+
+def _summed(request: Request, arrays: Arrays) -> Arrays:
     with jax_settings(request.engine.precision):
         sides = sides_in(request, arrays)
         plan, embed = _plan(request, terms_in(request, arrays), sides[0])
@@ -43,6 +51,13 @@ def in_tiles(request: Request, arrays: Arrays) -> Arrays:
         return {"table": (found.total + found.total.mT) / 2 if len(sides) == 1 else found.total}
     named = {"square": found.total, "a.sums": found.a, "b.sums": found.b}
     return {name: named[name] for name in request.results}
+
+
+def _in_range(term: Term) -> Array:
+    shape = term.shape > 0 if term.profile == "rational" else term.shape >= 0
+    return (
+        all_finite(term._replace(level=None)) & jnp.all(term.scale > 0) & (term.weight >= 0) & shape
+    )
 
 
 def _plan(request: Request, sources: list[list[Term]], first: Side) -> tuple[Plan, Any]:
