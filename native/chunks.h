@@ -51,6 +51,26 @@ void add_term(const Term term, const Real* distances, Index size, const Real* ea
   }
 }
 
+// A whole kernel of one term, summed at once: the common case, in one loop. It adds the values
+// times their rows' weights to `by_column`. The distances become slopes, times both weights.
+template <Profile Kind, bool Slopes>
+void add_only_term(const Term term, Index height, const Real* row_weights,
+                   const Vec* column_weights, Real* distances, Real* by_column) {
+  const Vec across[] = {term.slope_weight * column_weights[0],
+                        term.slope_weight * column_weights[1]};
+  Registers<2> block;
+  for (Index top = 0; top < height; top += 2) {
+    block.each([&](int row, int v) __attribute__((always_inline)) {
+      Real* at = distances + (top + row) * kPanel + v * kLanes;
+      const Real weight = row_weights[top + row];
+      const Point point = profile<Kind>(load(at) * term.stretch, term.shape);
+      block.sums[0][v] += weight * point.value;
+      if constexpr (Slopes) store(at, point.slope * (weight * across[v]));
+    });
+  }
+  for (int v = 0; v < kAcross; ++v) add_to(by_column + v * kLanes, term.weight * block.sums[0][v]);
+}
+
 inline double inner_product(const Real* a, const Real* b, Index size) {
   Registers<4> block;
   for (Index i = 0; i < size; i += 4 * kPanel) {

@@ -106,13 +106,19 @@ class Gradients {
           square[i] = load(panel + std::min(f + i, features - 1) * kPanel);
         }
         transpose(square);
+        const Vec factor = load(factors + f);
+        if (rows == kLanes && f + kLanes <= features) {
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) add_to(out + i * features + f, square[i] * factor);
+          continue;
+        }
+        Real edge[kLanes][kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) store(edge[i], square[i] * factor);
         for (Index i = 0; i < rows; ++i) {
-          const Vec scaled = square[i] * load(factors + f);
-          Real* at = out + i * features + f;
-          if (f + kLanes <= features)
-            add_to(at, scaled);
-          else
-            for (Index lane = 0; lane < features - f; ++lane) at[lane] += scaled[lane];
+          for (Index lane = 0; lane < kLanes && f + lane < features; ++lane) {
+            out[i * features + f + lane] += edge[i][lane];
+          }
         }
       }
     }

@@ -47,7 +47,7 @@ struct Panels {
   const Real* norms;
   Index features;
 
-  const Real* at(Index row, Index feature) const {
+  const Real* at(std::size_t row, Index feature) const {
     return cells + (row / kPanel * features + feature) * kPanel + row % kPanel;
   }
 };
@@ -79,49 +79,61 @@ struct Registers {
 
 // A strip of distances between `height` rows of a and one panel of b, over `depth` features from
 // `first` on. Unless `first` is 0, they are added to what the strip holds.
-template <Form How>
-void distances(const Panels& a, Index height, const Panels& b, Index column, Index first,
-               Index depth, const Real* weights, Real* strip) {
-  constexpr int kRows = is_product(How) ? kProductRows : kDifferenceRows;
+template <Form How, int Rows>
+void distances_by(const Panels a, Index height, const Panels b, Index column, Index first,
+                  Index depth, const Real* weights, Real* strip) {
   const Real *right = b.at(column, first), *weight = weights + first;
-  for (Index top = 0; top < height; top += kRows) {
-    const Real* left[kRows];
-    for (int row = 0; row < kRows; ++row) {
-      // A block that divides the panel needs only one pointer.
-      left[row] = kPanel % kRows == 0 ? a.at(top, first) + row
-                                      : a.at(std::min(top + row, height - 1), first);
-    }
-    Registers<kRows> block;
-    block.add(
-        depth, [&](int row, Index k) { return left[row][k * kPanel]; }, right,
-        [&](Vec x, Vec y, [[maybe_unused]] Index k, int, int) {
-          if constexpr (is_product(How))
-            return x * y;
-          else if constexpr (How == Form::kAbsolutes)
-            return absolute(x - y) * weight[k];
-          else if constexpr (How == Form::kSquares)
-            return (x - y) * (x - y);
-          else
-            return ((x - y) * weight[k]) * ((x - y) * weight[k]);
-        });
-    Real* out = strip + top * kPanel;
-    constexpr Real kFactor = How == Form::kFromNorms ? -2 : 1;
+  const Vec norms[] = {load(b.norms + column), load(b.norms + column + kLanes)};
+  const auto add_block = [&](Index top, auto left) __attribute__((always_inline)) {
+    Registers<Rows> block;
+    block.add(depth, left, right, [&](Vec x, Vec y, [[maybe_unused]] Index k, int, int) {
+      if constexpr (is_product(How))
+        return x * y;
+      else if constexpr (How == Form::kAbsolutes)
+        return absolute(x - y) * weight[k];
+      else if constexpr (How == Form::kSquares)
+        return (x - y) * (x - y);
+      else
+        return ((x - y) * weight[k]) * ((x - y) * weight[k]);
+    });
     const auto finish = [&](auto so_far) __attribute__((always_inline)) {
       block.each([&](int row, int v) __attribute__((always_inline)) {
-        Real* at = out + row * kPanel + v * kLanes;
+        constexpr Real kFactor = How == Form::kFromNorms ? -2 : 1;
+        Real* at = strip + (top + row) * kPanel + v * kLanes;
         store(at, so_far(at, row, v) + kFactor * block.sums[row][v]);
       });
     };
     if (first > 0) {
       finish([](const Real* at, int, int) { return load(at); });
     } else if constexpr (How == Form::kFromNorms) {
-      finish([&](const Real*, int row, int v) {
-        return a.norms[top + row] + load(b.norms + column + v * kLanes);
-      });
+      finish([&](const Real*, int row, int v) { return a.norms[top + row] + norms[v]; });
     } else {
       finish([](const Real*, int, int) { return splat(-0.0); });
     }
+  };
+  if constexpr (kPanel % Rows == 0) {  // a block then lies in one panel, and needs one pointer
+    for (Index top = 0; top < height;) {
+      const Real* left = a.at(top, first);
+      for (int i = 0; i < kPanel; i += Rows, top += Rows, left += Rows) {
+        add_block(top, [=](int row, Index k) { return left[k * kPanel + row]; });
+      }
+    }
+  } else {
+    for (Index top = 0; top < height; top += Rows) {
+      const Real* left[Rows];
+      for (int row = 0; row < Rows; ++row) left[row] = a.at(std::min(top + row, height - 1), first);
+      add_block(top, [&](int row, Index k) { return left[row][k * kPanel]; });
+    }
   }
+}
+
+template <Form How, class... Arguments>
+JMMD_INLINE void distances(Index features, Arguments... arguments) {
+  // With few features, the smaller block's simpler addresses save more than its loads cost.
+  if (is_product(How) && features > 32)
+    distances_by<How, kProductRows>(arguments...);
+  else
+    distances_by<How, kDifferenceRows>(arguments...);
 }
 
 // For each feature from `first` to `end` and each column of a strip of slopes, the sum down the

@@ -219,7 +219,7 @@ class Packed {
     const Index features = group.features;
     for_each_run(group, [&](int side, Index first, Index end) {
       Vec reach = {}, zeros = {};
-      double squared_radius = 0;
+      Real squared_radius = 0;
       for (Index row = first; row < end; row += kAcross) {
         Vec norms[kAcross] = {}, checks[kAcross] = {};
         for (Index f = 0; f < features; f += kLanes) {
@@ -238,8 +238,7 @@ class Packed {
         }
       }
       const std::lock_guard<std::mutex> guard(lock);
-      whole.squared_radius =
-          std::max<double>(whole.squared_radius, std::min<double>(squared_radius, kFar));
+      whole.squared_radius = std::max(whole.squared_radius, squared_radius);
       whole.reach = std::max(whole.reach, largest_of(reach));
       whole.finite &= sum_of(zeros) == 0;
     });
@@ -308,7 +307,7 @@ class Packed {
         else
           sum += group.metric == Metric::kSquared ? step * step : absolute(step);
       }
-      found[i] = std::min<double>(sum_of(sum), Limits::max());
+      found[i] = std::min(sum_of(sum), Limits::max());
     }
     return typical([&](int i) { return splat(found[i]); });
   }

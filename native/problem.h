@@ -1,6 +1,7 @@
 // One sum over pairs of rows, as plain pointers. What is not given, or not wanted, is null.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "profiles.h"
@@ -37,6 +38,10 @@ struct Side {
   Real* sums = nullptr;  // for each row, the weighted sum of k over the other side
   std::vector<Real*> points_gradient;
   Real* weights_gradient = nullptr;
+
+  bool moves() const {
+    return std::any_of(points_gradient.begin(), points_gradient.end(), [](Real* at) { return at; });
+  }
 };
 
 // The pairs of a row of one side and a row of another, or of the same.

@@ -13,7 +13,7 @@ namespace jmmd {
 // Everything here follows from the shapes alone, and never from the number of threads.
 constexpr Index kTallestBand = 192, kLowestBand = 64;
 constexpr Index kEnoughTiles = 8;          // for a few threads to share evenly
-constexpr Index kWorkPerThread = 1 << 20;  // in pairs times features; less is not worth waking one
+constexpr Index kWorkPerThread = 1 << 19;  // in pairs times features; less is not worth waking one
 constexpr Index kProfileWork = 16;         // the features that cost as much as one profile
 constexpr Index kTableCopies = 8, kTableEntries = 1 << 23;
 
@@ -46,10 +46,12 @@ class Schedule {
       cost_ += problem.features[group.source] + kProfileWork * (group.end_term - group.first_term);
     }
     cost_ += problem.labellings;
+    for (const Side& side : problem.sides) cost_ *= side.moves() ? 2 : 1;
     for (Index limit = kTallestBand;; limit = std::max(kLowestBand, limit * 2 / 3)) {
       cut(limit);
       if (limit == kLowestBand || tiles_ >= std::min(kEnoughTiles, threads())) break;
     }
+    list_stages();
     bands_ = std::vector<Turnstile>(first_band_.back());
     if (problem.table) {
       const Index entries = problem.labellings * problem.cells * problem.cells;
@@ -68,13 +70,13 @@ class Schedule {
   // Tiles come by diagonals, so that those which run at one time seldom share a band.
   std::optional<Tile> next() {
     const std::lock_guard<std::mutex> guard(lock_);
-    if (block_ == problem_.blocks.size()) return std::nullopt;
-    const auto [first, second] = oriented(problem_.blocks[block_]);
+    if (stage_ == stages_.size()) return std::nullopt;
+    Stage& stage = stages_[stage_];
+    const auto [first, second] = oriented(problem_.blocks[stage.block]);
     const bool symmetric = first == second;
-    const Index down = bands_of(first), across = bands_of(second);
-    const Index shift = symmetric ? across - 1 - diagonal_ : diagonal_;  // the small tiles last
-    Tile tile = {static_cast<int>(block_), band(first, place_),
-                 band(second, (place_ + shift) % across), symmetric, symmetric && shift == 0};
+    const Index down = bands_of(first), across = bands_of(second), shift = stage.shift;
+    Tile tile = {stage.block, band(first, place_), band(second, (place_ + shift) % across),
+                 symmetric, symmetric && shift == 0};
     if (has_row_results(first)) tile.rows.ticket = turnstile(tile.rows).draw();
     tile.columns.ticket = turnstile(tile.columns).draw();
     if (problem_.table) {
@@ -83,31 +85,44 @@ class Schedule {
     }
     if (++place_ == (symmetric ? down - shift : down)) {
       place_ = 0;
-      if (++diagonal_ == across) {
-        diagonal_ = 0;
-        ++block_;
-      }
+      if (++stage.shift == stage.end) ++stage_;
     }
     return tile;
   }
 
   bool has_row_results(int number) const {
     const Side& side = problem_.sides[number];
-    return side.sums || side.weights_gradient || moves(number);
+    return side.sums || side.weights_gradient || side.moves();
   }
 
  private:
+  // The diagonals of a block's tiles that are still to come.
+  struct Stage {
+    int block;
+    Index shift, end;
+  };
+
   const Problem& problem_;
   std::vector<Index> heights_, first_band_;  // of each side
   Index cost_ = 0, work_ = 0, tiles_ = 0;
   std::vector<Turnstile> bands_, tables_;
   std::mutex lock_;
-  std::size_t block_ = 0;
-  Index diagonal_ = 0, place_ = 0, handed_out_ = 0;
+  std::vector<Stage> stages_;
+  std::size_t stage_ = 0;
+  Index place_ = 0, handed_out_ = 0;
 
-  bool moves(int side) const {
-    const auto& gradients = problem_.sides[side].points_gradient;
-    return std::any_of(gradients.begin(), gradients.end(), [](Real* wanted) { return wanted; });
+  // The half tiles on the diagonals come last, so that the threads finish together.
+  void list_stages() {
+    const int blocks = problem_.blocks.size();
+    std::vector<Stage> within, diagonals;
+    for (int i = 0; i < blocks; ++i) {
+      const auto [first, second] = oriented(problem_.blocks[i]);
+      if (first != second) stages_.push_back({i, 0, bands_of(second)});
+      if (first == second && bands_of(first) > 1) within.push_back({i, 1, bands_of(first)});
+      if (first == second) diagonals.push_back({i, 0, 1});
+    }
+    stages_.insert(stages_.end(), within.begin(), within.end());
+    stages_.insert(stages_.end(), diagonals.begin(), diagonals.end());
   }
 
   // Results for the columns are the cheaper ones.

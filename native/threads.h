@@ -12,10 +12,15 @@
 
 namespace jmmd {
 
+constexpr int kSpins = 1000;  // before a waiting thread offers its core to others
+
 template <class Ready>
 void wait_until(Ready ready) {
-  for (int tries = 0; !ready(); ++tries) {
-    if (tries > 2000) std::this_thread::yield();
+  for (Index tries = 0; !ready(); ++tries) {
+#ifdef __SSE2__
+    _mm_pause();  // which leaves the core to its other thread
+#endif
+    if (tries > kSpins) std::this_thread::yield();
   }
 }
 

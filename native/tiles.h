@@ -21,19 +21,14 @@ class Worker {
         schedule_(schedule),
         totals_(totals),
         tallest_(schedule.tallest()),
-        wanted_(wanted_of(problem)),
+        wanted_(wanted_for(problem.sides.front(), problem.sides.back())),
         by_row_(tallest_ * kLanes),
         by_column_(tallest_),
         sums_(totals.slots.size),
         chunks_((kFixedChunks + packed.groups.size()) * kChunk),
         parameter_slopes_(wanted_ == Wanted::kParameterSlopes ? packed.terms.size() : 0) {
-    // Otherwise each strip is finished before the next is begun, and one is enough.
-    bool keeps_strips = wanted_ != Wanted::kValues || problem.table;
-    for (const Group& group : packed.groups) keeps_strips |= group.features > kDepth;
-    const Index strip = (tallest_ + kSpareRows) * kPanel;
-    stride_ = keeps_strips ? strip : 0;
     for (const Group& group : packed.groups) {
-      strips_.emplace_back(keeps_strips ? tallest_ / kPanel * strip : strip);
+      strips_.emplace_back((keeps_strips() ? tallest_ / kPanel : 1) * strip_size());
       if (wanted_ != Wanted::kValues) gradients_.emplace_back(problem, group, tallest_);
     }
     if (problem.table) table_.emplace(problem, tallest_);
@@ -41,6 +36,8 @@ class Worker {
   }
 
   void visit(const Tile& tile) {
+    wanted_ = wanted_for(problem_.sides[tile.rows.side], problem_.sides[tile.columns.side]);
+    stride_ = keeps_strips() ? strip_size() : 0;
     std::fill(sums_.begin(), sums_.end(), 0);
     std::fill_n(by_column_.get(), tile.columns.padded(), 0);
     if (totals_.of_rows(tile.rows)) std::fill_n(by_row_.get(), tile.rows.padded() * kLanes, 0);
@@ -49,7 +46,7 @@ class Worker {
       measure_all_but_last_features(tile, start, start + slab);
       for (Index column = start; column < start + slab; column += kPanel) visit_strip(tile, column);
     }
-    for (std::size_t i = 0; i < gradients_.size(); ++i) {
+    for (std::size_t i = 0; i < gradients_.size() && wanted_ != Wanted::kValues; ++i) {
       gradients_[i].compute(tile, strips_[i].get(), stride_,
                             sums_.data() + totals_.slots.scales[i]);
     }
@@ -64,8 +61,8 @@ class Worker {
   Schedule& schedule_;
   Totals& totals_;
   const Index tallest_;
-  const Wanted wanted_;
-  Index stride_;
+  Wanted wanted_;     // of the tile at hand; at first, of any
+  Index stride_ = 0;  // between the strips of the tile at hand
   // For each group: distances, which become slopes or, for a table, weighted values.
   std::vector<Aligned<Real>> strips_;
   Aligned<Real> by_row_, by_column_;  // a vector for each row, and a number for each column
@@ -75,16 +72,23 @@ class Worker {
   std::vector<Gradients> gradients_;
   std::optional<TableAdder> table_;
 
-  static Wanted wanted_of(const Problem& problem) {
-    if (problem.parameters_gradient) return Wanted::kParameterSlopes;
-    bool slopes = false;
-    for (const GroupLayout& group : problem.groups) {
-      slopes |= group.scales_gradient != nullptr;
-      for (const Side& side : problem.sides)
-        slopes |= side.points_gradient[group.source] != nullptr;
-    }
+  // For the pairs of these two sides. The block of a sample that has no gradient may need no
+  // slopes.
+  Wanted wanted_for(const Side& a, const Side& b) const {
+    if (problem_.parameters_gradient) return Wanted::kParameterSlopes;
+    bool slopes = a.moves() || b.moves();
+    for (const GroupLayout& group : problem_.groups) slopes |= group.scales_gradient != nullptr;
     return slopes ? Wanted::kSlopes : Wanted::kValues;
   }
+
+  // Otherwise each strip is finished before the next is begun, and takes its place.
+  bool keeps_strips() const {
+    const auto deep = [](const Group& group) { return group.features > kDepth; };
+    return wanted_ != Wanted::kValues || problem_.table ||
+           std::any_of(packed_.groups.begin(), packed_.groups.end(), deep);
+  }
+
+  Index strip_size() const { return (tallest_ + kSpareRows) * kPanel; }
 
   Real* scratch(Index number) const { return chunks_.get() + number * kChunk; }
 
@@ -100,7 +104,7 @@ class Worker {
     const Group& group = packed_.groups[number];
     with_form(group.form, [&](auto how) {
       distances<decltype(how)::value>(
-          group.panels(tile.rows.side, tile.rows.first), tile.height_at(column),
+          group.features, group.panels(tile.rows.side, tile.rows.first), tile.height_at(column),
           group.panels(tile.columns.side, tile.columns.first), column, first,
           std::min(kDepth, group.features - first), group.residual.data(), entries(number, column));
     });
@@ -127,7 +131,30 @@ class Worker {
     if (table_) std::fill(entries(0, column, column + kPanel), entries(0, column, tallest_), 0);
   }
 
+  // Whether a chunk needs no more than `add_only_term` does.
+  bool is_plain(const Tile& tile, const Chunk& chunk) const {
+    const Side& side = problem_.sides[0];
+    return problem_.total && packed_.terms.size() == 1 && wanted_ != Wanted::kParameterSlopes &&
+           chunk.share == 1 && !side.units && !side.strata && !totals_.of_rows(tile.rows);
+  }
+
+  void visit_plain_chunk(const Tile& tile, const Chunk& chunk) {
+    Edges<Real> weights(packed_.margins[tile.rows.side].weights,
+                        packed_.margins[tile.columns.side].weights, tile, chunk);
+    for (Vec& weight : weights.columns) weight *= factor(tile);
+    const Term& term = packed_.terms[0];
+    with_profile(term.profile, [&](auto kind) {
+      constexpr Profile kKind = decltype(kind)::value;
+      (wanted_ == Wanted::kSlopes
+           ? add_only_term<kKind, true>
+           : add_only_term<kKind, false>)(term, chunk.height, weights.rows, weights.columns,
+                                          entries(0, chunk.column, chunk.top),
+                                          by_column_.get() + chunk.column);
+    });
+  }
+
   void visit_chunk(const Tile& tile, const Chunk& chunk) {
+    if (is_plain(tile, chunk)) return visit_plain_chunk(tile, chunk);
     if (wanted_ == Wanted::kValues)
       evaluate<Wanted::kValues>(chunk);
     else if (wanted_ == Wanted::kSlopes)

@@ -72,9 +72,18 @@ JMMD_INLINE Vec splat(Real value) { return value - Vec{}; }
 // The first `count` lanes, or all of them. The rest are 0.
 JMMD_INLINE Vec load_some(const Real* at, Index count) {
   if (count >= kLanes) return load(at);
+#if JMMD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+  const auto lanes = (1u << count) - 1;
+  return kFloat32 ? (Vec)_mm512_maskz_loadu_ps(lanes, at) : (Vec)_mm512_maskz_loadu_pd(lanes, at);
+#elif JMMD_VECTOR_BYTES == 32 && defined(__AVX2__)
+  typedef std::int32_t Words __attribute__((vector_size(32)));
+  const Words words = Words{0, 1, 2, 3, 4, 5, 6, 7} < std::int32_t(count * sizeof(Real) / 4);
+  return (Vec)_mm256_maskload_ps(reinterpret_cast<const float*>(at), (__m256i)words);
+#else
   Vec found = {};
   for (int lane = 0; lane < kLanes; ++lane) found[lane] = lane < count ? at[lane] : 0;
   return found;
+#endif
 }
 
 JMMD_INLINE Vec where(BitVec flags, Vec value) { return (Vec)(flags & (BitVec)value); }
@@ -126,18 +135,6 @@ JMMD_INLINE V root(V value) {
 #endif
 }
 
-JMMD_INLINE double sum_of(Vec value) {
-  double halves[2] = {};
-  for (int lane = 0; lane < kLanes; ++lane) halves[lane % 2] += value[lane];
-  return halves[0] + halves[1];
-}
-
-JMMD_INLINE Real largest_of(Vec value) {
-  Real found = value[0];
-  for (int lane = 1; lane < kLanes; ++lane) found = value[lane] > found ? value[lane] : found;
-  return found;
-}
-
 // Swaps the blocks of Block lanes that lie off the diagonal of the two rows.
 template <int Block, std::size_t... Lane>
 JMMD_INLINE void swap_blocks(Vec& a, Vec& b, std::index_sequence<Lane...>) {
@@ -160,6 +157,25 @@ JMMD_INLINE void transpose(Vec (&square)[kLanes]) {
     swap_blocks<Block>(square[row], square[row | Block], std::make_index_sequence<kLanes>());
   }
   if constexpr (Block > 1) transpose<Block / 2>(square);
+}
+
+// Combines all lanes, by halves.
+template <int Block = kLanes / 2, class Combine>
+JMMD_INLINE Real folded(Vec value, Combine combine) {
+  Vec other = value;
+  swap_blocks<Block>(value, other, std::make_index_sequence<kLanes>());
+  if constexpr (Block > 1)
+    return folded<Block / 2>(combine(value, other), combine);
+  else
+    return combine(value, other)[0];
+}
+
+JMMD_INLINE Real sum_of(Vec value) {
+  return folded(value, [](Vec a, Vec b) { return a + b; });
+}
+
+JMMD_INLINE Real largest_of(Vec value) {
+  return folded(value, [](Vec a, Vec b) { return maximum(a, b); });
 }
 
 }  // namespace jmmd
