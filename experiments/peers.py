@@ -21,7 +21,7 @@ import numpy as np
 from common import race, save, subplots, table
 from contenders import peak_mib
 
-WIDTHS = (2, 16, 128, 768)
+WIDTHS = (4, 16, 128, 768)
 NAMES = ("jmmd", "dense", "coreax", "keops")
 Outcome = dict[str, float] | str  # the figures, or why there are none
 Outcomes = dict[str, Outcome]
@@ -156,7 +156,7 @@ def main() -> None:
         ("value", 2048, options.cap),
         ("value", 8192, options.cap),
         ("gradient", 8192, options.cap),
-        ("value", 65536, options.cap),
+        ("value", 32768, options.cap),
     ):
         if options.rows in (None, rows):
             table([f"{task}, {rows} rows: d", *NAMES, "matmul rate"], lines(task, rows, cap))

@@ -26,17 +26,30 @@ def peak() -> str:
 
 
 def memory() -> None:
+    """In tiles. Native code takes its memory itself, so `gradient` gives the process's peak."""
+
     def temporary(function: Callable[..., Any], rows: int) -> float:
         shape = jax.ShapeDtypeStruct((rows, 64), jnp.float32)
         program = jax.jit(function).lower(shape, shape, jmmd.RBF(8.0)).compile()
         return program.memory_analysis().temp_size_in_bytes / 2**20
 
     for name, function in {
-        "gradient in x, y and sigma": jax.grad(jmmd.mmd2, (0, 1, 2)),
+        "gradient in x, y and sigma": jax.grad(
+            functools.partial(jmmd.mmd2, engine=jmmd.Engine(backend="jax")), (0, 1, 2)
+        ),
         "permutation_test": functools.partial(jmmd.permutation_test, KEY),
     }.items():
         small, large = temporary(function, 20_000), temporary(function, 200_000)
         print(f"{name}, d = 64: {small:.0f} MiB at 20,000 rows a side, {large:.0f} at 200,000")
+
+
+def gradient() -> None:
+    x, y = jax.block_until_ready(jax.device_put(tuple(normals(2, 50_000, 64))))
+    step, before = jax.jit(jax.grad(jmmd.mmd2, (0, 1, 2))), peak_mib()
+    taken = seconds(lambda: step(x, y, jmmd.RBF(8.0)))
+    print(
+        f"gradient on 50,000 rows a side, d = 64: {taken:.0f} s, {peak_mib() - before:.0f} MiB more"
+    )
 
 
 def million() -> None:
@@ -93,7 +106,9 @@ def kid() -> None:
     print(f"kid_subsets on the same: {seconds(lambda: jmmd.kid_subsets(KEY, x, y)):.0f} s")
 
 
-PARTS = {part.__name__: part for part in (memory, million, family, batched, candidates, kid)}
+PARTS = {
+    part.__name__: part for part in (memory, gradient, million, family, batched, candidates, kid)
+}
 
 if __name__ == "__main__":
     if len(sys.argv) == 2:

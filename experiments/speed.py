@@ -1,15 +1,18 @@
 """Values against the oracle, tile sizes and speed, on whatever device JAX has.
 
-    python experiments/speed.py [values] [tiles] [steps] [large] [losses] [paths] [--against DIR]
+    python experiments/speed.py [values steps compiling losses paths widths tiles large]
 
-DIR is a checkout of another version, for `paths`. Contenders take turns on the same data.
+`paths` takes `--against DIR`, a checkout of another version, and `--only PATTERN`. Contenders take
+turns on the same data.
 """
 
 import argparse
 import functools
 import os
+import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,12 +20,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import race, table
+from common import race, seconds, table
 from contenders import dense_mmd2
 
 import jmmd
 
-WIDTHS = 2, 16, 128, 768
+WIDTHS = 4, 16, 128, 768
 FIVE = 0.25, 0.5, 1.0, 2.0, 4.0
 KEY = jax.random.key(0)
 
@@ -52,7 +55,7 @@ def dense_five(x: Any, y: Any, sigma: Any) -> Any:
 
 def times(arguments: Any, *functions: Callable[..., Any], gradient: bool = False) -> list[float]:
     compiled = (jax.jit(jax.value_and_grad(f) if gradient else f) for f in functions)
-    return race(*(functools.partial(f, *arguments) for f in compiled), rounds=5, least=0.15)
+    return race(*(functools.partial(f, *arguments) for f in compiled), rounds=15, least=0.05)
 
 
 def shown(seconds: float) -> str:
@@ -68,7 +71,7 @@ def values(_: Any) -> None:
     import oracle
 
     def line(d: int) -> Iterator[str]:
-        x, y, sigma = data(2100 if d < 4 else 300, d)
+        x, y, sigma = data(300, d)
         yield str(d)
         for kernel, gram in (
             (jmmd.RBF(sigma), oracle.rbf(sigma)),
@@ -96,17 +99,40 @@ def tiles(_: Any) -> None:
 
 
 def against_dense(sizes: tuple[int, ...]) -> None:
+    ratios = []
+
+    def cell(rows: int, d: int, gradient: bool) -> str:
+        ours, dense = times(data(rows, d), rbf, dense_mmd2, gradient=gradient)
+        ratios.append(dense / ours)
+        return beside(ours, dense)
+
     lines = (
-        [rows, ("value", "gradient")[gradient]]
-        + [beside(*times(data(rows, d), rbf, dense_mmd2, gradient=gradient)) for d in WIDTHS]
+        [rows, ("value", "gradient")[gradient], *(cell(rows, d, gradient) for d in WIDTHS)]
         for rows in sizes
         for gradient in (False, True)
     )
     table(["Rows a side", "", *(f"d = {d}" for d in WIDTHS)], lines)
+    (nothing,) = times(data(1, 1), lambda *given: given[2] + 1)
+    print(f"Geometric mean {np.exp(np.log(ratios).mean()):.2f}x; an empty call {shown(nothing)}")
 
 
 def steps(_: Any) -> None:
-    against_dense((64, 128, 256, 512))
+    against_dense((64, 256))
+
+
+def compiling(_: Any) -> None:
+    """Tracing, lowering and compiling a step, each time for a new shape."""
+
+    def once(function: Callable[..., Any], rows: int, d: int) -> float:
+        arguments, start = data(rows, d), time.perf_counter()
+        jax.jit(jax.value_and_grad(function)).lower(*arguments).compile()
+        return time.perf_counter() - start
+
+    def line(rows: int, d: int) -> list[str]:
+        found = [[once(f, rows + i, d) for f in (rbf, dense_mmd2)] for i in range(5)]
+        return [f"{rows} x {d}", beside(*np.median(found, axis=0))]
+
+    table(["Compiling", "jmmd, dense"], (line(*shape) for shape in ((256, 16), (2048, 128))))
 
 
 def large(_: Any) -> None:
@@ -140,45 +166,126 @@ def losses(_: Any) -> None:
     table(["Work", "Beside", "jmmd's time, and the other's as a multiple"], lines())
 
 
+def jitted(function: Callable[..., Any], rows: int, d: int, gradient: bool = False) -> Any:
+    compiled = jax.jit(jax.value_and_grad(function) if gradient else function)
+    return functools.partial(compiled, *data(rows, d))
+
+
+def plain(function: Callable[..., Any], rows: int, d: int) -> Any:
+    return functools.partial(function, *data(rows, d))
+
+
+def in_classes(x: Any, y: Any, sigma: Any) -> Any:
+    x, y = (jmmd.Sample(rows, strata=np.arange(len(rows)) % 10) for rows in (x, y))
+    return jmmd.stratified_mmd2(x, y, jmmd.RBF(sigma), num_strata=10).value
+
+
+def batched(x: Any, y: Any, sigma: Any) -> Any:
+    return jax.vmap(rbf, (0, 0, None))(*(v.reshape(256, -1, v.shape[1]) for v in (x, y)), sigma)
+
+
 PATHS = {
-    **{f"`RBF`, 100,000 x {d}": (100_000, d, jmmd.RBF, 1.0) for d in (1, 2, 3)},
-    **{f"`Laplace`, 4096 x {d}": (4096, d, jmmd.Laplace, d**0.5) for d in (16, 128)},
-    **{f"`RBF` at a tenth of the median, 4096 x {d}": (4096, d, jmmd.RBF, 0.14) for d in (16, 128)},
-    **{f"`two_sample_test`, {rows} x 10": (rows, 10, None, 0) for rows in (500, 4000)},
+    **{
+        f"`RBF`{', gradient' * gradient}, {rows} x {d}": (jitted, rbf, rows, d, gradient)
+        for rows in (2048, 8192)
+        for gradient in (False, True)
+        for d in WIDTHS
+    },
+    "`Laplace`, 4096 x 16": (jitted, lambda x, y, s: jmmd.mmd2(x, y, jmmd.Laplace(s**2)), 4096, 16),
+    "`RBF` at a tenth of the median, 4096 x 16": (
+        jitted,
+        lambda x, y, s: rbf(x, y, 0.14 * s),
+        4096,
+        16,
+    ),
+    "`kid`, 8192 x 2048": (jitted, lambda x, y, _: jmmd.kid(x, y), 8192, 2048),
+    "`stratified_mmd2`, gradient, 256 x 64": (jitted, in_classes, 256, 64, True),
+    "`vmap` over 256 pairs of 256 x 16": (jitted, batched, 256 * 256, 16),
+    "Without `jit`: `mmd2`, 256 x 16": (plain, lambda x, y, _: rbf(x, y, 4.0), 256, 16),
+    **{f"Without `jit`: `RBF`, 100,000 x {d}": (plain, rbf, 100_000, d) for d in (1, 2, 3)},
+    **{
+        f"Without `jit`: `{name}`, {rows} x 10": (plain, call, rows, 10)
+        for name, rows, call in (
+            ("mmd2_with_stderr", 4000, lambda x, y, s: jmmd.mmd2_with_stderr(x, y, jmmd.RBF(s))),
+            (
+                "block_mmd2",
+                10**5,
+                lambda x, y, s: jmmd.block_mmd2(KEY, x, y, jmmd.RBF(s), block_size=4),
+            ),
+            ("optimize_bandwidth", 500, lambda x, y, _: jmmd.optimize_bandwidth(x, y)),
+            ("k_sample_test", 500, lambda x, y, _: jmmd.k_sample_test(KEY, [x, y, x + 1])),
+            ("two_sample_test", 500, lambda x, y, _: jmmd.two_sample_test(KEY, x, y)),
+        )
+    },
 }
 
 
-def one_path(name: str) -> float:
-    rows, d, kernel, width = PATHS[name]
-    x, y, sigma = data(rows, d)
-    if kernel is None:
-        return race(lambda: jmmd.two_sample_test(KEY, x, y))[0]
-    return race(lambda: jmmd.mmd2(x, y, kernel(width * sigma)), rounds=1 if rows > 10**4 else 5)[0]
+def serve(name: str) -> None:
+    """Time one of `PATHS` for each line of input."""
+    make, *arguments = PATHS[name]
+    call = make(*arguments)
+    for _ in sys.stdin:
+        print(seconds(call, 0.1), flush=True)
 
 
-def paths(against: Path | None) -> None:
-    def seconds(checkout: Path, name: str) -> float:
-        command, path = [sys.executable, __file__, "--path", name], {"PYTHONPATH": str(checkout)}
-        return float(subprocess.check_output(command, env=os.environ | path))
+def in_turns(name: str, *settings: dict[str, str]) -> list[float]:
+    """Its median time in a process with each of these environments."""
+    command, pipes = (
+        [sys.executable, __file__, "--serve", name],
+        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
+    )
+    workers = [subprocess.Popen(command, env=os.environ | own, **pipes) for own in settings]
+
+    def turn(worker: Any) -> float:
+        worker.stdin.write(b"\n")
+        worker.stdin.flush()
+        return float(worker.stdout.readline())
+
+    first = sum(map(turn, workers))
+    found = [list(map(turn, workers)) for _ in range(3 if first > 12 else 9)]
+    for worker in workers:
+        worker.communicate()
+    return np.median(found, axis=0).tolist()
+
+
+def paths(options: Any) -> None:
+    others = [{"PYTHONPATH": str(options.against)}] if options.against else []
 
     def cell(name: str) -> str:
-        ours = seconds(Path(__file__).parents[1], name)
-        return beside(ours, seconds(against, name)) if against else shown(ours)
+        return (beside if others else shown)(*in_turns(name, {}, *others))
 
-    table(["Concrete input, warm", "jmmd"], ([name, cell(name)] for name in PATHS))
+    names = (name for name in PATHS if re.search(options.only, name))
+    table(["Warm", "jmmd"], ([name, cell(name)] for name in names))
+
+
+def widths(_: Any) -> None:
+    """Each build of the native code that this processor runs, and JAX code."""
+    command = [sys.executable, "-m", "jmmd", "--version"]
+    builds = [
+        {"JMMD_NATIVE": name}
+        for name in ("avx512", "avx2", "baseline", "off")
+        if not subprocess.run(
+            command, env=os.environ | {"JMMD_NATIVE": name}, capture_output=True
+        ).returncode
+    ]
+    lines = (
+        [n, *map(shown, in_turns(n, *builds))] for n in PATHS if re.search(r" 2048 x (16|128)$", n)
+    )
+    table(["Warm", *(build["JMMD_NATIVE"] for build in builds)], lines)
 
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # `paths` shares the device
-    parts = {part.__name__: part for part in (values, tiles, steps, large, losses, paths)}
+    parts = {f.__name__: f for f in (values, steps, compiling, losses, paths, widths, tiles, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--against", type=Path)
-    parser.add_argument("--path", help=argparse.SUPPRESS)
+    parser.add_argument("--only", default="")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.path:
-        print(one_path(options.path))
+    if options.serve:
+        serve(options.serve)
     else:
         print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
         for part in options.parts:
-            parts[part](options.against)
+            parts[part](options)

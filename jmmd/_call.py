@@ -26,6 +26,7 @@ from jmmd._samples.precision import (
     centred,
     extent_of,
     in_float64,
+    loses_digits,
     on_host,
     shared_centre,
     to_device_precision,
@@ -133,19 +134,19 @@ class Call:
         engine = Engine() if engine is None else engine
         if not isinstance(engine, Engine):
             raise TypeError(f"engine must be a jmmd.Engine or None, but is {engine!r:.80}.")
-        # A Python float and an array of the same value would otherwise compile separately.
-        kernels = jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, self._kernels)
         args = _map_samples(coded, (*args, *self.samples))
         args = (
             (*args[: -len(self.rows)], end_to_end(args[-len(self.rows) :]))
             if self._joined
             else args
         )
-        args = (*args, *kernels)
+        args = (*args, *self._kernels)
         with jax.enable_x64(True) if self.in_float64 else contextlib.nullcontext():
             if engine.axis_name is None and _are_here(args):
                 result = _in_numpy(engine, functools.partial(core, **options), args)
             else:
+                # A Python float and an array of the same value would otherwise compile separately.
+                args = jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
                 engine, args = placed(engine, args if tracing() else tuple(map(_bucketed, args)))
                 rules = _Rules(per_row, self._least, checks_input)
                 result = _compiled(core)(engine, tuple(options.items()), rules, *args)
@@ -181,9 +182,20 @@ def _needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool
         return False
     if working_dtype(*(sample.points for sample in samples)) != np.float32:
         return False
+    if (
+        kernels
+        and all(map(_is_radial, kernels))
+        and not any(loses_digits(s.points) for s in samples)
+    ):
+        return False  # nothing is rounded, and such kernels take differences where they must
     with np.errstate(all="ignore"):
         extent = extent_of(samples)
     return extent.crowded or any(kernel._float32_fails(extent) for kernel in kernels)
+
+
+def _is_radial(kernel: AbstractKernel) -> bool:
+    terms = kernel._terms()
+    return terms is not None and all(term.is_radial for term in terms)
 
 
 def _narrowed(array: Any) -> Any:
@@ -207,7 +219,15 @@ def _in_numpy(engine: Engine, core: Callable[..., Any], args: PyTree) -> PyTree:
     ):
         dtype, args = _cleaned(engine, args)
         result = to_host(core(engine, *args))
-    return jax.device_put(cast(result, dtype), device)
+    result = cast(result, dtype)
+    scalar = device is None and isinstance(result, np.ndarray) and not result.ndim
+    return _on_device(result) if scalar else jax.device_put(result, device)
+
+
+@jax.jit
+def _on_device(scalar: Any) -> Any:
+    """Ten times as quick as `jax.device_put`, which would be a fifth of a small call."""
+    return scalar
 
 
 @functools.cache
@@ -290,8 +310,10 @@ def usable(engine: Engine, args: PyTree) -> Any:
 
 def _map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:
     """Change all samples of the tree together."""
-    found = iter(change(_samples_in(tree)))
-    return jax.tree.map(lambda v: next(found) if _is_sample(v) else v, tree, is_leaf=_is_sample)
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_sample)
+    found = iter(change(list(filter(_is_sample, leaves))))
+    return structure.unflatten([next(found) if _is_sample(leaf) else leaf for leaf in leaves])
 
 
 def _samples_in(tree: PyTree) -> list[Sample]:

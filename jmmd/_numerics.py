@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import tracing, xp
-from jmmd._pytree import PyTree, is_float
+from jmmd._pytree import PyTree, default_float, is_float, is_float_dtype
 
 
 def middle(values: Array) -> Array:
@@ -111,8 +111,8 @@ def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
 
 def working_dtype(*points: Array) -> Any:
     """At least float32, and the default float for integers."""
-    floats = (p.dtype if jnp.issubdtype(p.dtype, jnp.floating) else float for p in points)
-    return jnp.result_type(np.float32, *map(jax.dtypes.canonicalize_dtype, floats))
+    narrow = all(is_float_dtype(p.dtype) and p.dtype.itemsize <= 4 for p in points)
+    return np.dtype(np.float32) if narrow else default_float()
 
 
 def cast(tree: PyTree, dtype: Any) -> PyTree:

@@ -36,18 +36,24 @@ class Frozen(metaclass=_Sealing):
         fields = getattr(cls, "__dataclass_fields__", {}).values()
         static = {field.name for field in fields if field.metadata.get("static")}
 
+        @functools.cache
+        def in_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
+            return tuple(sorted(set(names) - static)), sorted(set(names) & static)
+
         def flatten(self: Frozen) -> tuple[list[Any], Any]:
-            items = sorted(vars(self).items())
-            children = [(jax.tree_util.GetAttrKey(k), v) for k, v in items if k not in static]
-            fixed = tuple(item for item in items if item[0] in static)
-            return children, (tuple(key.name for key, _ in children), fixed)
+            moving, fixed = in_order(tuple(values := vars(self)))
+            return [values[k] for k in moving], (moving, tuple([(k, values[k]) for k in fixed]))
+
+        def flatten_with_keys(self: Frozen) -> tuple[list[Any], Any]:
+            children, aux = flatten(self)
+            return list(zip(map(jax.tree_util.GetAttrKey, aux[0]), children, strict=True)), aux
 
         def unflatten(aux: Any, children: Any) -> Frozen:
             return _made(cls, dict(zip(aux[0], children, strict=True), **dict(aux[1])))
 
         # Not `register_dataclass`: it gives two classes with the same fields equal structures,
         # and `jit` can then run one class's code for the other.
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(self, "_sealed"):
@@ -77,7 +83,17 @@ def is_traced(value: Any) -> bool:
 
 
 def is_float(value: Any) -> bool:
-    return bool(jnp.issubdtype(jax.typeof(value).dtype, jnp.floating))
+    return is_float_dtype(value.dtype if hasattr(value, "dtype") else jax.typeof(value).dtype)
+
+
+@functools.cache
+def is_float_dtype(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def default_float() -> np.dtype:
+    """`jnp.result_type(float)`, in a fraction of its time."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def filled(changes: PyTree, tree: PyTree) -> PyTree:

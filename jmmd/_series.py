@@ -12,7 +12,7 @@ from jmmd._arrays import each, stop_gradient, to_host, tracing, xp
 from jmmd._checks import check_count
 from jmmd._numerics import mid_ranks
 from jmmd._pytree import is_traced
-from jmmd._samples.labels import DESIGNS
+from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import validate
 

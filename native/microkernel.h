@@ -27,11 +27,19 @@ constexpr int kSpareRows = 8;  // that a strip needs past its end, since rows co
 enum class Form {
   kInner,            // a . b
   kFromNorms,        // |a|^2 + |b|^2 - 2 a . b, for rows near their origin
+  kFromMaxima,       // the sum of 2 max(a, b) - a - b, which is that of |a - b|; likewise
   kSquares,          // the sum of (a - b)^2
   kWeightedSquares,  // the sum of (weight (a - b))^2
   kAbsolutes,        // the sum of weight |a - b|
 };
 
+// These take a number for each row, its `norms`, and are exact only to a few roundings of those.
+constexpr bool is_centred(Form form) {
+  return form == Form::kFromNorms || form == Form::kFromMaxima;
+}
+constexpr bool is_absolute(Form form) {
+  return form == Form::kFromMaxima || form == Form::kAbsolutes;
+}
 constexpr bool is_product(Form form) { return form == Form::kInner || form == Form::kFromNorms; }
 
 template <int Number = 0, class Use>
@@ -89,6 +97,8 @@ void distances_by(const Panels a, Index height, const Panels b, Index column, In
     block.add(depth, left, right, [&](Vec x, Vec y, [[maybe_unused]] Index k, int, int) {
       if constexpr (is_product(How))
         return x * y;
+      else if constexpr (How == Form::kFromMaxima)
+        return maximum(x, y);
       else if constexpr (How == Form::kAbsolutes)
         return absolute(x - y) * weight[k];
       else if constexpr (How == Form::kSquares)
@@ -98,14 +108,14 @@ void distances_by(const Panels a, Index height, const Panels b, Index column, In
     });
     const auto finish = [&](auto so_far) __attribute__((always_inline)) {
       block.each([&](int row, int v) __attribute__((always_inline)) {
-        constexpr Real kFactor = How == Form::kFromNorms ? -2 : 1;
+        constexpr Real kFactor = How == Form::kFromNorms ? -2 : How == Form::kFromMaxima ? 2 : 1;
         Real* at = strip + (top + row) * kPanel + v * kLanes;
         store(at, so_far(at, row, v) + kFactor * block.sums[row][v]);
       });
     };
     if (first > 0) {
       finish([](const Real* at, int, int) { return load(at); });
-    } else if constexpr (How == Form::kFromNorms) {
+    } else if constexpr (is_centred(How)) {
       finish([&](const Real*, int row, int v) { return a.norms[top + row] + norms[v]; });
     } else {
       finish([](const Real*, int, int) { return splat(-0.0); });
@@ -182,7 +192,7 @@ void row_gradients(const Panels& a, Index height, const Real* own, Index first, 
       [](Vec slope, Vec x, [[maybe_unused]] Vec y) {
         if constexpr (is_product(How))
           return slope * x;
-        else if constexpr (How == Form::kAbsolutes)
+        else if constexpr (is_absolute(How))
           return where(y > x, slope) - where(y < x, slope);
         else
           return slope * (y - x);

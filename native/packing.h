@@ -12,9 +12,9 @@
 namespace jmmd {
 
 constexpr int kProbeRows = 9;
-// The form from norms is off by a few roundings of |a|^2 + |b|^2. Past this squared distance from
-// the origin, in bandwidths, differences are taken instead.
-constexpr double kMaxSquaredRadius = 256;
+// The centred forms are off by a few roundings of the rows' distances from the origin. Past these,
+// in bandwidths, differences are taken instead.
+constexpr double kMaxSquaredRadius = 512, kMaxAbsoluteRadius = 64;
 constexpr Index kFewFeatures = 3;         // up to here, differences are as quick
 constexpr Index kCellsPerTask = 1 << 15;  // of the rows that are surveyed or packed at a time
 
@@ -87,8 +87,8 @@ class Packed {
  private:
   // How far the rows lie from the origin.
   struct Survey {
-    Real squared_radius = 0;  // after scaling by the inverse
-    Real reach = 0;           // of the farthest cell
+    Real radius = 0;  // in the group's metric, after scaling by the inverse
+    Real reach = 0;   // of the farthest cell
     bool finite = true;
   };
 
@@ -161,15 +161,18 @@ class Packed {
     // Squares of far rows then fit, and those of near ones have most of the range.
     if (first == Profile::kEnergy) unit = power_of_two_below(std::ldexp(survey.reach, -20));
     const double bandwidths = group.scales ? 1 : unit / narrowest;
-    const bool near = survey.squared_radius * bandwidths * bandwidths < kMaxSquaredRadius;
-    if (group.metric == Metric::kInner)
+    const double radius = survey.radius * bandwidths;
+    if (group.metric == Metric::kInner) {
       group.form = Form::kInner;
-    else if (group.metric == Metric::kAbsolute)
-      group.form = Form::kAbsolutes;
-    else if (near && !has_kink(first) && group.features > kFewFeatures)
+    } else if (group.metric == Metric::kAbsolute) {
+      const bool near = radius < kMaxAbsoluteRadius && group.features > kFewFeatures;
+      group.form = near ? Form::kFromMaxima : Form::kAbsolutes;
+    } else if (radius * bandwidths < kMaxSquaredRadius && group.features > kFewFeatures &&
+               !has_kink(first)) {
       group.form = Form::kFromNorms;
-    else
+    } else {
       group.form = group.scales ? Form::kWeightedSquares : Form::kSquares;
+    }
 
     set_scaling(group, unit);
     for (int i = group.first_term; i < group.end_term; ++i) set_term(group, i, unit);
@@ -217,9 +220,10 @@ class Packed {
     std::mutex lock;
     const Real *origin = group.origin.data(), *inverse = group.inverse.data();
     const Index features = group.features;
+    const bool squared = group.metric != Metric::kAbsolute;
     for_each_run(group, [&](int side, Index first, Index end) {
       Vec reach = {}, zeros = {};
-      Real squared_radius = 0;
+      Real radius = 0;
       for (Index row = first; row < end; row += kAcross) {
         Vec norms[kAcross] = {}, checks[kAcross] = {};
         for (Index f = 0; f < features; f += kLanes) {
@@ -229,16 +233,16 @@ class Packed {
             const Vec offset = x - load(origin + f), z = offset * load(inverse + f);
             checks[i] += x * 0;
             reach = maximum(reach, absolute(offset));
-            norms[i] += z * z;
+            norms[i] += squared ? z * z : absolute(z);
           }
         }
         for (int i = 0; i < kAcross; ++i) {
           zeros += checks[i];
-          squared_radius = std::max(squared_radius, sum_of(norms[i]));
+          radius = std::max(radius, sum_of(norms[i]));
         }
       }
       const std::lock_guard<std::mutex> guard(lock);
-      whole.squared_radius = std::max(whole.squared_radius, squared_radius);
+      whole.radius = std::max(whole.radius, radius);
       whole.reach = std::max(whole.reach, largest_of(reach));
       whole.finite &= sum_of(zeros) == 0;
     });
@@ -249,7 +253,7 @@ class Packed {
     const Index padded = group.origin.size();
     group.residual.assign(padded, 1);
     group.row_factors.resize(padded);
-    if (group.form != Form::kFromNorms) {
+    if (!is_centred(group.form)) {
       group.origin.assign(padded, 0);
       for (Index f = 0; f < group.features; ++f) {
         const double own = group.scales ? power_of_two_below(group.scales[f]) : unit;
@@ -340,7 +344,7 @@ class Packed {
 #pragma GCC unroll 16
           for (int i = 0; i < kLanes; ++i) {
             if (f + i < features) store(panel + (f + i) * kPanel, square[i]);
-            part += square[i] * square[i];
+            part += square[i] * (group.form == Form::kFromMaxima ? splat(-1) : square[i]);
           }
           norms += part;
         }

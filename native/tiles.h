@@ -184,7 +184,7 @@ class Worker {
     for (std::size_t i = 0; i < strips_.size(); ++i) {
       const Group& group = packed_.groups[i];
       Real *distances = entries(i, chunk.column, chunk.top), *slopes = scratch(kFixedChunks + i);
-      if (group.form == Form::kFromNorms) clear_diagonal(chunk, distances);
+      if (is_centred(group.form)) clear_diagonal(chunk, distances);
       for (int number = group.first_term; number < group.end_term; ++number) {
         const Term& term = packed_.terms[number];
         with_profile(term.profile, [&](auto kind) {

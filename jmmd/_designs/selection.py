@@ -98,7 +98,7 @@ def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
     found, start = None, 0
     for sample in samples:
         size = count(engine, sample)
-        rows = _take_from(engine, sample, xp.clip(ranks - start, 0, size - 1))
+        rows = _take_from(engine, sample, xp.minimum(xp.maximum(ranks - start, 0), size - 1))
         found = rows if found is None else choose(ranks >= start, rows, found)
         start += size
     assert found is not None

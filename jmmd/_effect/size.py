@@ -19,7 +19,8 @@ from jmmd._engine.meshes import PerRow
 from jmmd._hypothesis.members import check_columns
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen
-from jmmd._samples.labels import DESIGNS, check_strata
+from jmmd._samples.label_arrays import DESIGNS
+from jmmd._samples.labels import check_strata
 from jmmd._samples.sample import Sample, SampleLike
 
 

@@ -29,9 +29,10 @@ from jmmd._samples.buckets import bucket, extended, padded_width
 from jmmd._samples.rows import Rows, length, lengthened
 from jmmd._samples.sample import Sample
 
-# Pooled rows from which sorting or waves repay their compilation, against tiles and native code.
-_FEWEST_SORTED = {False: 4096, True: 32768}
-_FEWEST_WAVES = {False: 0, True: 32768}
+# Pooled rows from which sorting and waves repay their compilation. Beside native code, that takes
+# two calls on concrete rows, and a few more under a transformation, where they compile for longer.
+_FEWEST_BESIDE_TILES = {"sorted": 4096, "waves": 1}
+_FEWEST_BESIDE_NATIVE, _FEWEST_WHEN_TRACED = 2**15, 2**16
 
 
 def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
@@ -63,10 +64,10 @@ def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> An
     fields = engine, kernel, frame, width, levelled
     if kernel._has_features() and not native:
         return FeatureGram(*fields, features=features_of(kernel, frame))
-    pairwise = (NativeGram if native else TiledGram)(*fields)
-    if line := _line(engine, kernel, frame, _FEWEST_SORTED[native]):
+    pairwise = NativeGram(*fields, formulas=kernel._formulas()) if native else TiledGram(*fields)
+    if line := _line(engine, kernel, frame, _fewest("sorted", native)):
         return SortedGram(*fields, line=line)
-    if _takes_waves(engine, kernel, frame, _FEWEST_WAVES[native]):
+    if _takes_waves(engine, kernel, frame, _fewest("waves", native)):
         return WaveGram(*fields, sigma=kernel._terms()[0].scale, pairwise=pairwise)
     return pairwise
 
@@ -110,7 +111,7 @@ def _bind_family(engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame
     by_form: dict[Any, dict[int, Features]] = {}
     sets: list[tuple[list[int], Quadratics]] = []
     for i, kernel in enumerate(kernels):
-        alone = len(kernels) == 1 and _line(engine, kernel, frame, _FEWEST_SORTED[False])
+        alone = len(kernels) == 1 and _line(engine, kernel, frame, _fewest("sorted", False))
         if not alone and (term := only_term(kernel)) and term.shares_distances:
             by_metric.setdefault(term.metric, {}).setdefault(term.profile, {})[i] = term
         elif isinstance(gram := bind(engine, kernel, frame), FeatureGram):
@@ -130,9 +131,15 @@ def _bind_family(engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame
     return _Family(sets)
 
 
+def _fewest(back_end: str, native: bool) -> int:
+    if not native:
+        return _FEWEST_BESIDE_TILES[back_end]
+    return _FEWEST_WHEN_TRACED if tracing() else _FEWEST_BESIDE_NATIVE
+
+
 def _few_columns(engine: Engine, kernel: Any, frame: Frame, most: int, rows: int) -> Term | None:
     """The kernel's one term, if its rows are many, narrow and on one device."""
-    if engine.axis_name is not None or engine.backend == "native" or frame.size < max(rows, 1):
+    if engine.axis_name is not None or engine.backend == "native" or frame.size < rows:
         return None
     return only_term(kernel) if frame.probe.shape[1] <= most else None
 

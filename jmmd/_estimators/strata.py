@@ -17,7 +17,8 @@ from jmmd._engine.gram import rows_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen, is_traced
-from jmmd._samples.labels import DESIGNS, known, numbered_strata
+from jmmd._samples.label_arrays import DESIGNS
+from jmmd._samples.labels import known, numbered_strata
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
@@ -14,7 +13,7 @@ from jmmd._arrays import stage, xp
 from jmmd._formulas.planning import plan_of, with_levels
 from jmmd._formulas.plans import Frame, Plan, unchanged
 from jmmd._formulas.terms import Formula, Term
-from jmmd._pytree import Frozen, PyTree, is_traced
+from jmmd._pytree import Frozen, PyTree, default_float, is_traced
 from jmmd._samples.precision import Extent
 
 _Kernel = TypeVar("_Kernel")
@@ -101,7 +100,7 @@ class AbstractKernel(Frozen):
 
     def _check_values(self) -> None:
         for name, value, allowed in self._ranged():
-            dtype = jnp.result_type(float)
+            dtype = default_float()
             with np.errstate(over="ignore"):
                 if not is_traced(value) and not _in_range(np.asarray(value, dtype), allowed):
                     raise ValueError(

@@ -26,7 +26,7 @@ from jmmd._hypothesis.statistics import Relabelled, relabelled
 from jmmd._kernels.base import Kernel, Scaled, Sum
 from jmmd._kernels.radial import RBF, Laplace
 from jmmd._numerics import log_sum_exp
-from jmmd._samples.labels import DESIGNS
+from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 

@@ -13,7 +13,7 @@ from jmmd._hypothesis.results import TunedTestResult as TunedTestResult  # pickl
 from jmmd._hypothesis.statistics import relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
-from jmmd._samples.labels import DESIGNS
+from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import MEDIAN_ROWS, median_of
 

@@ -33,7 +33,7 @@ from jmmd._hypothesis.results import (
 from jmmd._kernels.radial import RBF, Laplace, Radial
 from jmmd._numerics import log_sum_exp
 from jmmd._pytree import STATIC
-from jmmd._samples.labels import DESIGNS
+from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 

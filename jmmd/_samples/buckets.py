@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jmmd._arrays import tracing
-from jmmd._samples.labels import DESIGNS
+from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike, as_sample, namespace
 from jmmd._samples.validate import validate
 

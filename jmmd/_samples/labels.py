@@ -1,24 +1,20 @@
-"""The labels of groups and strata: reading them, numbering them, and what they must allow."""
+"""The labels of groups and strata: numbering them, and what they must allow."""
 
 import inspect
 import math
-import numbers
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jmmd._pytree import is_traced
+from jmmd._samples.label_arrays import DESIGNS
+from jmmd._samples.sample import Sample
 from jmmd._text import listed
 
-if TYPE_CHECKING:
-    from jmmd._samples.sample import Sample
-
-DESIGNS = "groups", "strata"
 _LEVEL = 0.05  # that a test must be able to reach
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -27,42 +23,7 @@ class StrataWarning(UserWarning):
     """One sample has strata that the other lacks."""
 
 
-def as_labels(values: Any, name: str, mask: Any) -> Any:
-    """Integers, or a NumPy array of strings. A masked row needs no label."""
-    if any(map(is_traced, jax.tree.leaves(values))):
-        values = jnp.asarray(values)
-        if jnp.issubdtype(values.dtype, jnp.floating):
-            raise TypeError(f"{name} has dtype {values.dtype}. Give integers, one a row.")
-        return values
-    if isinstance(values, jax.Array) and not jnp.issubdtype(values.dtype, jnp.floating):
-        return values
-    # As objects, or NumPy would spell a NaN among strings as "nan".
-    labels = np.asanyarray(values, None if hasattr(values, "dtype") else object)
-    if labels.dtype.kind in "biuU" and not np.ma.is_masked(labels):
-        return np.asarray(labels)
-    cells = [_label(cell) for cell in labels.ravel().tolist()]
-    missing = np.reshape([cell is None for cell in cells], labels.shape)
-    if mask is not None and not is_traced(mask) and mask.shape == missing.shape:
-        missing &= np.asarray(mask)
-    if missing.any():
-        row = int(missing.argmax())
-        raise ValueError(
-            f"{name} has {labels.ravel()[row]} at row {row}. Give each row an integer or a "
-            "string, or leave the row out with a mask."
-        )
-    found = np.array([0 if cell is None else cell for cell in cells]).reshape(labels.shape)
-    return found if found.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
-
-
-def _label(cell: Any) -> int | str | None:
-    if isinstance(cell, numbers.Real):
-        return int(cell) if math.isfinite(cell) and cell == int(cell) else None  # type: ignore
-    if isinstance(cell, bytes):
-        return cell.decode("latin-1")
-    return None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell)
-
-
-def coded(samples: Sequence["Sample"]) -> list["Sample"]:
+def coded(samples: Sequence[Sample]) -> list[Sample]:
     """The samples with labels that a device can hold, equal where the given ones are."""
     found = list(samples)
     for design in DESIGNS:
@@ -81,7 +42,7 @@ def coded(samples: Sequence["Sample"]) -> list["Sample"]:
     return found
 
 
-def numbered_strata(samples: Sequence["Sample"]) -> tuple[np.ndarray, list["Sample"]]:
+def numbered_strata(samples: Sequence[Sample]) -> tuple[np.ndarray, list[Sample]]:
     """The concrete labels that occur, in order, and the samples with their places among those."""
     given = _alike([np.asarray(sample.strata) for sample in samples])
     samples = [sample._replace(strata=own) for sample, own in zip(samples, given, strict=True)]
@@ -90,7 +51,7 @@ def numbered_strata(samples: Sequence["Sample"]) -> tuple[np.ndarray, list["Samp
     return labels, [s._replace(strata=np.searchsorted(labels, s.strata)) for s in samples]
 
 
-def known(sample: "Sample", design: str) -> np.ndarray | None:
+def known(sample: Sample, design: str) -> np.ndarray | None:
     """The labels of the rows that count, if they can be told here."""
     labels = getattr(sample, design)
     given = [a for a in (labels, sample.mask, sample.weights) if a is not None]
@@ -100,7 +61,7 @@ def known(sample: "Sample", design: str) -> np.ndarray | None:
     return np.asarray(labels)[kept]
 
 
-def check_strata(samples: Mapping[str, "Sample"]) -> None:
+def check_strata(samples: Mapping[str, Sample]) -> None:
     """Refuse strata that compare nothing, and report those that one sample lacks."""
     (first, x), (second, y) = samples.items()
     if (x.strata is None) != (y.strata is None):
@@ -123,7 +84,7 @@ def check_strata(samples: Mapping[str, "Sample"]) -> None:
             )
 
 
-def check_relabellings(samples: Sequence["Sample"], sizes: list[int]) -> None:
+def check_relabellings(samples: Sequence[Sample], sizes: list[int]) -> None:
     """Refuse units that lie in several strata, and designs with too few labellings to reject."""
     found = {}
     for design in DESIGNS:

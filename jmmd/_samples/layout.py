@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._pytree import Frozen, PyTree, is_traced
+from jmmd._pytree import Frozen, PyTree, default_float, is_traced
 
 _LARGEST_WHOLE = 2**24  # that float32 holds
 
@@ -50,7 +50,7 @@ def shared_layout(layouts: Sequence[Layout]) -> Layout:
 
 def is_tree(rows: Any) -> bool:
     """Lists and plain tuples hold rows, and not the parts of one."""
-    if type(rows) in (list, tuple) or isinstance(rows, Frozen):
+    if type(rows) in (list, tuple, np.ndarray) or isinstance(rows, Frozen | jax.Array):
         return False
     leaves = jax.tree.leaves(rows)
     return bool(leaves) and leaves[0] is not rows and all(hasattr(v, "shape") for v in leaves)
@@ -64,7 +64,7 @@ def flattened(structure: Any, leaves: list[Any], axes: int, name: str) -> tuple[
             "entry per row."
         )
     whole = [not jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves]
-    dtype = jnp.result_type(float)
+    dtype = default_float()
     for leaf, exact in zip(leaves, whole, strict=True):
         rounded = exact and dtype == np.float32 and not is_traced(leaf)
         if rounded and np.abs(np.asarray(leaf, float)).max(initial=0) > _LARGEST_WHOLE:

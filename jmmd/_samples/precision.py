@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._pytree import is_traced
+from jmmd._pytree import default_float, is_traced
 from jmmd._samples.sample import Sample
 
 FLOAT32_REACH = 2.0**11  # a difference this much smaller than its terms has under four digits
@@ -35,7 +35,7 @@ def shared_centre(samples: list[Sample]) -> np.ndarray | None:
     If one sample is already rounded, the others must be rounded before any centring too. Equal
     values would otherwise differ by their sample, which a test would detect.
     """
-    if not any(_loses_digits(s.points) for s in samples) or any(map(_is_rounded, samples)):
+    if not any(loses_digits(s.points) for s in samples) or any(map(_is_rounded, samples)):
         return None
     rows = _some_rows(samples, 32)
     if all(own.dtype.kind in "biu" for own in rows):
@@ -106,7 +106,7 @@ def centred(sample: Sample, centre: np.ndarray | None) -> Sample:
     if centre is None:
         return sample
     if not _readable(sample.points):
-        return sample._replace(points=sample.points - centre.astype(jnp.result_type(float)))
+        return sample._replace(points=sample.points - centre.astype(default_float()))
     points = np.asarray(sample.points)
     moved = np.subtract(points, centre, dtype=float)
     if points.dtype.kind in "iu" and centre.dtype.kind in "iu":
@@ -124,8 +124,8 @@ def in_float64(samples: list[Sample]) -> list[Sample]:
 def to_device_precision(sample: Sample, name: str) -> Sample:
     """Round the rows, and refuse what the device cannot hold."""
     points, weights = sample.points, sample.weights
-    dtype = jnp.result_type(float)
-    if _loses_digits(points) and isinstance(points, np.ndarray):
+    dtype = default_float()
+    if loses_digits(points) and isinstance(points, np.ndarray):
         if not is_traced(sample.mask):
             kept = points if sample.mask is None else points[np.asarray(sample.mask)]
             size = max(float(kept.max()), -float(kept.min()))
@@ -150,15 +150,15 @@ def _readable(array: Any) -> bool:
 def _is_rounded(sample: Sample) -> bool:
     if not _readable(sample.points) or not _readable(sample.mask):
         return True
-    return jnp.issubdtype(sample.points.dtype, jnp.floating) and not _loses_digits(sample.points)
+    return jnp.issubdtype(sample.points.dtype, jnp.floating) and not loses_digits(sample.points)
 
 
-def _loses_digits(points: Any) -> bool:
+def loses_digits(points: Any) -> bool:
     if not _readable(points):
         return False
     if points.dtype.kind in "iu":
         return bool(points.dtype.itemsize >= 4)
-    return bool(points.dtype.itemsize > jnp.result_type(float).itemsize)
+    return bool(points.dtype.itemsize > default_float().itemsize)
 
 
 def without_masked(sample: Sample) -> Sample:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmmd._pytree import STATIC, Frozen, is_traced
-from jmmd._samples.labels import DESIGNS, as_labels
+from jmmd._samples.label_arrays import DESIGNS, as_labels
 from jmmd._samples.layout import Layout, flattened, is_tree
 
 SampleLike = Any  # a Sample, an array, a numeric data frame or a list of rows
@@ -72,7 +72,7 @@ def as_sample(sample: SampleLike, name: str) -> Sample:
     if isinstance(sample, Sample):
         return sample
     points, layout = _as_points(sample, name, 1, None)
-    return Sample(points)._replace(_columns=_column_names(sample), _layout=layout)
+    return _BARE._replace(points=points, _columns=_column_names(sample), _layout=layout)
 
 
 def _as_points(rows: Any, name: str, axes: int, mask: Any) -> tuple[Any, Layout | None]:
@@ -86,6 +86,9 @@ def _as_points(rows: Any, name: str, axes: int, mask: Any) -> tuple[Any, Layout 
 
 def as_array(values: Any, name: str) -> Any:
     """A real NumPy or JAX array. Host data stays on the host, with all its digits."""
+    plain = type(values) is np.ndarray or isinstance(values, jax.Array)
+    if plain and values.dtype in (np.float32, np.float64):
+        return values
     if type(values).__module__.startswith("scipy.sparse"):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .toarray().")
     if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
@@ -177,3 +180,6 @@ def _column_names(table: Any) -> tuple[str, ...] | None:
         return None
     names = getattr(table, "column_names", getattr(table, "columns", None))
     return None if names is None else tuple(map(str, names))
+
+
+_BARE = Sample(np.zeros(1))  # which `as_sample` copies, to save checking an array twice

@@ -24,7 +24,7 @@ from jmmd._formulas.mapped import for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose
-from jmmd._pytree import STATIC, Frozen
+from jmmd._pytree import STATIC, Frozen, default_float
 from jmmd._samples.precision import shared_centre
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
@@ -67,7 +67,7 @@ class Accumulator(Frozen):
     def __init__(self, kernel: Kernel, *, dim: Any, capacity: int | None = None) -> None:
         shape = tuple(check_count(n, "dim", 1) for n in (dim if isinstance(dim, tuple) else [dim]))
         for_rows(check_is_kernel(kernel), None, 1 + len(shape))._check_rows(shape)
-        dtype = jnp.result_type(float)
+        dtype = default_float()
         self.kernel, self._origin = kernel, np.zeros((2, *shape), dtype)
         self._probe = np.zeros((PROBE_ROWS, *shape), dtype)
         self.capacity = None if capacity is None else check_count(capacity, "capacity", 2)

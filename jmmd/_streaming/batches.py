@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._pytree import is_traced
+from jmmd._pytree import default_float, is_traced
 from jmmd._samples.precision import extent_of, on_host, without_masked
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names, check_names, validate
@@ -34,7 +34,7 @@ def agreed(name: str, columns: Names, known: Names) -> Names:
 
 def in_two(values: np.ndarray) -> np.ndarray:
     """Float64 as two rows of the default float, which add up to nearly all its digits."""
-    high = values.astype(jnp.result_type(float))
+    high = values.astype(default_float())
     return np.stack([high, (values - high).astype(high.dtype)])
 
 

@@ -19,9 +19,10 @@ MESHES = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_lowers_for_accelerators_with_the_chosen_precision_and_no_host_calls(name):
-    call = jax.jit(lambda x, y: jax.tree.leaves(CALLS[name](x, y, engine=jmmd.Engine(64, "high"))))
+    engine = jmmd.Engine(precision="high")
+    call = jax.jit(lambda x, y: jax.tree.leaves(CALLS[name](x, y, engine=engine)))
     text = jax.export.export(call, platforms=["cuda", "tpu"])(*normals(100, 100)).mlir_module()
-    assert "callback" not in text
+    assert "callback" not in text and "jmmd_sum" not in text
     for line in re.findall("stablehlo.dot_general.*", text):
         # Products with a vector of ones stand for sums, and are always exact.
         assert "[HIGH, HIGH]" in line or ("HIGHEST" in line and re.search(r"[<x]1x", line))

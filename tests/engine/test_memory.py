@@ -11,11 +11,15 @@ def temporary_bytes(function, rows, d):
     return jax.jit(function).lower(shape, shape).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.parametrize("backend", ["auto", "jax"])
 @pytest.mark.parametrize(("estimator", "copies"), [(jmmd.mmd2, 4), (jmmd.power_proxy, 5)])
-def test_gradients_take_a_few_copies_of_the_rows(estimator, copies):
+def test_gradients_take_a_few_copies_of_the_rows(estimator, copies, backend):
     """One more number for each row and tile of the other side would be three copies more."""
     slope, rows, d = jax.grad(estimator, (0, 2)), 200_000, 32
-    assert temporary_bytes(lambda x, y: slope(x, y, RBF), rows, d) < copies * 2 * rows * d * 4
+    used = temporary_bytes(
+        lambda x, y: slope(x, y, RBF, engine=jmmd.Engine(backend=backend)), rows, d
+    )
+    assert used < copies * 2 * rows * d * 4
 
 
 def test_linear_time_tests_hold_neither_all_features_nor_all_labels():

@@ -54,21 +54,40 @@ def test_designs_on_a_mesh_with_masks(name):
     same_trees(found, CALLS[name](x, y), atol=1e-4)
 
 
+@pytest.mark.parametrize("tile_size", [5, None])  # tiles, and native code
 @pytest.mark.parametrize(
     ("kind", "context", "sharded"),
     [("auto", False, True), ("explicit", False, True), ("explicit", True, False)],
 )
-def test_gradients_on_any_mesh(kind, context, sharded):
+def test_gradients_on_any_mesh(kind, context, sharded, tile_size):
     mesh = MESHES[kind]
     x = X + np.where(np.arange(24) < 6, 1e3, 0)[:, None].astype(np.float32)  # one device's branch
     rows = jax.device_put(x, NamedSharding(mesh, P("rows"))) if sharded else x
-    engine = jmmd.Engine(5, mesh=mesh, axis_name="rows")
+    engine = jmmd.Engine(tile_size, mesh=mesh, axis_name="rows")
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         slopes = jax.grad(jmmd.mmd2, (0, 2))(rows, Y, RBF, engine=engine)
         witness = jmmd.witness(rows, Y, RBF, Y, engine=engine)
     close(slopes[0], oracle.gradient(lambda x: oracle.mmd2(x, Y, oracle.rbf(2)), x), 1e-3)
     close(slopes[1].sigma, oracle.gradient(lambda s: oracle.mmd2(x, Y, oracle.rbf(s)), 2.0), 1e-3)
     close(witness, oracle.rbf(2)(Y, x).mean(1) - oracle.rbf(2)(Y, Y).mean(1), atol=1e-6)
+
+
+def test_an_odd_ring_and_its_lowering_for_accelerators():
+    engine = jmmd.Engine(mesh=Mesh(DEVICES[:3], ("rows",)))
+    step = jax.jit(
+        jax.value_and_grad(lambda x, e: jmmd.mmd2_with_stderr(x, Y, RBF, engine=e).stderr)
+    )
+    same_trees(step(X, engine), step(X, jmmd.Engine(backend="jax")))
+    assert "jmmd_sum" not in jax.export.export(step, platforms=["cuda"])(X, engine).mlir_module()
+
+
+@pytest.mark.parametrize("kind", MESHES)
+def test_vmap_over_a_sharded_batch(kind):
+    xs = np.stack([X + i for i in range(4)])
+    batch = jax.device_put(xs, NamedSharding(MESHES[kind], P("rows")))
+    with jax.set_mesh(MESHES[kind]):
+        found = jax.jit(jax.vmap(lambda x: jmmd.mmd2(x, Y, RBF)))(batch)
+    close(found, [oracle.mmd2(x, Y, oracle.rbf(2)) for x in xs])
 
 
 def test_sharded_rows_are_never_gathered():

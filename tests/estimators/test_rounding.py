@@ -13,11 +13,13 @@ TILED = jmmd.Engine(tile_size=7)
 
 pytestmark = pytest.mark.optimised
 compiled = jax.jit(jmmd.mmd2, static_argnames="unbiased")
+ENGINES = None, jmmd.Engine(backend="jax")
 
 
 def both_ways(x, y, kernel, unbiased):
-    """Padded, and under `jit` in the shape that it has."""
-    return np.array([f(x, y, kernel, unbiased=unbiased) for f in (jmmd.mmd2, compiled)])
+    """Padded, and under `jit` in the shape that it has; in native code and in tiles."""
+    calls = ((f, engine) for f in (jmmd.mmd2, compiled) for engine in ENGINES)
+    return np.array([f(x, y, kernel, unbiased=unbiased, engine=engine) for f, engine in calls])
 
 
 @pytest.mark.slow

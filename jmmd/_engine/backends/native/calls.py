@@ -36,14 +36,15 @@ def native_sums(request: Request, arrays: Arrays, sides: Sequence[Side]) -> Arra
 def _padded(side: Side) -> Side:
     """In one of a few lengths. The handler never reads the padding, so it is not even written."""
     size = len(side.weights)
+    count, padded = size if side.count is None else side.count, bucket(size, 1, _FEWEST_ROWS)
 
     def longer(array: np.ndarray) -> np.ndarray:
-        room = aligned((bucket(size, 1, _FEWEST_ROWS), *array.shape[1:]), array.dtype)
+        room = aligned((padded, *array.shape[1:]), array.dtype)
         room[:size] = array
         return room
 
-    count = size if side.count is None else side.count
-    return jax.tree.map(longer, side._replace(count=None))._replace(count=count)
+    side = side if padded == size else jax.tree.map(longer, side._replace(count=None))
+    return side._replace(count=count)
 
 
 @functools.partial(stage, static=2)

@@ -1,5 +1,6 @@
 """The `Gram` whose sums are native code."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,12 +26,15 @@ from jmmd._engine.sums import Sums, added, both_orders
 from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.planning import with_levels
 from jmmd._formulas.plans import Frame
-from jmmd._formulas.terms import Term
+from jmmd._formulas.terms import Formula, Term
 from jmmd._samples.rows import Rows
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class NativeGram(TiledGram):
     """`quadratic`, `against` and `matrix` take tiles. The level is the tiles' too."""
+
+    formulas: list[Formula]  # the kernel's
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         if num_devices(self.engine) > 1:
@@ -39,7 +43,7 @@ class NativeGram(TiledGram):
         sides = self._sides([x, y])
         sources = [
             [term.for_columns(points.shape[1]) for term in formula.terms]
-            for formula, points in zip(self.kernel._formulas(), sides[0].points, strict=True)
+            for formula, points in zip(self.formulas, sides[0].points, strict=True)
         ]
         weights = block_weights(self.engine, x, y, unbiased)
         factors = [factor / weight for factor, weight in zip(MMD2.values(), weights, strict=True)]
@@ -103,7 +107,7 @@ class NativeGram(TiledGram):
 
     @property
     def checks_input(self) -> bool:
-        return all(formula.embed is None for formula in self.kernel._formulas())
+        return all(formula.embed is None for formula in self.formulas)
 
     def _allow_tiles(self, what: str) -> None:
         if self.engine.backend == "native":
@@ -117,7 +121,7 @@ class NativeGram(TiledGram):
         points = self.widened(points)
         return [
             points if embed is None else embedded_rows(self.engine, embed, points)
-            for embed, _ in self.kernel._formulas()
+            for embed, _ in self.formulas
         ]
 
     def _sides(self, samples: Sequence[Rows]) -> list[Side]:
