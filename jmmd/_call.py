@@ -15,15 +15,27 @@ from jmmd._arrays import all_finite, jax_settings, stop_gradient, to_host, traci
 from jmmd._designs.selection import take
 from jmmd._designs.units import count_units, with_units
 from jmmd._devices import Engine, largest, total
+from jmmd._engine.choose import frame_of
 from jmmd._engine.meshes import on_mesh, placed
+from jmmd._engine.rounding import LostDigitsError
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, kernels_in, map_kernels
 from jmmd._formulas.mapped import for_rows
-from jmmd._numerics import cast, choose, nan_unless, with_gradient_if, working_dtype
-from jmmd._pytree import STATIC, PyTree
+from jmmd._formulas.plans import PROBE_ROWS, Frame
+from jmmd._numerics import (
+    cast,
+    choose,
+    flattened_by_rounding,
+    nan_unless,
+    with_gradient_if,
+    working_dtype,
+)
+from jmmd._pytree import STATIC, PyTree, is_traced
 from jmmd._samples.buckets import bucket, end_to_end, pad
+from jmmd._samples.integers import with_whole_numbers
 from jmmd._samples.labels import coded
 from jmmd._samples.precision import (
     centred,
+    check_not_blurred,
     extent_of,
     in_float64,
     loses_digits,
@@ -49,6 +61,7 @@ class _Rules(NamedTuple):
     per_row: bool
     fewest_units: int
     checks_input: bool
+    signed: bool
 
 
 class Call:
@@ -61,7 +74,7 @@ class Call:
         kernels: None at all stands for kernels of x - y that the core will choose.
         whole: Samples that get a result per row, and so must keep their masked rows.
         joined: Whether the core takes them as one sample, from `end_to_end`.
-        kept: Whether the core's result holds rows or sums, which float64 could not help.
+        kept: Whether the core's result holds rows or sums, so that the caller sees to their digits.
         rules: For `validate`.
     """
 
@@ -78,7 +91,11 @@ class Call:
         self._given = [check_is_kernel(kernel) for kernel in kernels]
         any_shape = bool(kernels) and all(kernel._any_shape() for kernel in kernels)
         self._joined, self._least = joined, rules.get("min_rows", 1)
+        self._signed = rules.get("signed", False)
         checked = validate(named, any_shape=any_shape, **rules)
+        checked = (
+            with_whole_numbers(dict(zip(named, checked, strict=True))) if any_shape else checked
+        )
         self._form = checked[0]._layout, checked[0].points.ndim
         self._kernels = self.for_rows(list(kernels))
         for kernel in self._kernels:
@@ -94,11 +111,25 @@ class Call:
             for name, sample, own in zip(named, checked, counted, strict=True)
         ]
         self.samples = list(map(to_device_precision, samples, named))
-        self.in_float64 = not (kept or any_shape) and _needs_float64(counted, self._kernels)
-        if self.in_float64:
-            samples = in_float64(samples)
-            with jax.enable_x64(True):
-                self.samples = list(map(to_device_precision, samples, named))
+        self._in_float64, self._unrounded = False, None
+        if any_shape and not kept and not checked[0]._layout and _are_on_host(counted):
+            check_not_blurred(counted, "a network takes float32", share_of_columns=0.5)
+        elif not (kept or any_shape) and _may_take_float64(counted, self._kernels):
+            self._unrounded = dict(zip(named, samples, strict=True))
+            if _needs_float64(counted, self._kernels) and not self._widen():
+                check_not_blurred(counted, "the kernel's own code does not take float64")
+
+    def _widen(self) -> bool:
+        """Go over to float64, if that can be done and has not been."""
+        if self._in_float64 or not self._unrounded:
+            return False
+        samples = in_float64(list(self._unrounded.values()))
+        with jax.enable_x64(True):
+            if not all(_takes_float64(k, self.samples[0].points.shape[1:]) for k in self._kernels):
+                return False
+            self.samples = list(map(to_device_precision, samples, self._unrounded))
+        self._in_float64 = True
+        return True
 
     def for_rows(self, tree: PyTree) -> PyTree:
         """The tree with its kernels in the form that cores get."""
@@ -116,6 +147,25 @@ class Call:
         return int(self.samples[0].points.shape[1])
 
     def run(
+        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
+    ) -> Any:
+        """`_run`, again in float64 if the core finds that it has lost digits."""
+        try:
+            return self._run(core, engine, *args, **options)
+        except LostDigitsError:
+            if not self._widen():
+                raise
+        return self._run(core, engine, *args, **options)
+
+    def run_as_stored(
+        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
+    ) -> Any:
+        """For a core that takes sums which were stored, and so are no good in float64."""
+        if self._in_float64:
+            raise LostDigitsError("These rows need float64.")
+        return self._run(core, engine, *args, **options)
+
+    def _run(
         self,
         core: Callable[..., Any],
         engine: Engine | None,
@@ -141,16 +191,16 @@ class Call:
             else args
         )
         args = (*args, *self._kernels)
-        with jax.enable_x64(True) if self.in_float64 else contextlib.nullcontext():
-            if engine.axis_name is None and _are_here(args):
+        with jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext():
+            if engine.axis_name is None and not tracing() and _are_on_host(args):
                 result = _in_numpy(engine, functools.partial(core, **options), args)
             else:
                 # A Python float and an array of the same value would otherwise compile separately.
                 args = jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
                 engine, args = placed(engine, args if tracing() else tuple(map(_bucketed, args)))
-                rules = _Rules(per_row, self._least, checks_input)
+                rules = _Rules(per_row, self._least, checks_input, self._signed)
                 result = _compiled(core)(engine, tuple(options.items()), rules, *args)
-            if self.in_float64:
+            if self._in_float64:
                 result = jax.tree.map(_narrowed, result)
         return map_kernels(self._restored, result)
 
@@ -173,29 +223,46 @@ def _as_given(old: Any, new: Any) -> Any:
     return new.astype(jnp.result_type(old)) if hasattr(old, "dtype") else new
 
 
-def _are_here(tree: PyTree) -> bool:
-    return not tracing() and all(map(on_host, jax.tree.leaves(tree)))
+def _are_on_host(tree: PyTree) -> bool:
+    return all(map(on_host, jax.tree.leaves(tree)))
 
 
-def _needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
-    if not _are_here((samples, kernels)):
+def _may_take_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
+    """Under a transformation, it is only for concrete rows that float32 would round."""
+    if not _are_on_host(samples):
         return False
     if working_dtype(*(sample.points for sample in samples)) != np.float32:
         return False
-    if (
-        kernels
-        and all(map(_is_radial, kernels))
-        and not any(loses_digits(s.points) for s in samples)
-    ):
+    if tracing():
+        return jax.default_backend() != "tpu" and any(loses_digits(s.points) for s in samples)
+    return _are_on_host(kernels)
+
+
+def _needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
+    exact = not any(loses_digits(sample.points) for sample in samples)
+    if exact and kernels and all(k._is_bounded() and k._terms() for k in kernels):
         return False  # nothing is rounded, and such kernels take differences where they must
     with np.errstate(all="ignore"):
         extent = extent_of(samples)
-    return extent.crowded or any(kernel._float32_fails(extent) for kernel in kernels)
+    known = not any(map(is_traced, jax.tree.leaves(kernels)))
+    return extent.crowded or any(
+        k._float32_fails(extent) if known else extent.is_wild for k in kernels
+    )
 
 
-def _is_radial(kernel: AbstractKernel) -> bool:
-    terms = kernel._terms()
-    return terms is not None and all(term.is_radial for term in terms)
+def _takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:
+    """Whether it can be traced in float64, which a kernel of one's own need not allow."""
+
+    def tile(kernel: AbstractKernel, rows: Any) -> Any:
+        plan = cast(kernel, rows.dtype)._plan(Frame(rows), True)
+        return plan.tile(plan.embed(rows), plan.embed(rows))
+
+    if kernel._needs_jax():
+        try:
+            jax.eval_shape(tile, kernel, jax.ShapeDtypeStruct((PROBE_ROWS, *shape), np.float64))
+        except (TypeError, ValueError):
+            return False
+    return True
 
 
 def _narrowed(array: Any) -> Any:
@@ -239,7 +306,7 @@ def _compiled(core: Callable[..., Any]) -> Callable[..., Any]:
                 enough = _enough(inner, args, rules.fewest_units)
                 _, args = _cleaned(inner, with_gradient_if(enough, args))
                 result = core(inner, *args, **dict(options))
-                sound = enough & _weights_in_range(inner, args)
+                sound = enough & _weights_in_range(inner, args, rules.signed)
                 if not rules.checks_input:
                     sound &= usable(inner, args)
             return nan_unless(sound, result)
@@ -294,17 +361,25 @@ def _enough(engine: Engine, args: PyTree, least: int) -> Any:
     return enough
 
 
-def _weights_in_range(engine: Engine, args: PyTree) -> Any:
-    weights = (sample.weights for sample in _samples_in(args) if sample.weights is not None)
-    return functools.reduce(operator.and_, (total(engine, ~(w >= 0)) == 0 for w in weights), True)
+def _weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Any:
+    def in_range(weights: Any) -> Any:
+        return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
+
+    given = (sample.weights for sample in _samples_in(args) if sample.weights is not None)
+    return functools.reduce(operator.and_, map(in_range, given), True)
 
 
 def usable(engine: Engine, args: PyTree) -> Any:
-    """What `Call` checks of concrete rows and parameters, as one traced boolean."""
+    """What `Call` checks or mends in concrete rows and parameters, as one traced boolean."""
     if not tracing():
         return True
-    finite = all_finite([sample.points for sample in _samples_in(args)])
-    checks = [kernel._valid() for kernel in kernels_in(args)]
+    samples, kernels = _samples_in(args), kernels_in(args)
+    checks = [kernel._valid() for kernel in kernels]
+    widths = [own for kernel in kernels if (own := kernel._bandwidth()) is not np.inf]
+    for sample in samples if widths else ():
+        least = stop_gradient(functools.reduce(jnp.minimum, widths))
+        checks.append(~flattened_by_rounding(frame_of(engine, sample).probe, least))
+    finite = all_finite([sample.points for sample in samples])
     return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
 
 

@@ -18,6 +18,7 @@ from jmmd._engine.blocks import XX
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
+from jmmd._engine.rounding import LostDigitsError
 from jmmd._estimators.embedded import after_networks, embedded
 from jmmd._estimators.mmd import mmd2, squared_mmd
 from jmmd._estimators.reference import Reference
@@ -107,7 +108,10 @@ def evaluate(
     def score(name: str, candidate: SampleLike) -> Estimate:
         sample = embedded(name, candidate, kernel, engine, form)
         call = Call({"reference": rows, name: sample}, [rest], min_rows=2)
-        found = call.run(with_stderr, engine) if call.in_float64 else call.run(_score, engine, *own)
+        try:
+            found = call.run_as_stored(_score, engine, *own)
+        except LostDigitsError:
+            found = call.run(with_stderr, engine)
         return found._replace(value=biased.mmd2(sample, engine=engine)) if biased else found
 
     names = tuple(candidates) if isinstance(candidates, Mapping) else None
@@ -152,6 +156,9 @@ def cmmd(x: SampleLike, y: SampleLike, *, engine: Engine | None = None) -> Array
     """A distance that is meant for CLIP embeddings of unit length.
 
         CMMD = 1000 mmd2(x, y, RBF(10))
+
+    This follows its authors' code, which is the biased estimate, and not their paper, which gives
+    the unbiased one.
 
     Returns:
         A scalar.

@@ -20,6 +20,20 @@ def middle(values: Array) -> Array:
     return xp.min(xp.where(2 * at_most > len(values), values, np.inf), axis=0)
 
 
+def flattened_by_rounding(probe: Array, bandwidth: Any) -> Array:
+    """Whether the float type's steps are wider than the bandwidth, where typical rows lie.
+
+    A constant column beside finer ones does not count.
+    """
+
+    def coarse(cells: Array) -> Array:
+        return abs(cells) * (np.finfo(cells.dtype).eps / 2) > bandwidth
+
+    centre = middle(probe)
+    varies = xp.any(coarse(probe) & (probe != centre), axis=0)
+    return xp.all(coarse(centre)) | xp.any(coarse(centre) & varies)
+
+
 def mid_ranks(values: Any, kept: Any) -> Array:
     """Each value's rank among the kept ones, between -1 and 1. Ties share theirs."""
     ordered = xp.sort(xp.where(kept, values, np.inf))

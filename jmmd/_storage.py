@@ -20,7 +20,7 @@ import numpy as np
 from jmmd._kernels.deep import Deep
 from jmmd._pytree import Frozen, _restore, is_traced
 
-VERSION = 2  # of what is stored; 1 is the pickles
+VERSION = 3  # of what is stored; 1 is the pickles, and 2 has no random keys
 
 
 def save(path: str | os.PathLike[str], value: Any) -> None:
@@ -36,7 +36,9 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         RBF(sigma=2.0)
     """
     path, arrays = Path(os.path.realpath(path)), []  # type: ignore[var-annotated]
-    description = {"format": "jmmd", "version": VERSION, "value": _described(value, arrays)}
+    described = _described(value, arrays)
+    version = VERSION if '"generator": ' in json.dumps(described) else 2  # which more can read
+    description = {"format": "jmmd", "version": version, "value": described}
     if path.exists() and path.stat().st_size and not _is_ours(path):
         raise FileExistsError(
             f"{path} exists, and jmmd.save did not write it. Choose another name."
@@ -104,6 +106,10 @@ _DAMAGE = (
 )
 
 
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def _is_ours(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
@@ -117,6 +123,9 @@ def _described(value: Any, arrays: list[np.ndarray]) -> Any:
 
     if is_traced(value):
         raise TypeError("A traced value cannot be saved. Call save outside jit, vmap and grad.")
+    if _is_key(value):
+        data = _described(jax.random.key_data(value), arrays)
+        return {"key": data, "generator": str(jax.random.key_impl(value))}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.hasobject or array.dtype.names or np.ma.isMaskedArray(value):
@@ -167,6 +176,8 @@ def _built(node: Any, arrays: Any, function: Callable[[], Any]) -> Any:
         array = array.view(jnp.dtype(node["dtype"])) if node["dtype"] else array
         fits = node["jax"] and jnp.result_type(array) == array.dtype
         return jax.device_put(array) if fits else array
+    if "key" in node:
+        return jax.random.wrap_key_data(each([node["key"]])[0], impl=node["generator"])
     if "class" in node:
         kind = _class_named(node["class"])
         given = {"apply_fn": function()} if issubclass(kind, Deep) else {}

@@ -91,7 +91,7 @@ struct Layout {
   Numbers terms;   // profile, degree
   Numbers groups;  // source, number of terms
   Numbers blocks;  // first side, second side
-  bool distinct, own_levels;
+  bool distinct, own_levels, checks_steps;
 };
 
 // A result's name is that of the operand which it is the gradient in, with a d before it; and a
@@ -146,6 +146,7 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.parameters = buffers.get("parameters", entry, terms * kParameters);
   problem.parameters_gradient = buffers.get("dparameters", entry, terms * kParameters);
   problem.own_levels = layout.own_levels;
+  problem.checks_steps = layout.checks_steps;
   problem.distinct = layout.distinct;
 
   problem.labellings = buffers.length("a.cells", 1);
@@ -175,11 +176,11 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
 }
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
-                  Numbers blocks, bool distinct, bool own_levels, ffi::RemainingArgs operands,
+                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps, ffi::RemainingArgs operands,
                   ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
-    const Layout layout = {terms, groups, blocks, distinct, own_levels};
+    const Layout layout = {terms, groups, blocks, distinct, own_levels, checks_steps};
     const Pool pool = {threads.num_threads(),
                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     // A large batch keeps all threads busy with an entry each.
@@ -211,6 +212,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_1, jmmd::handle,
                                   .Attr<jmmd::Numbers>("blocks")
                                   .Attr<bool>("distinct")
                                   .Attr<bool>("own_levels")
+.Attr<bool>("checks_steps")
                                   .RemainingArgs()
                                   .RemainingRets());
 

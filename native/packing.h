@@ -77,7 +77,7 @@ class Packed {
     for (const Side& side : problem.sides) margins.push_back(margin_of(side));
     terms.resize(problem.terms.size());
     groups.resize(problem.groups.size());
-    choose_probe();
+    probe_ = probe_of(0);
     for (std::size_t i = 0; i < groups.size() && sound; ++i) {
       static_cast<GroupLayout&>(groups[i]) = problem.groups[i];
       prepare(groups[i]);
@@ -94,7 +94,8 @@ class Packed {
 
   const Problem& problem_;
   const Pool& pool_;
-  std::array<Index, kProbeRows> probe_;  // rows of the first side
+  using Probe = std::array<Index, kProbeRows>;
+  Probe probe_;  // rows of the first side
 
   Real parameter(int term, Parameter which) const {
     return problem_.parameters[term * kParameters + which];
@@ -122,16 +123,36 @@ class Packed {
     return margin;
   }
 
-  // Rows that count, spread over the first side.
-  void choose_probe() {
-    std::vector<Index> counted;
-    counted.reserve(problem_.sides[0].count);
-    for (Index row = 0; row < problem_.sides[0].count; ++row) {
-      if (margins[0].weights[row] != 0) counted.push_back(row);
+  // Rows that count, spread over a side.
+  Probe probe_of(int side) const {
+    const std::vector<Real>& weights = margins[side].weights;
+    const Index size = weights.size() - std::count(weights.begin(), weights.end(), 0);
+    const Index step = std::max<Index>(size / kProbeRows, 1);
+    Probe found = {};
+    Index taken = 0;
+    for (Index row = 0, rank = 0; row < Index(weights.size()) && taken < kProbeRows; ++row) {
+      if (weights[row] != 0 && rank++ == taken * step) found[taken++] = row;
     }
-    if (counted.empty()) counted.push_back(0);
-    const Index size = counted.size(), step = std::max<Index>(size / kProbeRows, 1);
-    for (int i = 0; i < kProbeRows; ++i) probe_[i] = counted[i * step % size];
+    for (Index i = taken; i < kProbeRows && taken; ++i) found[i] = found[i % taken];
+    return found;
+  }
+
+  // As `flattened_by_rounding` in jmmd/_numerics.py.
+  bool is_flattened(const Group& group, int side, Real narrowest) const {
+    const Probe probe = side ? probe_of(side) : probe_;
+    Vec coarse_columns = {}, varying = {};
+    for (Index f = 0; f < group.features; f += kLanes) {
+      const Index lanes = group.features - f;
+      const Vec bandwidth = group.scales ? load_some(group.scales + f, lanes) : splat(narrowest);
+      const auto cell = [&](int i) { return load_some(row_of(group, side, probe[i]) + f, lanes); };
+      const auto coarse = [&](Vec x) { return absolute(x) * (Limits::epsilon() / 2) > bandwidth; };
+      const Vec centre = typical(cell), counted = where(coarse(centre), splat(1));
+      coarse_columns += counted;
+      for (int i = 0; i < kProbeRows; ++i) {
+        varying += where(coarse(cell(i)) & (cell(i) != centre), counted);
+      }
+    }
+    return sum_of(coarse_columns) == group.features || sum_of(varying) > 0;
   }
 
   void prepare(Group& group) {
@@ -156,6 +177,9 @@ class Packed {
       group.inverse[f] = group.scales ? 1 / group.scales[f] : Real(1 / unit);
     }
 
+    for (std::size_t side = 0; side < margins.size() && problem_.checks_steps; ++side) {
+      if (has_bandwidth(first) && is_flattened(group, side, narrowest)) return void(sound = false);
+    }
     const Survey survey = surveyed(group);
     if (!(sound = survey.finite)) return;
     // Squares of far rows then fit, and those of near ones have most of the range.

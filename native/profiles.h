@@ -32,6 +32,8 @@ constexpr Metric metric_of(Profile profile) {
   return profile == Profile::kConstant ? Metric::kNone : Metric::kSquared;
 }
 
+constexpr bool has_bandwidth(Profile profile) { return profile < Profile::kEnergy; }
+
 // A root of the squared distance needs that to a small relative error, and 0 at a tie.
 constexpr bool has_kink(Profile profile) {
   return profile == Profile::kMatern1 || profile == Profile::kEnergy;

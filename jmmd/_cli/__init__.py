@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--plot", metavar="FILE", help="save a picture: .png, .svg or .pdf")
     for each in (test, tune, evaluate, monitor):
         each.add_argument("--json", action="store_true", help="print JSON")
-        files = each.add_argument_group("text files, where their layout is ambiguous")
+        files = each.add_argument_group("files, where their layout is ambiguous")
         files.add_argument(
             "--header", action=argparse.BooleanOptionalAction, help="names come first"
         )
@@ -122,6 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         files.add_argument("--decimal", metavar="MARK", help="'.' or ','")
         files.add_argument("--encoding", metavar="NAME", help="default: utf-8")
         files.add_argument("--skip", type=int, metavar="N", help="lines to pass over first")
+        files.add_argument("--sheet", metavar="NAME", help="of each workbook: a name, or a number")
     return parser
 
 

@@ -13,7 +13,8 @@ from jmmd._series import neighbours_alike
 from jmmd._tables.columns import fold, read_cells
 from jmmd._tables.encode import IGNORED, UNASKED, EncodedTables
 from jmmd._tables.frames import Table, by_folded_name
-from jmmd._tables.identifiers import IDENTIFIERS
+from jmmd._tables.identifiers import IDENTIFIERS, is_id_name
+from jmmd._tables.recipes import MAX_LEVELS
 from jmmd._text import listed
 
 _RUN = 20_000  # the first rows of each sample, in which dependence is looked for
@@ -55,10 +56,12 @@ def about_dependence(
 ) -> Iterator[str]:
     """Signs that rows are not independent, which a test without a design takes them to be."""
     names_b = by_folded_name(b)
-    for name in (name for name in a if tables.left_out.get(name) == IDENTIFIERS):
+    labels = (name for name in a if tables.left_out.get(name) == IDENTIFIERS)
+    for name in dict.fromkeys([*labels, *filter(is_id_name, tables.columns)]):
         cells = [read_cells(own[:_RUN]).as_text() for own in (a[name], b[names_b[fold(name)]])]
         counts, size = np.concatenate([c.counts for c in cells]), sum(len(c.codes) for c in cells)
-        if (share := counts[counts > 1].sum() / size) >= _LEAST_REPEATED:
+        share = counts[counts > 1].sum() / size
+        if share >= _LEAST_REPEATED and (name in tables.left_out or len(counts) > 2 * MAX_LEVELS):
             yield (
                 f"{name!r} repeats in {share:.0%} of the rows. If those are of one subject, the "
                 f"p-value can be far too small: pass --groups {shlex.quote(name)}."

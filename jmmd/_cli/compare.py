@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jmmd
-from jmmd._cli import cautions, changes, inputs, pictures, saving
+from jmmd._cli import cautions, changes, digits, inputs, pictures, saving
 from jmmd._cli.changes import Change, Column, percent
 from jmmd._cli.inputs import Compared
 from jmmd._cli.output import account, computed, number, print_report, sizes
@@ -39,6 +39,7 @@ class Measured(NamedTuple):
     auc: float | None
     columns: list[Column]  # the most changed first
     scores: list[np.ndarray]
+    cautions: list[str]
 
 
 def run(arguments: Namespace) -> int:
@@ -55,7 +56,7 @@ def run(arguments: Namespace) -> int:
         warnings.simplefilter("ignore", StrataWarning)  # a caution says it
         tested = (_many if len(given.samples) > 2 else _two)(arguments, given)
         size = _measured(arguments, given, tested)
-    notices = [*given.cautions, *cautions.about_sizes(given.tables, alpha)]
+    notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
     notices += cautions.about_strata(given.samples, given.labels)
     pvalue, by_column = number(tested.result.pvalue), tested.by_column
     changed = [c for c in size.columns if (by_column[c.name] <= alpha if by_column else c.share)]
@@ -84,7 +85,7 @@ def run(arguments: Namespace) -> int:
 
     def save() -> None:
         if arguments.rows:
-            saving.save_rows(arguments.rows, given, tested.pair, size.scores)
+            saving.save_rows(arguments, given, tested.pair, size.scores)
         if not (arguments.plot or arguments.report):
             return
         labels = [given.labels[i] for i in tested.pair]
@@ -148,6 +149,7 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
 
 def _measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
     (x, y), tables = (given.samples[i] for i in tested.pair), given.tables
+    x, y, notices = digits.at_one_precision(tables, x, y, tested.by_column, arguments.alpha)
     rows, bounds = (x.points, y.points), np.zeros(len(tables.names))
     share, auc, scores = 0.0, None, [np.zeros(len(own)) for own in rows]
     if min(known_units(x), known_units(y)) >= FOLDS:
@@ -175,7 +177,7 @@ def _measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured
         return sorted(found, key=lambda column: column.size, reverse=True)
 
     columns = with_progress("Describing the columns", described)
-    return Measured(max(share, number(columns[0].share)), auc, columns, scores)
+    return Measured(max(share, number(columns[0].share)), auc, columns, scores, notices)
 
 
 def _headline(

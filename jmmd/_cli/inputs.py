@@ -1,6 +1,9 @@
 """From the command line's file arguments to arrays."""
 
+import contextlib
 import dataclasses
+import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jmmd._cli import cautions
-from jmmd._cli.terminal import with_progress
+from jmmd._cli.terminal import say, with_progress
 from jmmd._samples import Sample
 from jmmd._series import in_blocks
 from jmmd._tables.columns import fold, read_cells
@@ -18,6 +21,7 @@ from jmmd._tables.frames import Table, by_folded_name, select
 from jmmd._tables.identifiers import is_index
 from jmmd._tables.nested import parts_of
 from jmmd._tables.readings import long_integers, read_pooled
+from jmmd._tables.workbooks import SheetWarning
 from jmmd._text import counted, listed
 
 MAX_SAMPLES = 500
@@ -27,6 +31,7 @@ class Source(NamedTuple):
     """One sample as it was read."""
 
     label: str
+    path: str
     table: Table
     rows: np.ndarray  # their numbers in the file, from 1
 
@@ -76,19 +81,30 @@ def compared(arguments: Namespace, min_rows: int) -> Compared:
         Sample(rows, **{flag: values[i] for flag, values in designs.items()})
         for i, rows in enumerate([tables.x, *_cut(tables.y, sizes[1:])])
     ]
-    warnings = [*cautions.about_columns(a, b, tables), *cautions.about_clocks(tables)]
+    notices = [*cautions.about_columns(a, b, tables), *cautions.about_clocks(tables)]
     if arguments.ordered:
         samples = in_blocks({f"samples[{i}]": sample for i, sample in enumerate(samples)})
     elif not designs:
         rows = [sample.points for sample in samples]
-        warnings += cautions.about_dependence(a, b, tables, rows)
+        notices += cautions.about_dependence(a, b, tables, rows)
     notes += _about_design(arguments, samples)
     tables = dataclasses.replace(tables, notes=(*notes, *tables.notes))
-    return Compared(tables, samples, sources, warnings)
+    return Compared(tables, samples, sources, notices)
 
 
 def read(path: str, arguments: Namespace) -> Table:
-    return with_progress(f"Reading {path}", lambda: read_table(path, **_layout(arguments)))
+    with _telling_of_sheets(path):
+        options = reading_options(arguments)
+        return with_progress(f"Reading {path}", lambda: read_table(path, **options))
+
+
+@contextlib.contextmanager
+def _telling_of_sheets(path: str) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", SheetWarning)
+        yield
+    for warning in seen:
+        say(f"jmmd: {path}: {warning.message}", file=sys.stderr)
 
 
 def halves(path: str, arguments: Namespace, settings: dict[str, Any]) -> EncodedTables:
@@ -107,7 +123,8 @@ def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iter
     """
     first: list[str] = []
     for path in paths:
-        matrix, columns = read_matrix(path, **_layout(arguments))
+        with _telling_of_sheets(path):
+            matrix, columns = read_matrix(path, **reading_options(arguments))
         names = [fold(name) for name in columns]
         index = [i for i, name in enumerate(columns) if is_index(name, matrix[:1000, i])]
         if 0 < len(index) < len(names):
@@ -191,7 +208,12 @@ def _sources(arguments: Namespace) -> tuple[list[Source], list[str]]:
     if arguments.split is not None:
         name, places, note = split_table(table := read(arguments.a, arguments), arguments.split)
         return [
-            Source(label, {k: cells[rows] for k, cells in table.items() if k != name}, rows + 1)
+            Source(
+                label,
+                arguments.a,
+                {k: cells[rows] for k, cells in table.items() if k != name},
+                rows + 1,
+            )
             for label, rows in places.items()
         ], [note]
     a, b = (read(path, arguments) for path in (arguments.a, arguments.b))
@@ -200,7 +222,7 @@ def _sources(arguments: Namespace) -> tuple[list[Source], list[str]]:
         _match_widths(a, b, labels)
     a, b = _counted_like(a, b), _counted_like(b, a)
     return [
-        Source(label, table, 1 + np.arange(len(next(iter(table.values())))))
+        Source(label, label, table, 1 + np.arange(len(next(iter(table.values())))))
         for label, table in zip(labels, (a, b), strict=True)
     ], []
 
@@ -263,10 +285,9 @@ def _counted_like(table: Table, other: Table) -> Table:
     return table
 
 
-def _layout(arguments: Namespace) -> dict[str, Any]:
-    return {
-        k: getattr(arguments, k) for k in ("header", "delimiter", "decimal", "encoding", "skip")
-    }
+def reading_options(arguments: Namespace) -> dict[str, Any]:
+    names = "header", "delimiter", "decimal", "encoding", "skip", "sheet"
+    return {name: getattr(arguments, name) for name in names}
 
 
 def _numbered(names: Any) -> bool:

@@ -4,6 +4,7 @@ import base64
 import csv
 import html
 import io
+import itertools
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from jmmd._cli.inputs import Compared
+from jmmd._cli.inputs import Compared, Source, reading_options
 from jmmd._extras import require
 from jmmd._tables.columns import fold, to_number
+from jmmd._tables.files import typed_cells
 from jmmd._text import printable
 
 _SUFFIXES = {"plot": (".png", ".svg", ".pdf"), "rows": (".csv",), "report": (".html", ".htm")}
@@ -23,6 +25,8 @@ _OPENINGS = {
     "report": '<!doctype html><meta name="generator" content="jmmd">',
 }
 _MOST_ROWS = 1000
+# A spreadsheet that takes another mark for the separator would start a cell there.
+_FORMULA_WITHIN = re.compile(r'([;\t\r\n|])(?=[\s"]*[=+\-@])')
 _STYLE = (
     "body{font:16px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em}"
     "img{max-width:100%}table{border-collapse:collapse}td,th{text-align:left;vertical-align:top;"
@@ -55,22 +59,41 @@ def check_targets(arguments: Namespace) -> None:
             require("matplotlib", "plot")
 
 
-def save_rows(path: str, given: Compared, pair: Sequence[int], scores: Sequence[np.ndarray]) -> int:
+def save_rows(
+    arguments: Namespace, given: Compared, pair: Sequence[int], scores: Sequence[np.ndarray]
+) -> None:
     """The rows that are at least half as typical of their own sample as the most typical is."""
     own = np.concatenate([-scores[0], scores[1]])
     order = np.argsort(-own, kind="stable")[:_MOST_ROWS]
     order = order[(own[order] > 0) & (own[order] >= own.max() / 2)]
-    tables = [{fold(k): v for k, v in given.sources[i].table.items()} for i in pair]
-    names = {fold(name): name for i in pair[::-1] for name in given.sources[i].table}
-    with open(path, "w", encoding="utf-8", newline="") as file:
+    sides, sources = (order >= len(scores[0])) * 1, [given.sources[i] for i in pair]
+    places = order - sides * len(scores[0])
+    cells = [_cells_of(arguments, source, places[sides == i]) for i, source in enumerate(sources)]
+    names = {fold(name): name for source in sources[::-1] for name in source.table}
+    header = _OPENINGS["rows"].split(",")
+    for key, name in names.items():  # one of those three, such as "score", gets a mark
+        marks = ("_" * count for count in itertools.count(1))
+        header.append(name + next(m for m in marks if key + m not in names) * (key in header[:3]))
+    with open(arguments.rows, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow([*_OPENINGS["rows"].split(","), *map(_cell, names.values())])
-        for place in order:
-            side = int(place >= len(scores[0]))
-            source, row = given.sources[pair[side]], place - side * len(scores[0])
-            cells = (_cell(tables[side][key][row]) if key in tables[side] else "" for key in names)
-            writer.writerow([_cell(source.label), source.rows[row], f"{own[place]:.3f}", *cells])
-    return len(order)
+        writer.writerow(map(_cell, header))
+        for side, place, score in zip(sides, places, own[order], strict=True):
+            source, row = sources[side], cells[side][place]
+            ours = [source.label, source.rows[place], f"{score:.3f}"]
+            writer.writerow(map(_cell, [*ours, *map(row.get, names)]))
+
+
+def _cells_of(
+    arguments: Namespace, source: Source, places: np.ndarray
+) -> dict[int, dict[str, Any]]:
+    """The cells of these places in a sample, by folded name. Text is read again, as typed."""
+    places = np.sort(places)
+    table = {name: values[places] for name, values in source.table.items()}
+    typed = typed_cells(source.path, source.rows[places] - 1, **reading_options(arguments)) or {}
+    if len(typed) == len(table):  # which also serves columns that were numbered anew
+        typed = dict(zip(table, typed.values(), strict=True))
+    table |= {name: values for name, values in typed.items() if name in table}
+    return {place: {fold(k): v[i] for k, v in table.items()} for i, place in enumerate(places)}
 
 
 def save_page(path: str, lines: list[str], figures: Sequence[Any]) -> None:
@@ -112,4 +135,4 @@ def _cell(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return text.removesuffix(".0")
     risky = text.lstrip().startswith(("=", "+", "-", "@")) and np.isnan(to_number(fold(text)))
-    return "'" * bool(risky) + text
+    return "'" * bool(risky) + _FORMULA_WITHIN.sub(r"\1'", text)

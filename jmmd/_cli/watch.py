@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from jmmd._cli import inputs, pictures
 from jmmd._cli.output import computed, number
 from jmmd._cli.terminal import say
 from jmmd._tables.encode import EncodedTables, encode_later
+from jmmd._tables.parquet import parts_in
 from jmmd._text import counted, listed
 
 _SETTINGS = "seed", "false_alarm_rows", "columns", "ignore"
@@ -129,6 +131,9 @@ def _line(entry: dict[str, Any]) -> str:
     return f"{entry['file']}: {rows}, score {entry['score']:.2f}, {verdict}{seen}.{cautions}"
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
+def _digest(name: str) -> str:
+    if Path(name).is_dir():
+        parts = (f"{path.relative_to(name)} {_digest(str(path))}" for path in parts_in(Path(name)))
+        return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
+    with open(name, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -91,8 +91,8 @@ def parts_of(side: Array, weight: Array, unit: Any, sides: int) -> Parts:
     """From an entry for each row of all devices. `unit` is from `numbers`, or None."""
     if unit is None:
         return Parts(xp.arange(len(side)), weight, side, None, sides, 1).padded()
-    part = numbers([unit, side], weight > 0)
-    units = numbers([unit], weight > 0)
+    part = numbers([unit, side], weight != 0)
+    units = numbers([unit], weight != 0)
     first = first_parts(part, units)
     return Parts(
         part, weight, put_by(side, part), first, sides, depth_of(first, part, sides)
@@ -124,7 +124,7 @@ def any_by(flags: Array, index: Array) -> Array:
 def kept_rows(sample: Sample) -> Array:
     """Which rows count."""
     if sample.weights is not None:
-        return sample.weights > 0
+        return sample.weights != 0
     return xp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
 
 

@@ -1,6 +1,6 @@
 """MMD² from the three blocks of two samples' Gram matrix. U and V are written only here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
@@ -34,3 +34,13 @@ def from_biased(engine: Engine, x: Rows, y: Rows, biased: Array, own: Sequence[A
     # About the mean embedding of x, only the block of y has a mean. Then the diagonal is taken out.
     sums = [total(engine, rows.weight**2) * mean for rows, mean in zip((x, y), own, strict=True)]
     return from_sums([sums[0], weights[1] * biased + sums[1], 0], weights)
+
+
+def lost_offsets(
+    add_up: Callable[[Array], Array], weight: Array, pairs: Array, offsets: Array
+) -> Any:
+    """What a(x) adds to a block's sum, beyond its mean, if rows have unequal weights of `pairs`.
+
+    `add_up` sums over a sample, and gives that to each row. With equal weights the result is 0.
+    """
+    return weight * (pairs - add_up(weight * pairs)) * (offsets - add_up(weight * offsets))

@@ -14,6 +14,7 @@ from jmmd._designs.selection import count, unit_weights
 from jmmd._designs.units import Parts
 from jmmd._devices import Engine, total
 from jmmd._engine.blocks import MMD2, Pairs, block_weights, from_sums
+from jmmd._engine.rounding import Rounding, with_digits
 from jmmd._formulas.plans import Frame
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended
@@ -40,6 +41,13 @@ class Quadratic(NamedTuple):
     total: Array  # 1'K1
     typical: Array  # the size of the terms that were added, and so of their rounding
     mean_square: Array  # of k over distinct pairs; NaN if no tile was made
+
+
+class Strata(NamedTuple):
+    """For each row of a sample."""
+
+    label: Array
+    anchor: Array  # one row of its stratum, the same in all samples
 
 
 class Labelling(Protocol):
@@ -106,11 +114,14 @@ class Gram(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
-        """For each row of a block's first sample, the weighted sum of k over its second."""
+        """For each row of a block's first sample, the weighted sum of k over its second.
+
+        Like `table`, it has k less the `offsets` of both rows.
+        """
 
     @abc.abstractmethod
     def within_strata(
-        self, samples: Sequence[Rows], strata: Sequence[Array], pairs: Pairs, distinct: bool
+        self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
     ) -> list[Any]:
         """As `apply`, over each row's own stratum: the sum of k, and the weight that it has."""
 
@@ -139,9 +150,26 @@ class Gram(abc.ABC):
         """Whether every sum is NaN if a row is not finite, or a parameter is out of range."""
         return False
 
-    def offsets(self, points: Array) -> Any:
-        """a(x) for each row, or None if it is constant."""
-        return None
+    @abc.abstractmethod
+    def offsets(self, points: Array, anchors: Any = None) -> Any:
+        """a(x) for each row, or None if it is constant. With `anchors`, as in `within_strata`."""
+
+    @property
+    @abc.abstractmethod
+    def is_centred(self) -> Any:
+        """Whether `mean` leaves out more than `level`. It may be traced."""
+
+    def checked(
+        self, value: Array, samples: Sequence[Rows], unbiased: bool, anchors: Any = None
+    ) -> Array:
+        """An MMD² of these samples if it has three digits; if not, NaN or an error."""
+        if self.kernel._is_bounded():
+            return value
+        return with_digits(value, self.rounding(samples, anchors), unbiased)
+
+    @abc.abstractmethod
+    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+        """How large the terms of an MMD of these samples are. `anchors` has an array for each."""
 
     @property
     @abc.abstractmethod

@@ -65,12 +65,12 @@ def _whole(tile: Partial, a: PyTree, b: PyTree) -> Array:
     return tile(a, b)
 
 
-def embedded_rows(engine: Engine, embed: Partial, points: Array) -> PyTree:
-    """`embed(points)`, for a function that NumPy cannot run."""
+def embedded_rows(engine: Engine, embed: Partial, *points: Array) -> PyTree:
+    """`embed(*points)`, for a function that NumPy cannot run."""
     if tracing():
-        return embed(points)
+        return embed(*points)
     return over_rows(engine, Partial(_embedding, embed), Rows(points, None)).a
 
 
 def _embedding(embed: Partial, rows: Rows) -> Sums:
-    return Sums(None, embed(rows.data))
+    return Sums(None, embed(*rows.data))

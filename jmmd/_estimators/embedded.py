@@ -13,6 +13,7 @@ from jmmd._engine.meshes import PerRow
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._formulas.interface import check_is_kernel, map_kernels
+from jmmd._formulas.mapped import Flattened
 from jmmd._kernels.base import Kernel, Product, Scaled, Sum
 from jmmd._kernels.deep import Deep
 from jmmd._samples.rows import Rows
@@ -32,7 +33,7 @@ def embedded(
     sample = as_sample(given, name)
     if not _has_networks(check_is_kernel(kernel)):
         return sample
-    call = Call({name: sample}, [kernel], whole=[name])
+    call = Call({name: sample}, [kernel], whole=[name], signed=True)
     if like is not None:
         check_forms({"the reference": like, name: form_of(sample)})
     deep = tuple(isinstance(term, Deep) for term in _terms(kernel))
@@ -81,7 +82,8 @@ def _outputs(engine: Engine, sample: Sample, kernel: Kernel, deep: tuple[bool, .
     networks = list(itertools.compress(_terms(kernel), deep))
     found = over_rows(engine, Partial(_through, networks), Rows(sample.points, None)).a
     if not all(deep):
-        found[_RAW] = sample.points
+        flat = next((term for term in _terms(kernel) if isinstance(term, Flattened)), None)
+        found[_RAW] = sample.points if flat is None else flat._apply(sample.points)
     return None, {entry: PerRow(values) for entry, values in found.items()}
 
 

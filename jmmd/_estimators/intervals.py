@@ -9,8 +9,8 @@ from jax import Array
 from jmmd._arrays import scan, xp
 from jmmd._call import Call
 from jmmd._checks import check_share
-from jmmd._designs.units import count_units
-from jmmd._devices import Engine
+from jmmd._designs.units import count_units, kept_rows
+from jmmd._devices import Engine, total
 from jmmd._engine.blocks import MMD2, discrepancy
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
@@ -32,7 +32,8 @@ class Interval(Frozen):
 
     Attributes:
         low: 0 unless the samples clearly differ.
-        high: A difference larger than this is ruled out.
+        high: A difference larger than this is ruled out. Infinite for constant rows under a kernel
+            with no bound.
     """
 
     low: Array
@@ -134,10 +135,11 @@ def rows_needed(
 
 
 def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
-    gram = bind(engine, kernel, frame_of(engine, x, y))
-    means, variance = contrast(gram, rows_of(engine, x, y), MMD2)
+    gram = bind(engine, kernel, frame := frame_of(engine, x, y))
+    means, variance = contrast(gram, rows := rows_of(engine, x, y), MMD2)
     enough = xp.minimum(count_units(engine, x), count_units(engine, y)) >= FEWEST
     value, first = xp.where(enough, discrepancy(*means), np.nan), variance.first_order
+    value += 0 * gram.checked(gram.magnitude * value, rows, True)
     null = variance.second_order + variance.regulariser
     # The slope is four times the variance along the witness, so at most this.
     most = 4 * safe_sqrt(null / 2)
@@ -148,10 +150,26 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     peak, mean = gram.diagonal.mean(), sum(means) / 3
     squared_gap = variance.square / 3 - 2 * peak * mean + peak**2
     unlike_distance = safe_sqrt(2 * quotient(squared_gap, peak - mean))
+    # Constant rows show no unlike one. It could then be as far as the kernel allows, and rarer than
+    # 3 / rows, which is three times the share that `_bounds` allows for.
+    farthest: Any = np.inf
+    if kernel._is_bounded():
+        own = bind(engine, kernel, frame, levelled=False).matrix(frame.probe, frame.probe)[0, 0]
+        farthest = safe_sqrt(2 * own / gram.magnitude)
+    unlike_distance = xp.where(
+        _all_like(engine, frame.probe[0], x, y), 3 * farthest, unlike_distance
+    )
     trace = (peak - (means[0] + means[1]) / 2) * variance.scarcity
     return Noise(
         value, null, slope, steepest, trace, unlike_distance, variance.scarcity, gram.magnitude
     )
+
+
+def _all_like(engine: Engine, first: Array, *samples: Sample) -> Any:
+    unlike = (
+        kept_rows(s) & (s.points != first).reshape(len(s.points), -1).any(axis=1) for s in samples
+    )
+    return sum(total(engine, flags) for flags in unlike) == 0
 
 
 def _bounds(noise: Noise, confidence: float) -> tuple[Array, Array]:

@@ -45,7 +45,7 @@ def mmd2(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    call = Call({"x": x, "y": y}, [kernel], min_rows=2 if unbiased else 1)
+    call = Call({"x": x, "y": y}, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
     return call.run(squared_mmd, engine, checks_input=True, unbiased=bool(unbiased))
 
 
@@ -64,7 +64,7 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    return Call({"x": x, "y": y}, [kernel]).run(_mmd, engine, checks_input=True)
+    return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, checks_input=True)
 
 
 def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool) -> Array:
@@ -77,6 +77,7 @@ def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: 
         value = discrepancy(means[XX], means[YY], means[XY])
     else:
         value = gram.mmd2(rows[0], rows[1], unbiased)
+    value = gram.checked(value, rows, unbiased)
     return value if gram.checks_input else nan_unless(usable(engine, (x, y, kernel)), value)
 
 

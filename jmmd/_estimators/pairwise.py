@@ -15,6 +15,7 @@ from jmmd._engine.choose import bind, frame_of
 from jmmd._estimators.units import block_means
 from jmmd._kernels.base import Kernel
 from jmmd._samples.buckets import bucket, unstacked
+from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
 
 
@@ -42,7 +43,8 @@ def pairwise_mmd2(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    call = Call(named_samples(samples), [kernel], min_rows=2 if unbiased else 1, joined=True)
+    named, fewest = named_samples(samples), 2 if unbiased else 1
+    call = Call(named, [kernel], min_rows=fewest, joined=True, signed=not unbiased)
     return call.run(_pairwise_mmd2, engine, number=len(call.rows), unbiased=bool(unbiased))
 
 
@@ -76,7 +78,11 @@ def _pairwise_mmd2(
         means = xp.where(
             add_by(parts.weight, parts.side[parts.part], parts.cells) > 0, sums, np.nan
         )
-    return all_discrepancies(means[:number, :number])
+    pooled = Rows(rows.points, parts.places(engine, len(rows.points)).weight * (2 / number))
+    found, itself = all_discrepancies(means[:number, :number]), xp.eye(number, dtype=bool)
+    return xp.where(
+        itself, found, gram.checked(xp.where(itself, found.max(), found), [pooled], unbiased)
+    )
 
 
 def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
@@ -85,7 +91,7 @@ def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
     side, weight, unit = gathered(engine, rows.strata), gathered(engine, weight), None
     if rows.groups is not None:
         unit = gathered(engine, rows.groups)
-        part = numbers([unit, side], weight > 0)
-        weight = weight / xp.maximum(add_by(xp.sign(weight), part, len(part)), 1)[part]
+        part = numbers([unit, side], weight != 0)
+        weight = weight / xp.maximum(add_by(abs(xp.sign(weight)), part, len(part)), 1)[part]
     whole = add_by(weight, side, number)
     return parts_of(side, weight / xp.where(whole > 0, whole, 1)[side], unit, cells_for(number))

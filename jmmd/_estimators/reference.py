@@ -1,5 +1,6 @@
 """A fixed sample whose own pairs are summed once."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -7,15 +8,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import cond, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._devices import Engine
-from jmmd._engine.blocks import block_weights, from_sums
+from jmmd._engine.blocks import XX, block_weights, from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
+from jmmd._engine.rounding import LostDigitsError
 from jmmd._estimators.embedded import after_networks, embedded
 from jmmd._estimators.mmd import squared_mmd
 from jmmd._kernels.base import Kernel
+from jmmd._numerics import any_in_batch
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import form_of
@@ -53,15 +56,19 @@ class Reference(Frozen):
         y = as_sample(y, "y")
         self.kernel, self._rows = kernel, _copied(embedded("y", y, kernel, engine))
         self._form = form_of(y) if kernel._any_shape() else None
-        self._own = Call({"y": self._rows}, [after_networks(kernel)]).run(_own_sums, engine)
+        self._own = Call({"y": self._rows}, [after_networks(kernel)], signed=True).run(
+            _own_sums, engine
+        )
 
     def mmd2(self, x: SampleLike, *, unbiased: bool = False, engine: Engine | None = None) -> Array:
         """`jmmd.mmd2` between `x` and the reference. With groups, U sums all pairs again."""
         named = {"y": self._rows, "x": embedded("x", x, self.kernel, engine, self._form)}
-        call = Call(named, [after_networks(self.kernel)], min_rows=2 if unbiased else 1)
-        if call.in_float64 or (unbiased and any(s.groups is not None for s in call.samples)):
-            return call.run(squared_mmd, engine, unbiased=bool(unbiased))
-        return call.run(_against, engine, self._own, unbiased=bool(unbiased))
+        kernels, unbiased = [after_networks(self.kernel)], bool(unbiased)
+        call = Call(named, kernels, min_rows=2 if unbiased else 1, signed=not unbiased)
+        if not (unbiased and any(sample.groups is not None for sample in call.samples)):
+            with contextlib.suppress(LostDigitsError):
+                return call.run_as_stored(_against, engine, self._own, unbiased=unbiased)
+        return call.run(squared_mmd, engine, unbiased=unbiased)
 
 
 def _copied(sample: Sample) -> Sample:
@@ -70,7 +77,8 @@ def _copied(sample: Sample) -> Sample:
 
 
 def _own_sums(engine: Engine, y: Sample, kernel: Kernel) -> Array:
-    gram, rows = bind(engine, kernel, frame_of(engine, y)), rows_of(engine, y)
+    frame = dataclasses.replace(frame_of(engine, y), centred=False)
+    gram, rows = bind(engine, kernel, frame), rows_of(engine, y)
     sums = [gram.mean(rows, [(0, 0)], distinct)[0] for distinct in (False, True)]
     return xp.array([*sums, gram.level], y.points.dtype)
 
@@ -79,7 +87,10 @@ def _against(
     engine: Engine, own: Array, y: Sample, x: Sample, kernel: Kernel, unbiased: bool
 ) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, y, x)), rows_of(engine, y, x)
-    (xx, xy), yy = gram.mean(rows, [(1, 1), (1, 0)], unbiased), own[int(unbiased)]
+    xx, xy = gram.mean(rows, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
-    return from_sums([xx, yy + weights[1] * stop_gradient(own[2] - gram.level), xy], weights)
+    yy = stored = own[int(unbiased)] + weights[1] * stop_gradient(own[2] - gram.level)
+    if (centred := gram.is_centred) is not False:  # the stored sum never is
+        yy = cond(any_in_batch(centred), lambda: gram.mean(rows, [XX], unbiased)[0], lambda: stored)
+    return gram.checked(from_sums([xx, yy, xy], weights), rows, unbiased)

@@ -1,19 +1,21 @@
 """The squared MMD within each stratum, as in a class-conditional loss."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, put_by, tracing, xp
+from jmmd._arrays import add_by, put_by, stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_count
-from jmmd._designs.units import by_sample, kept_rows, numbers, pooled_labels
-from jmmd._devices import Engine, combine, total
-from jmmd._engine.blocks import XX, XY, YY, discrepancy
+from jmmd._designs.selection import take
+from jmmd._designs.units import by_sample, kept_rows, look_up, numbers, pooled_labels
+from jmmd._devices import Engine, combine, gathered, total
+from jmmd._engine.blocks import XX, XY, YY, discrepancy, lost_offsets
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import rows_of
+from jmmd._engine.gram import Strata, rows_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen, is_traced
@@ -86,7 +88,9 @@ def stratified_mmd2(
     elif not any(is_traced(sample.strata) for sample in named.values()):
         labels, samples = numbered_strata(list(named.values()))
         named = dict(zip(named, samples, strict=True))
-    call = Call(named, [kernel], min_rows=2 if unbiased else 1, designs=DESIGNS)
+    call = Call(
+        named, [kernel], min_rows=2 if unbiased else 1, designs=DESIGNS, signed=not unbiased
+    )
     size = None if labels is None else len(labels)
     with jax.debug_nans(False):  # NaN marks a stratum that dropped out
         found, shared = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
@@ -135,16 +139,49 @@ def _stratified(
     if x.groups is not None:  # a unit counts once in each stratum that it has rows in
         units = by_sample(engine, numbers([pooled("groups"), pooled("strata")], kept), samples)
         samples = [s._replace(groups=own) for s, own in zip(samples, units, strict=True)]
-    rows = [
-        s._replace(weight=quotient(s.weight, by_stratum(s.weight, i)[strata[i]]))
-        for i, s in enumerate(rows_of(engine, *samples))
+    rows = rows_of(engine, *samples)
+    masses = [by_stratum(s.weight, i) for i, s in enumerate(rows)]
+    strays += sum(xp.sum(mass < 0) for mass in masses)
+    rows = [s._replace(weight=quotient(s.weight, masses[i][strata[i]])) for i, s in enumerate(rows)]
+    anchors = _anchors(engine, [x, y], strata, size)
+    gram = bind(engine, kernel, frame_of(engine, _first_stratum(engine, x)))
+    blocks = [XX, YY, XY, *[(1, 0)] * (unbiased and x.groups is not None)]
+    found = gram.within_strata(rows, list(map(Strata, strata, anchors)), blocks, unbiased)
+    sums = [
+        [by_stratum(rows[i].weight * v, i) for v in both]
+        for (i, _), both in zip(blocks, found, strict=True)
     ]
-    gram = bind(engine, kernel, frame_of(engine, x, y))
-    blocks = [XX, YY, XY]
-    found = zip(blocks, gram.within_strata(rows, strata, blocks, unbiased), strict=True)
-    sums = xp.array([[by_stratum(rows[i].weight * v, i) for v in both] for (i, _), both in found])
-    present = xp.all(sums[:, 1] > 0, axis=0) & (strays == 0)
-    values = xp.where(present, discrepancy(*quotient(sums[:, 0], sums[:, 1])), 0)
+    for place, (i, j) in enumerate(blocks if unbiased else []):
+        if (offsets := gram.offsets(rows[i].data, anchors[i])) is not None:
+            add_up = functools.partial(lambda v, i: by_stratum(v, i)[strata[i]], i=i)
+            lost = by_stratum(lost_offsets(add_up, rows[i].weight, found[place][1], offsets), i)
+            sums[min(place, 2)][0] += lost * (1 + (i == j))
+    means, pairs = xp.array(sums[:3]).swapaxes(0, 1)
+    present = xp.all(pairs > 0, axis=0) & (strays == 0)
+    values = xp.where(present, discrepancy(*quotient(means, pairs)), 0)
     mean = quotient(values.sum(), present.sum(dtype=values.dtype))
+    shares = [
+        s._replace(weight=s.weight / xp.maximum(present.sum(), 1).astype(mean.dtype)) for s in rows
+    ]
+    mean = gram.checked(mean, shares, unbiased, anchors)
+    values += 0 * mean
     mean, values = xp.where(present.any(), mean, np.nan), xp.where(present, values, np.nan)
     return StratifiedEstimate(mean, values, labels), present.any()
+
+
+def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: int) -> list[Array]:
+    """For each row of each sample, one row of its stratum."""
+    kept = pooled_labels(engine, list(map(kept_rows, samples)))
+    unmasked = pooled_labels(engine, [kept_rows(s._replace(weights=None)) for s in samples])
+    order = xp.argsort(labels := xp.where(kept, pooled_labels(engine, strata), size))
+    firsts = look_up(order, xp.searchsorted(labels[order], xp.arange(size)))
+    bare = [Sample(s.points)._replace(mask=s.mask) for s in samples]
+    rows = take(engine, bare, (xp.cumsum(unmasked) - 1)[firsts]).points
+    return [stop_gradient(rows)[own] for own in strata]
+
+
+def _first_stratum(engine: Engine, sample: Sample) -> Sample:
+    """Rows that show the distances within a stratum, which can be far less than those between."""
+    kept = kept_rows(sample)
+    first = look_up(gathered(engine, sample.strata), gathered(engine, kept).argmax())
+    return sample._replace(mask=kept & (sample.strata == first), weights=None)

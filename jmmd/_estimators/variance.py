@@ -196,9 +196,8 @@ def with_stderr(
     """`xx` may be known."""
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
-    return Estimate(
-        gram.magnitude * discrepancy(*means), gram.magnitude * safe_sqrt(spread.total())
-    )
+    value = gram.checked(gram.magnitude * discrepancy(*means), rows, True)
+    return Estimate(value, gram.magnitude * safe_sqrt(spread.total()) + 0 * value)
 
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
@@ -212,7 +211,9 @@ def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
 
 
 def _power_proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
-    return proxy(bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)).value
+    gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
+    found = proxy(gram, rows)
+    return found.value + 0 * gram.checked(found.mmd2, rows, True)
 
 
 def _within(engine: Engine, found: Moments, w: Array) -> Block:

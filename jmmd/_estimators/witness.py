@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jmmd._call import Call
-from jmmd._devices import Engine
+from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
@@ -61,7 +61,7 @@ def witness(
 
 
 def _at_points(named: dict[str, SampleLike], core: Any, kernel: Kernel, engine: Any) -> Array:
-    call = Call(named, [kernel], whole=["points"])
+    call = Call(named, [kernel], whole=["points"], signed=True)
     if call.samples[-1].weights is not None or call.samples[-1].groups is not None:
         raise ValueError(
             "points are only evaluated, so weights and groups mean nothing there; drop them."
@@ -77,8 +77,13 @@ def _mean_embedding(engine: Engine, x: Sample, points: Sample, kernel: Kernel) -
 
 def _witness(engine: Engine, x: Sample, y: Sample, points: Sample, kernel: Kernel) -> Any:
     gram = bind(engine, kernel, frame_of(engine, x, y, points))
-    from_x, from_y = gram.apply(rows_of(engine, x, y, points), [(2, 0), (2, 1)])
-    return _per_point(from_x - from_y, points)
+    rows = rows_of(engine, x, y, points)
+    from_x, from_y = gram.apply(rows, [(2, 0), (2, 1)])
+    values = from_x - from_y
+    for sign, own in zip((1, -1), rows, strict=False):
+        if (offsets := gram.offsets(own.data)) is not None:
+            values += sign * total(engine, own.weight * offsets)
+    return _per_point(values, points)
 
 
 def _per_point(values: Array, points: Sample) -> tuple[None, PerRow]:

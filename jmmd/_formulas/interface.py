@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import stage, xp
-from jmmd._formulas.planning import plan_of, with_levels
+from jmmd._formulas.planning import plan_for
 from jmmd._formulas.plans import Frame, Plan, unchanged
 from jmmd._formulas.terms import Formula, Term
 from jmmd._pytree import Frozen, PyTree, default_float, is_traced
@@ -26,7 +26,7 @@ class AbstractKernel(Frozen):
         """The kernel as a function of two tiles. Unless `levelled`, its level is 0."""
         terms = self._terms()
         assert terms is not None
-        return plan_of(with_levels(terms, frame, levelled), frame)
+        return plan_for(terms, frame, levelled)
 
     def _terms(self) -> list[Term] | None:
         """The kernel as a sum of built-in terms on the rows as they are, if it is one."""
@@ -64,6 +64,17 @@ class AbstractKernel(Frozen):
     def _float32_fails(self, extent: Extent) -> bool:
         """Whether float32 would keep fewer than three digits of MMD on such rows."""
         return extent.is_wild
+
+    def _bandwidth(self) -> Any:
+        """The least length on which it varies, or one for each column. Infinite if it has none."""
+        own = [term.scale for term in self._terms() or () if term.is_radial]
+        return functools.reduce(xp.minimum, own or [p._bandwidth() for p in self._parts()], np.inf)
+
+    def _is_bounded(self) -> bool:
+        """Whether no row can make it large, as with kernels that have a bandwidth."""
+        if (terms := self._terms()) is not None:
+            return all(term.is_radial or term.profile == "constant" for term in terms)
+        return False
 
     def _check_rows(self, shape: tuple[int, ...]) -> None:
         """Refuse rows of a shape that the parameters do not fit."""
@@ -143,10 +154,12 @@ def _in_range(value: Any, allowed: str) -> Any:
 def made_for(make: Callable[..., Any], kernel: AbstractKernel, frame: Frame, *options: Any) -> Any:
     """`make(kernel, frame, *options)`, compiled if NumPy cannot run the kernel."""
     if kernel._needs_jax():
-        return _compiled(make, options, kernel, frame.probe)
+        return _compiled(make, options, frame.centred, kernel, frame.probe)
     return make(kernel, frame, *options)
 
 
-@functools.partial(stage, static=2)
-def _compiled(make: Callable[..., Any], options: Any, kernel: AbstractKernel, probe: Array) -> Any:
-    return make(kernel, Frame(probe), *options)
+@functools.partial(stage, static=3)
+def _compiled(
+    make: Callable[..., Any], options: Any, centred: bool, kernel: AbstractKernel, probe: Array
+) -> Any:
+    return make(kernel, Frame(probe, centred=centred), *options)

@@ -12,7 +12,8 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._formulas import distances, profiles
-from jmmd._formulas.plans import Frame, Near, Plan, filled_tile, scaled_plan, sum_plan, unchanged
+from jmmd._formulas.plans import Frame, Near, Plan, filled_tile, scaled_plan, sum_plan
+from jmmd._formulas.polynomials import polynomial_plan
 from jmmd._formulas.terms import Term, grouped
 from jmmd._numerics import middle, safe_sqrt
 
@@ -38,13 +39,17 @@ def level_of(term: Term, probe: Array) -> Array:
     return xp.exp(profiles.log_profile(term, xp.minimum(typical, distances.FAR)))
 
 
-def plan_of(terms: Sequence[Term], frame: Frame) -> Plan:
+def plan_for(terms: Sequence[Term], frame: Frame, levelled: bool) -> Plan:
+    return plan_of(with_levels(terms, frame, levelled), frame, levelled and frame.centred)
+
+
+def plan_of(terms: Sequence[Term], frame: Frame, centred: bool = False) -> Plan:
     """Of terms that have their levels."""
     return sum_plan(
         [
             _radial_plan(group, frame)
             if group[0].is_radial
-            else scaled_plan(group[0].weight, _other_plan(group[0], frame))
+            else scaled_plan(group[0].weight, _other_plan(group[0], frame, centred))
             for group in grouped(terms)
         ]
     )
@@ -87,7 +92,7 @@ def _radial_plan(terms: Sequence[Term], frame: Frame) -> Plan:
     )
 
 
-def _other_plan(term: Term, frame: Frame) -> Plan:
+def _other_plan(term: Term, frame: Frame, centred: bool) -> Plan:
     """Without the term's weight."""
     level = term.level
     if term.profile == "constant":
@@ -95,8 +100,7 @@ def _other_plan(term: Term, frame: Frame) -> Plan:
     if term.profile == "energy":
         tile = Partial(_energy_tile, frame.origin, level)
         return Plan(Partial(distances.lay_out), tile, level, -level)
-    diagonal = profiles.polynomial(term, xp.sum(frame.probe[:-1] ** 2, axis=1)) - level
-    return Plan(Partial(unchanged), Partial(_polynomial_tile, term), level, diagonal)
+    return polynomial_plan(term, frame, centred)
 
 
 def _by_matmul(term: Term, frame: Frame) -> bool:
@@ -114,10 +118,6 @@ def _mixture(parts: Sequence[Partial], distance: Array) -> Array:
 def _radial(term: Term, stretch: Array, distance: Array) -> Array:
     log_value = profiles.log_profile(term, distance * stretch)
     return term.weighted(profiles.exp_minus_level(log_value, term.level))
-
-
-def _polynomial_tile(term: Term, a: Array, b: Array) -> Array:
-    return profiles.polynomial(term, a @ b.T) - term.level
 
 
 def _extent(arrays: list[Array]) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Frame:
     probe: Array
     rows: tuple[np.ndarray, ...] = ()
     size: int = 0  # the number of rows, if only `Gram.mmd2` or `Gram.quadratic` will be asked for
+    centred: bool = True  # whether a levelled plan may leave out an a(x) + a(y)
 
     @functools.cached_property
     def origin(self) -> Array:
@@ -45,6 +47,16 @@ class Near(NamedTuple):
     tile: Partial
 
 
+class Centring(NamedTuple):
+    """The a(x) + a(y) that a plan leaves out of a polynomial. Far from 0, it drowns the rest."""
+
+    far: Any  # if not, a(x) is 0
+    offsets: Partial  # embedded rows -> a(x)
+    embed_about: (
+        Partial  # (rows, a row near each) -> embedded rows; only pairs with one anchor hold
+    )
+
+
 class Plan(NamedTuple):
     """A kernel made ready for the rows of a frame.
 
@@ -57,6 +69,7 @@ class Plan(NamedTuple):
     level: Any
     diagonal: Any  # k(x, x) - level, for the rows of the probe
     near: Near | None = None
+    centring: Centring | None = None
 
 
 def plain_plan(embed: Partial, gram: Partial, frame: Frame, levelled: bool) -> Plan:
@@ -80,11 +93,18 @@ def probe_ranks(count: Any) -> Any:
 def sum_plan(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
-    embeds, tiles, levels, diagonals, _ = zip(*plans, strict=True)
-    return Plan(Partial(apply_each, embeds), Partial(_sum_tile, tiles), sum(levels), sum(diagonals))
+    embeds, tiles, levels, diagonals, _, parts = zip(*plans, strict=True)
+    plan = Plan(Partial(apply_each, embeds), Partial(_sum_tile, tiles), sum(levels), sum(diagonals))
+    if not any(parts):
+        return plan
+    far = functools.reduce(operator.or_, (part.far for part in parts if part))
+    about = Partial(_each_about, embeds, [part and part.embed_about for part in parts])
+    offsets = Partial(_sum_offsets, [part and part.offsets for part in parts])
+    return plan._replace(centring=Centring(far, offsets, about))
 
 
 def product_plan(p: Plan, q: Plan) -> Plan:
+    """Of plans from a frame that is not `centred`."""
     levels = p.level, q.level
     return Plan(
         Partial(apply_each, (p.embed, q.embed)),
@@ -98,9 +118,11 @@ def scaled_plan(weight: Any, plan: Plan) -> Plan:
     """A weight of None is 1."""
     if weight is None:
         return plan
-    embed, tile, level, diagonal, near = plan
+    embed, tile, level, diagonal, near, centring = plan
     near = near and near._replace(tile=Partial(times, weight, near.tile))
-    return Plan(embed, Partial(times, weight, tile), weight * level, weight * diagonal, near)
+    centring = centring and centring._replace(offsets=Partial(times, weight, centring.offsets))
+    tile = Partial(times, weight, tile)
+    return Plan(embed, tile, weight * level, weight * diagonal, near, centring)
 
 
 def _lowered_tile(gram: Partial, level: Array, a: Array, b: Array) -> Array:
@@ -130,3 +152,13 @@ def apply_each(functions: Any, rows: Array) -> list[PyTree]:
 
 def filled_tile(value: Array, a: Array, b: Any) -> Array:
     return xp.full((len(a), len(b)), value, a.dtype)
+
+
+def _each_about(embeds: Any, abouts: Any, rows: Array, anchors: Array) -> list[PyTree]:
+    pairs = zip(embeds, abouts, strict=True)
+    return [embed(rows) if about is None else about(rows, anchors) for embed, about in pairs]
+
+
+def _sum_offsets(parts: Any, rows: list[PyTree]) -> Array:
+    found = (offsets(own) for offsets, own in zip(parts, rows, strict=True) if offsets is not None)
+    return functools.reduce(operator.add, found)

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import jax
 from jax import Array
 
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
 from jmmd._devices import Engine
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
 from jmmd._hypothesis.results import TestResult, check_permutations, ranked
 from jmmd._hypothesis.results import TunedTestResult as TunedTestResult  # pickles name this path
 from jmmd._hypothesis.statistics import relabelled
@@ -64,4 +67,8 @@ def _permutation_test(
     pool = pooled(engine, key, x, y, size)
     kernel = given or RBF(median_of(engine, pool.head(engine, MEDIAN_ROWS), [pool.rows]))
     outcome = with_kernel(engine, pool, kernel)
+    if not kernel._is_bounded() and x.strata is None:
+        gram = bind(engine, kernel, frame_of(engine, x, y))
+        checked = gram.checked(outcome[0], rows_of(engine, x, y), True)
+        outcome = jax.tree.map(lambda found: found + 0 * checked, outcome)
     return TestResult(*outcome, Given(0) if given else kernel, rows_left_out=pool.left_out)

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import tracing, xp
 from jmmd._formulas.interface import AbstractKernel, map_kernels
-from jmmd._formulas.planning import plan_of, with_levels
+from jmmd._formulas.planning import plan_for
 from jmmd._formulas.plans import (
     Frame,
     Plan,
@@ -140,6 +140,9 @@ class _Combination(Kernel):
     def _shifted(self, centre: np.ndarray) -> Self | None:
         return self._with_parts(lambda part: part._shifted(centre))
 
+    def _is_bounded(self) -> bool:
+        return all(part._is_bounded() for part in self._parts())
+
     def _any_shape(self) -> bool:
         return any(part._any_shape() for part in self._parts())
 
@@ -172,7 +175,7 @@ class Sum(_Combination):
         found = [(part, part._terms()) for part in self.terms]
         plans = [part._plan(frame, levelled) for part, terms in found if terms is None]
         if plain := [term for _, terms in found for term in terms or []]:
-            plans.append(plan_of(with_levels(plain, frame, levelled), frame))
+            plans.append(plan_for(plain, frame, levelled))
         return sum_plan(plans)
 
     def _has_features(self) -> bool:
@@ -205,6 +208,7 @@ class Product(_Combination):
             )
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
+        frame = dataclasses.replace(frame, centred=False)
         return product_plan(self.left._plan(frame, levelled), self.right._plan(frame, levelled))
 
 

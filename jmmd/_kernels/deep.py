@@ -12,6 +12,7 @@ from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import Mapped
 from jmmd._kernels.base import FREE, Kernel
 from jmmd._pytree import STATIC, PyTree
+from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
 
 
@@ -64,7 +65,7 @@ class Deep(Mapped, Kernel):
         self.kernel._check_rows(outputs.shape[1:])
         return outputs
 
-    def _for_trees(self, layout: Layout) -> Self:
+    def _for_trees(self, layout: Layout | Halves) -> Self:
         return self._replace(apply_fn=_OnTrees(self.apply_fn, layout))
 
 
@@ -78,7 +79,7 @@ Deep.params = property(  # type: ignore[assignment]
 @dataclasses.dataclass(frozen=True)
 class _OnTrees:
     apply_fn: Any
-    layout: Layout
+    layout: Layout | Halves
 
     def __call__(self, params: PyTree, rows: Array) -> Array:
         return self.apply_fn(params, self.layout.tree(rows))

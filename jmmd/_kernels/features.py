@@ -38,7 +38,6 @@ from jmmd._samples.sample import SampleLike
 from jmmd._samples.validate import is_plain, validate
 
 MAX_FEATURES = 16384
-_FAR_OFF = 8  # radii from 0, past which a polynomial's terms in x or y alone swallow the others
 _WIDE = 4  # radii, past which a bandwidth leaves features too few digits
 
 
@@ -70,9 +69,6 @@ class Polynomial(BuiltIn):
         constant = Term("constant", weight=self.offset**self.degree)
         return [Term("polynomial", self.scale, self.offset, self.degree), constant]
 
-    def _float32_fails(self, extent: Extent) -> bool:
-        return _is_far_off(extent, _FAR_OFF)
-
     def _widened(self, columns: int, width: int) -> Self:
         return self._replace(scale=1 / columns) if self.scale is None else self
 
@@ -85,6 +81,9 @@ class _Finite(Kernel):
 
     def _has_features(self) -> bool:
         return True
+
+    def _is_bounded(self) -> bool:
+        return bool(self._parts()) and all(part._is_bounded() for part in self._parts())
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
         return plain_plan(self._features(frame), Partial(_inner), frame, levelled)
@@ -101,14 +100,13 @@ class Linear(_Finite):
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
 
+    _plan = BuiltIn._plan
+
     def _terms(self) -> list[Term]:
         return [Term("polynomial")]
 
     def _features(self, frame: Frame) -> Partial:
         return Partial(unchanged)
-
-    def _float32_fails(self, extent: Extent) -> bool:
-        return _is_far_off(extent, 2 * _FAR_OFF)  # in tiles, which sums and strata take
 
     def _needs_jax(self) -> bool:
         return False
@@ -312,10 +310,6 @@ def _draw(kernel: Radial, key: Array, shape: tuple[int, int]) -> Array:
         return kernel._frequencies(key, shape)
     drawn = kernel._frequencies(key, (padded_width(shape[0]), shape[1]))
     return jax.device_put(np.asarray(drawn)[: shape[0]])
-
-
-def _is_far_off(extent: Extent, spreads: float) -> bool:
-    return extent.is_wild or max(extent.offset, extent.radius) > spreads * extent.spread
 
 
 def _is_wide(kernel: Kernel, length: float) -> bool:

@@ -57,7 +57,7 @@ def known(sample: Sample, design: str) -> np.ndarray | None:
     given = [a for a in (labels, sample.mask, sample.weights) if a is not None]
     if labels is None or any(is_traced(a) or not _addressable(a) for a in given):
         return None
-    kept = np.all([np.ones(len(labels)), *(np.asarray(a) > 0 for a in given[1:])], axis=0)
+    kept = np.all([np.ones(len(labels)), *(np.asarray(a) != 0 for a in given[1:])], axis=0)
     return np.asarray(labels)[kept]
 
 

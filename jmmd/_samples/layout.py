@@ -36,6 +36,14 @@ class Layout(NamedTuple):
         return str(self.structure.unflatten(map(list, self.shapes)))
 
 
+def nan_where_rounded(values: Array) -> Array:
+    """Traced integers as floats, with NaN for any that is changed by that."""
+    if values.dtype.kind not in "iu" or values.dtype.itemsize < 4:
+        return values
+    floats = values.astype(default_float())
+    return jnp.where(floats.astype(values.dtype) == values, floats, np.nan)
+
+
 def shared_layout(layouts: Sequence[Layout]) -> Layout:
     """For layouts that differ only in types: the one whose types hold the values of all."""
 
@@ -80,5 +88,6 @@ def flattened(structure: Any, leaves: list[Any], axes: int, name: str) -> tuple[
         ),
     )
     module = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
+    leaves = [nan_where_rounded(v) if is_traced(v) else v for v in leaves]
     flat = [v.reshape(*v.shape[:axes], math.prod(v.shape[axes:])).astype(dtype) for v in leaves]
     return module.concatenate(flat, axis=-1), layout

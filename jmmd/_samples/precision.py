@@ -10,6 +10,7 @@ from jmmd._pytree import default_float, is_traced
 from jmmd._samples.sample import Sample
 
 FLOAT32_REACH = 2.0**11  # a difference this much smaller than its terms has under four digits
+_FLATTENING_REACH = 2.0**16  # and one this much smaller has under three
 _MAX_FETCHED_BYTES = 2**26
 _LOOKED_AT = 256  # rows
 _FLOAT64_NOISE = 2.0**-49  # values this close are one value, computed in two ways
@@ -18,11 +19,9 @@ _FLOAT64_NOISE = 2.0**-49  # values this close are one value, computed in two wa
 class Extent(NamedTuple):
     """How the rows lie."""
 
-    offset: float  # from 0 to their centre
-    radius: float  # from there to a typical row
-    spread: float  # the radius within strata
+    radius: float  # from their centre to a typical row
     reach: float  # from there to the farthest cell
-    crowded: bool  # whether many cells are far closer to each other than to 0 or to the centre
+    crowded: bool  # as `crowded` has it, in any column
 
     @property
     def is_wild(self) -> bool:
@@ -56,40 +55,46 @@ def shared_centre(samples: list[Sample]) -> np.ndarray | None:
 
 def extent_of(samples: list[Sample]) -> Extent:
     """Of concrete samples with no masked rows, as they will be rounded."""
-    rows = np.concatenate(_some_rows(samples, _LOOKED_AT // len(samples) + 1), dtype=float)
-    columns = np.sort(rows.T, axis=1)
-    centre, gaps, sizes = columns[:, len(rows) // 2], np.diff(columns), abs(columns[:, 1:])
-    apart = gaps > _FLOAT64_NOISE * sizes
-    sizes = np.maximum(sizes, abs(columns[:, 1:] - centre[:, None]))
-    distinct = apart.sum(axis=1)
-    close = np.sum(apart & (gaps * (FLOAT32_REACH * distinct[:, None]) < sizes), axis=1)
+    rows = some_rows(samples)
+    centre = np.sort(rows, axis=0)[len(rows) // 2]
     scale = max(abs(rows - centre).max(), np.finfo(float).tiny)
-    radius = _typical(scale * np.linalg.norm((rows - centre) / scale, axis=1))
     ends = (end(np.asarray(s.points), axis=0) for s in samples for end in (np.min, np.max))
+    # Rows are rounded as they are, and many sums then measure them from their centre.
+    origins = [centre, 0] if any(loses_digits(s.points) for s in samples) else [centre]
     return Extent(
-        float(abs(centre).max() and scale * np.linalg.norm(centre / scale)),
-        radius,
-        min(radius, *(_step_within_strata(sample, scale) for sample in samples)),
+        _typical(scale * np.linalg.norm((rows - centre) / scale, axis=1)),
         max(float(abs(end - centre).max()) for end in ends),
-        bool(np.any(close > np.minimum(distinct / 4, 3 + distinct / 32))),
+        bool(crowded(rows, *origins).any()),
     )
+
+
+def some_rows(samples: list[Sample]) -> np.ndarray:
+    """A few hundred of the pooled rows, in float64."""
+    return np.concatenate(_some_rows(samples, _LOOKED_AT // len(samples) + 1), dtype=float)
+
+
+def crowded(rows: np.ndarray, *origins: Any) -> np.ndarray:
+    """For each column, whether float32 would blur more of its cells than chance explains."""
+    blurred, distinct = _blurred(rows, origins, FLOAT32_REACH)
+    return blurred > np.minimum(distinct / 4, 3 + distinct / 32)
+
+
+def _blurred(rows: np.ndarray, origins: Any, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the distinct cells over `reach` spreads from an origin, and all of them.
+
+    Rounding moves a cell by 2^-24 of its distance from the origin. The spread of the cells round it
+    is the gap to its neighbour times the number of distinct cells.
+    """
+    columns = np.sort(rows, axis=0)
+    gaps, cells = np.diff(columns, axis=0), columns[1:]
+    apart = gaps > _FLOAT64_NOISE * abs(cells)
+    distinct, distances = apart.sum(axis=0), np.max([abs(cells - o) for o in origins], axis=0)
+    return np.sum(apart & (gaps * (reach * distinct) < distances), axis=0), distinct
 
 
 def _typical(lengths: np.ndarray) -> float:
     positive = np.sort(lengths[lengths > 0])
     return float(positive[(len(positive) - 1) // 2]) if len(positive) else np.inf
-
-
-def _step_within_strata(sample: Sample, scale: float) -> float:
-    """The typical distance between two rows of one stratum."""
-    if sample.strata is None:
-        return np.inf
-    points, strata = np.asarray(sample.points), np.asarray(sample.strata)
-    order = np.argsort(strata, kind="stable")
-    places = np.flatnonzero(strata[order[1:]] == strata[order[:-1]])
-    places = places[:: len(places) // _LOOKED_AT + 1]
-    steps = np.subtract(points[order[places + 1]], points[order[places]], dtype=float)
-    return _typical(scale * np.linalg.norm(steps / scale, axis=1))
 
 
 def _some_rows(samples: list[Sample], most: int) -> list[np.ndarray]:
@@ -138,7 +143,7 @@ def to_device_precision(sample: Sample, name: str) -> Sample:
             points = points.astype(dtype)
     if isinstance(weights, np.ndarray) and not is_traced(sample.mask):
         weights = np.where(True if sample.mask is None else sample.mask, weights, 0.0)
-        weights = weights / weights.max()
+        weights = weights / abs(weights).max()
     return sample._replace(points=points, weights=weights, _columns=None, _layout=None)
 
 
@@ -166,7 +171,7 @@ def without_masked(sample: Sample) -> Sample:
     given = [array for array in (sample.mask, sample.weights) if array is not None]
     if not given or not all(map(on_host, jax.tree.leaves(sample))):
         return sample
-    kept = np.all([np.asarray(array) > 0 for array in given], axis=0)
+    kept = np.all([np.asarray(array) != 0 for array in given], axis=0)
     return jax.tree.map(lambda array: np.asarray(array)[kept], sample._replace(mask=None))
 
 
@@ -177,3 +182,17 @@ def on_host(array: Any) -> bool:
     if is_traced(array) or len(array.devices()) > 1 or not array.is_fully_addressable:
         return False
     return array.nbytes <= _MAX_FETCHED_BYTES or next(iter(array.devices())).platform == "cpu"
+
+
+def check_not_blurred(samples: list[Sample], reason: str, share_of_columns: float = 0) -> None:
+    """Refuse concrete rows that must become float32, for this reason, if it would flatten them."""
+    if not any(loses_digits(sample.points) for sample in samples):
+        return
+    with np.errstate(all="ignore"):
+        blurred, distinct = _blurred(some_rows(samples), [0], _FLATTENING_REACH)
+    if np.mean(blurred > distinct / 4) > share_of_columns:
+        raise ValueError(
+            "Many rows lie so far from 0 that float32 cannot tell them apart, and "
+            f"{reason}. Centre them, replace codes such as -99999999 with a flag, or set "
+            "jax_enable_x64."
+        )

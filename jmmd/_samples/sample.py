@@ -23,7 +23,8 @@ class Sample(Frozen):
         points: One row per observation, `(n, d)` or `(n,)`. For a `Deep` kernel, also images, or a
             dict or other pytree of arrays.
         mask: Booleans, `(n,)`. A row marked `False` has no effect, whatever it holds.
-        weights: Non-negative relative weights, `(n,)`. Estimators take them; tests refuse them.
+        weights: Relative weights, `(n,)`, with a positive sum. Estimators take them; tests refuse
+            them. Only the biased MMD, the witness and the mean embedding take negative ones.
         groups: An integer or a string for each row. Rows with one label are a unit, such as a
             patient, and need not be independent. Units weigh equally, U drops the pairs within one,
             and tests relabel them whole. A label that is in both samples is one unit seen twice.
@@ -136,7 +137,7 @@ def count_rows(sample: Sample) -> int:
     if not known:
         return len(sample.points)
     with jax.ensure_compile_time_eval():
-        return int(math.prod(nearby(array) > 0 for array in known).sum())  # type: ignore
+        return int(math.prod(nearby(array) != 0 for array in known).sum())  # type: ignore
 
 
 def check_mask_and_weights(sample: Sample, name: str) -> None:
@@ -158,12 +159,17 @@ def check_mask_and_weights(sample: Sample, name: str) -> None:
         kept: Any = True if mask is None else nearby(mask)
         if weights is not None and not is_traced(weights):
             weights = nearby(weights)
-            if (kept & ~((weights >= 0) & (weights < np.inf))).any():
+            if (kept & ~(abs(weights) < np.inf)).any():
                 raise ValueError(
-                    f"The weights of {name} hold a negative or non-finite value. "
-                    "Give finite weights of 0 or more, or mask those rows."
+                    f"The weights of {name} hold a non-finite value. Mend it, or mask that row."
                 )
-            kept = kept & (weights > 0)
+            kept = kept & (weights != 0)
+            counted = namespace(kept, weights).where(kept, weights, 0)
+            if (kept.any(axis=-1) & (counted.sum(axis=-1) <= 0)).any():
+                raise ValueError(
+                    f"The weights of {name} are negative in sum, or add up to 0. Give weights "
+                    "with a positive sum."
+                )
         if kept is not True and not kept.any(axis=-1).all():
             raise ValueError(f"Every row of {name} is masked or has weight 0; keep at least one.")
 

@@ -33,6 +33,7 @@ def validate(
     min_rows: int = 1,
     any_shape: bool = False,
     unweighted: bool = False,
+    signed: bool = False,
     relabelled: bool = False,
     designs: Collection[str] = ("groups",),
     remedy: str = "Give it more.",
@@ -40,7 +41,7 @@ def validate(
     """Samples whose shapes agree and whose concrete values are usable, or an error by name.
 
     `min_rows` counts units. `relabelled` samples are for a permutation test. `designs` are the
-    kinds of label that the caller honours.
+    kinds of label that the caller honours, and `signed` says that it honours negative weights.
     """
     samples = {name: as_sample(sample, name) for name, sample in named.items()}
     for name, sample in samples.items():
@@ -68,6 +69,8 @@ def validate(
                 "break a test's level and bias an estimate. Drop the weights, or use "
                 "mmd2_with_stderr, which takes them."
             )
+        if not signed:
+            _check_not_negative(sample, name)
     check_alike(samples)
     if layouts := [sample._layout for sample in samples.values() if sample._layout]:
         layout = shared_layout(layouts)
@@ -149,6 +152,18 @@ def _check_shape(sample: Sample, name: str, any_shape: bool) -> None:
             f"{name} has shape {shape}, not (rows, features). Flatten each row with "
             "reshape(len(rows), -1), embed images with a Deep kernel, or vmap over a batch axis."
         )
+
+
+def _check_not_negative(sample: Sample, name: str) -> None:
+    if sample.weights is None or is_traced(sample.weights) or is_traced(sample.mask):
+        return
+    with jax.ensure_compile_time_eval():
+        kept = True if sample.mask is None else nearby(sample.mask)
+        if (kept & (nearby(sample.weights) < 0)).any():
+            raise ValueError(
+                f"The weights of {name} hold a negative value, which only the biased MMD, the "
+                "witness and the mean embedding take. Clip the weights at 0."
+            )
 
 
 def _check_finite(sample: Sample, name: str) -> None:

@@ -1,7 +1,9 @@
 """The unbiased estimate and its error bar, from batches."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -23,13 +25,16 @@ from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import cast, choose
-from jmmd._pytree import STATIC, Frozen, default_float
-from jmmd._samples.precision import shared_centre
+from jmmd._numerics import cast, choose, middle
+from jmmd._pytree import STATIC, Frozen, PyTree, default_float
+from jmmd._samples.integers import changes_integers
+from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits, on_host, without_masked
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
-from jmmd._streaming.batches import agreed, checked, from_origin, in_two
+from jmmd._streaming.batches import agreed, checked, from_origin, origin_for, rounded
 from jmmd._streaming.summaries import FeatureMoments, KeptRows, Powers, estimate_from, moments_of
+
+_FEW_ROWS = 64  # say too little of how a stream lies
 
 
 class Accumulator(Frozen):
@@ -120,19 +125,18 @@ class Accumulator(Frozen):
             raise ValueError(
                 "The kernels' parameters differ. Make both accumulators from one kernel."
             )
-        place = choose(ours._started, (ours._origin, ours._probe), (theirs._origin, theirs._probe))
-        ours = ours._replace(_origin=place[0], _probe=place[1])
-        step = xp.sum(theirs._origin - ours._origin, axis=0) * xp.where(same, 1, np.nan).astype(
-            place[0].dtype
-        )
-        if isinstance(theirs._x, KeptRows):
-            sides = [side._replace(rows=side.rows + step) for side in (theirs._x, theirs._y)]
-        else:
-            kernel, frames = cast(ours._kernel, step.dtype), (theirs._probe + step, ours._probe)
-            turn = kernel._turn(*map(Frame, frames))
-            shift = turn(_features(kernel, frames[0]).origin) - _features(kernel, frames[1]).origin
-            sides = [side.turned(turn, shift) for side in (theirs._x, theirs._y)]
-        return ours._joined("x", sides[0])._joined("y", sides[1])._here()._named(columns)
+        with ours._in_float64(True) as widen:
+            ours, theirs = widen(ours), widen(theirs)
+            place = choose(
+                ours._started, (ours._origin, ours._probe), (theirs._origin, theirs._probe)
+            )
+            step = xp.sum(theirs._origin - place[0], axis=0)
+            step *= xp.where(same, 1, np.nan).astype(step.dtype)
+            ours = ours._replace(_origin=place[0], _probe=place[1])
+            ours = ours._framed_for(theirs._probe + step, theirs._started)
+            sides = theirs._sides_in(ours, step)
+            merged = ours._joined("x", sides[0])._joined("y", sides[1])._here()
+        return merged._held_in(self._probe.dtype)._named(columns)
 
     def estimate(self, *, engine: Engine | None = None) -> Estimate:
         """The unbiased MMD² of all rows so far, and its standard error."""
@@ -151,7 +155,8 @@ class Accumulator(Frozen):
             found = mmd2_with_stderr(next(samples), next(samples), total._kernel, engine=engine)
         else:
             with jax_settings():
-                found = estimate_from(*sides)
+                found = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
+            found = cast(found, total._probe.dtype)
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), found)
 
     @property
@@ -177,21 +182,79 @@ class Accumulator(Frozen):
         return self if tracing() else self._replace(_columns=columns)
 
     def _here(self) -> Self:
-        return self if tracing() else to_host(self)
+        return _here(self)
+
+    @contextlib.contextmanager
+    def _in_float64(self, wanted: bool) -> Iterator[Callable[[Self], Self]]:
+        """Turns float64 on for concrete work with built-in kernels, and gives the way into it."""
+        if wanted and not tracing() and not self.kernel._any_shape():
+            with jax.enable_x64(True):
+                yield lambda total: total._held_in(np.float64)
+        else:
+            yield lambda total: total
+
+    def _held_in(self, dtype: Any) -> Self:
+        if tracing():
+            return self
+        total = self._replace(_origin=self._origin.astype(dtype), _probe=self._probe.astype(dtype))
+        if isinstance(self._x, KeptRows):
+            return total
+        return total._replace(_x=self._x.held_in(dtype), _y=self._y.held_in(dtype))
+
+    def _framed_for(self, probe: Array, real: Any) -> Self:
+        """With another probe in each column where that is far nearer to 0: ours may be of codes."""
+        probe = probe.astype(np.float32).astype(probe.dtype)  # so that storing it changes nothing
+        nearer = FLOAT32_REACH * abs(middle(probe)) < abs(middle(self._probe))
+        probe = xp.where(real & (nearer | ~self._started), probe, self._probe)
+        framed = self._replace(_probe=probe)
+        sides = self._sides_in(framed, 0.0)
+        return framed._replace(_x=sides[0], _y=sides[1])
+
+    def _sides_in(self, other: Self, step: Any) -> list[Any]:
+        """The summaries in the other's frame, whose origin is `step` before this one's."""
+        if isinstance(self._x, KeptRows):
+            return [side._replace(rows=side.rows + step) for side in (self._x, self._y)]
+        kernel, probes = cast(other._kernel, other._probe.dtype), (self._probe + step, other._probe)
+        turn = for_rows(kernel, None, other._probe.ndim)._turn(*map(Frame, probes))
+        shift = turn(_features(kernel, probes[0]).origin) - _features(kernel, probes[1]).origin
+        return [side.turned(turn, shift) for side in (self._x, self._y)]
 
     @jax_settings()
     def _with(self, name: str, batch: Sample, engine: Engine | None) -> Self:
-        total = self
+        total, dtype = self, self._probe.dtype
+        if self.kernel._any_shape() and changes_integers(batch.points):
+            raise ValueError(
+                f"{name} holds integers that float32 would change. Give a stream their embeddings."
+            )
         if not tracing() and not self._started:
-            centre = shared_centre([batch])
-            if centre is not None and self.kernel._shifted(centre) is not None:
-                total = self._replace(_origin=in_two(centre.astype(float)))
-        call = Call({name: from_origin(batch, total._origin)}, [total._kernel], kept=True)
-        rows, probe, side = call.run(_summary, engine, total._started, total._probe)
-        total = (
-            total._replace(_probe=probe)._here()._joined(name, side if tracing() else to_host(side))
-        )
-        return choose(rows > 0, total, self) if tracing() else total
+            origin = origin_for(batch)
+            total = (
+                self if self.kernel._shifted(origin[0]) is None else self._replace(_origin=origin)
+            )
+        rows = from_origin(batch, total._origin)
+        with total._in_float64(total._needs_float64(batch, rows)) as widen:
+            total = widen(total)
+            call = Call({name: rounded(rows, total._probe.dtype)}, [total._kernel], kept=True)
+            size, probe = _here(call.run(_probe, engine, checks_input=True))
+            total = total._framed_for(probe, size > 0)
+            side = call.run(
+                _summary, engine, total._probe, checks_input=isinstance(total._x, KeptRows)
+            )
+            total = total._joined(name, _here(side))
+        return choose(size > 0, total, self) if tracing() else total._held_in(dtype)
+
+    def _needs_float64(self, batch: Sample, rows: Sample) -> bool:
+        """Whether float32 might lose digits of these rows, among themselves or beside the probe."""
+        if tracing() or not all(map(on_host, jax.tree.leaves(rows))):
+            return False
+        if isinstance(self._x, KeptRows):
+            return loses_digits(batch.points) or bool(self._origin.any())
+        if len(rows.points) < _FEW_ROWS or rows.points.ndim > 2:
+            return True
+        both = [without_masked(rows), *[Sample(self._probe)] * bool(self._started)]
+        with np.errstate(all="ignore"):
+            extent = extent_of(both)
+        return extent.crowded or self._kernel._float32_fails(extent)
 
     def _joined(self, name: str, side: Any) -> Self:
         ours = getattr(self, f"_{name}")
@@ -208,14 +271,18 @@ def _features(kernel: Kernel, probe: Array) -> Any:
     return features_of(for_rows(kernel, None, probe.ndim), Frame(probe))
 
 
-def _summary(engine: Engine, started: Array, probe: Array, batch: Sample, kernel: Kernel) -> Any:
+def _here(tree: PyTree) -> PyTree:
+    return tree if tracing() else to_host(tree)
+
+
+def _probe(engine: Engine, batch: Sample, _: Kernel) -> tuple[Array, Array]:
+    return xp.asarray(count(engine, batch), np.int32), frame_of(engine, batch).probe
+
+
+def _summary(engine: Engine, probe: Array, batch: Sample, kernel: Kernel) -> Any:
+    """Kept rows are checked when they are all there."""
     rows = xp.asarray(count(engine, batch), np.int32)
-    probe = xp.where(started, probe, frame_of(engine, batch).probe)
     if not kernel._has_features():
-        return (
-            rows,
-            probe,
-            KeptRows(rows, take(engine, [batch], np.arange(room_in(engine, batch))).points),
-        )
+        return KeptRows(rows, take(engine, [batch], np.arange(room_in(engine, batch))).points)
     (blocks,) = rows_of(engine, batch)
-    return rows, probe, moments_of(engine, _features(kernel, probe), blocks, rows)
+    return moments_of(engine, _features(kernel, probe), blocks, rows)

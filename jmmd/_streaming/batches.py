@@ -2,11 +2,17 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmmd._pytree import default_float, is_traced
-from jmmd._samples.precision import extent_of, on_host, without_masked
+from jmmd._samples.precision import (
+    crowded,
+    on_host,
+    shared_centre,
+    some_rows,
+)
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names, check_names, validate
 
@@ -39,19 +45,31 @@ def in_two(values: np.ndarray) -> np.ndarray:
 
 
 def from_origin(sample: Sample, origin: Any) -> Sample:
-    """The rows less an origin from `in_two`, in its type and without names."""
+    """The rows less an origin from `in_two`, without names: in float64 if they are on the host."""
     sample = sample._replace(_columns=None)
     points, (high, low) = sample.points, origin
     if is_traced(high) or not on_host(points):
         return sample._replace(points=(jnp.asarray(points, high.dtype) - high) - low)
     with np.errstate(all="ignore"):
-        moved = sample._replace(
+        return sample._replace(
             points=np.asarray(points, float) - np.asarray(high) - np.asarray(low)
         )
-        rounds = high.dtype == np.float32 and points.dtype.itemsize > 4 and points.ndim == 2
-        if rounds and not is_traced(sample.mask) and extent_of([without_masked(moved)]).crowded:
-            raise ValueError(
-                "Many of these rows lie so far from the stream's others that float32 cannot tell "
-                "them apart. Replace codes such as -99999999 with a flag, or set jax_enable_x64."
-            )
-        return moved._replace(points=moved.points.astype(high.dtype))
+
+
+def rounded(sample: Sample, dtype: Any) -> Sample:
+    with np.errstate(over="ignore"):  # in masked rows
+        return sample._replace(points=sample.points.astype(dtype))
+
+
+def origin_for(sample: Sample) -> np.ndarray:
+    """For `from_origin`: the centre of each column that float32 would blur otherwise, and else 0.
+
+    A constant column gets none, since its value may be a code. Others are only rounded, so that
+    float32 rows tie with float64 ones.
+    """
+    centre: Any = np.zeros(sample.points.shape[1:])
+    readable = sample.points.ndim == 2 and all(map(on_host, jax.tree.leaves(sample)))
+    if readable and (found := shared_centre([sample])) is not None:
+        with np.errstate(all="ignore"):
+            centre = np.where(crowded(some_rows([sample]), 0), 1.0 * found, 0)
+    return in_two(centre)

@@ -20,20 +20,19 @@ from jmmd._hypothesis.columns import RANK_ROWS, Ranks, ranks_among
 from jmmd._hypothesis.members import check_columns
 from jmmd._kernels.features import RandomFeatures, random_features
 from jmmd._kernels.radial import RBF
-from jmmd._pytree import STATIC, Frozen
+from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.buckets import pad, padded_length
-from jmmd._samples.precision import on_host, shared_centre
+from jmmd._samples.precision import check_not_blurred, loses_digits
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, validate
 from jmmd._scales import sorted_columns
 from jmmd._streaming import charts
-from jmmd._streaming.batches import agreed, checked, from_origin, in_two
+from jmmd._streaming.batches import agreed, checked, from_origin, origin_for, rounded
 
 _RUNS = 50, 10**7  # that can be asked for
 _REFERENCE_ROWS = 16384  # that are used, at most
 _WAVES = 64
 _HISTORY = 1024  # rows among which the start of a change is sought
-_FAR = 1024  # ranges from 0, beyond which a column is centred before it becomes float32
 
 
 class MonitorInfo(Frozen):
@@ -104,7 +103,7 @@ class Monitor(Frozen):
             batch = batch.to_frame().T if named else as_sample(batch, "batch").points[None]
         sample = checked("batch", batch, shape)
         agreed("batch", sample._columns, self._columns)
-        rows = from_origin(sample, self._origin)
+        rows = rounded(from_origin(sample, self._origin), self._origin.dtype)
         watch, info = _watched(
             self._sensor,
             self._watch,
@@ -164,12 +163,11 @@ def monitor(
     (given,) = validate({"reference": reference}, min_rows=fewest, remedy=remedy, designs=())
     check_columns(given.points.shape[1], "a network's embedding")
     sample = checked("reference", given, given.points.shape[1:])
-    origin = in_two(np.zeros(sample.points.shape[1]))
-    if on_host(sample.points) and (centre := shared_centre([sample])) is not None:
-        # Other columns are only rounded, so that a float32 batch ties with a float64 reference.
-        spread = np.nanmax(np.abs(np.asarray(sample.points) - 1.0 * centre), axis=0)
-        origin = in_two(np.where((np.abs(centre) > _FAR * spread) & (spread > 0), 1.0 * centre, 0))
-    call = Call({"reference": from_origin(sample, origin)}, kept=True)
+    origin = origin_for(sample)
+    rows = from_origin(sample, origin)
+    if loses_digits(sample.points) and not is_traced(sample.mask):
+        check_not_blurred([rows], "a monitor keeps its reference in float32")
+    call = Call({"reference": rounded(rows, origin.dtype)}, kept=True)
     size = min(call.rows[0], _REFERENCE_ROWS)
     fields = call.run(_fitted, engine, check_key(key), size=size, runs=runs, fewest=fewest)
     sensor = Sensor(fields[0], RandomFeatures(*fields[1]), *fields[2:])

@@ -12,6 +12,7 @@ from jmmd._arrays import tracing, xp
 from jmmd._devices import Engine
 from jmmd._engine.blocks import MMD2, discrepancy
 from jmmd._engine.projection import Features
+from jmmd._engine.rounding import Rounding, with_digits
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._estimators.variance import Block, Estimate, unexplained, variance_from
@@ -53,6 +54,15 @@ class FeatureMoments(Frozen):
     def of(cls, count: Any, mean: Any, powers: Powers) -> Self:
         return cls(*((value, 0 * value) for value in (count, mean, *powers)))
 
+    def held_in(self, dtype: Any) -> Self:
+        """Concrete moments as pairs of this float type."""
+
+        def split(pair: Any) -> tuple[Any, Any]:
+            whole = np.asarray(pair[0], float) + np.asarray(pair[1], float)
+            return (high := whole.astype(dtype)), (whole - high).astype(dtype)
+
+        return self._replace(**{name: split(pair) for name, pair in vars(self).items()})
+
     @property
     def size(self) -> Array:
         return self.count[0] + self.count[1]
@@ -84,7 +94,10 @@ class FeatureMoments(Frozen):
 
 
 class KeptRows(Frozen):
-    """The first `count` rows are real. It passes their number if some did not fit."""
+    """The first `count` rows are real. It passes their number if some did not fit.
+
+    Concrete rows keep all their digits.
+    """
 
     count: Any
     rows: Any
@@ -100,7 +113,8 @@ class KeptRows(Frozen):
             places = xp.where(places < other.count, self.count + places, room)
             rows = xp.asarray(self.rows).at[places].set(other.rows, mode="drop")
         else:
-            rows, new = self.rows.copy(), other.rows[: other.count]
+            new = other.rows[: other.count]
+            rows = self.rows.astype(np.result_type(self.rows, new))
             rows[self.count : self.count + len(new)] = new
         return type(self)(xp.minimum(self.count + other.count, room + 1).astype(np.int32), rows)
 
@@ -140,7 +154,14 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
         spread(1, gap * n / (n - 1), -1 / (n - 1)) / (n - 1),
     )
     variance = variance_from(MMD2, found, spreads, 1 / m + 1 / n)
-    return Estimate(discrepancy(*(block.mean for block in found)), safe_sqrt(variance.total()))
+    value = discrepancy(*(block.mean for block in found))
+    # A row that has most of its sample's variance cancels against that in U.
+    wild = (
+        xp.where(size * xp.trace(p.outer) ** 2 < 2 * p.fourth, xp.trace(p.outer) / size, 0)
+        for p, size in zip(own, (m, n), strict=True)
+    )
+    value = with_digits(value, Rounding(sum(wild), 0.0, 0.0, 0.0), True)
+    return Estimate(value, safe_sqrt(variance.total()) + 0 * value)
 
 
 def _plus(pair: Any, step: Array) -> tuple[Array, Array]:

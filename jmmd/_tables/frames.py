@@ -1,5 +1,6 @@
 """Any table as arrays by name. Files come this way too, so that types are converted once."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from jmmd._tables.columns import EXACT, fold, is_numeric
 from jmmd._text import listed
 
 Table = dict[str, np.ndarray]  # a column of equally long vectors has more dimensions
+# NumPy's name for a period of pandas, where they differ. Five business days make a week.
+_PERIODS = {"A": "Y", "Q": "3M", "B": "2016m", "H": "h", "T": "m", "min": "m", "S": "s", "L": "ms"}
 
 
 def as_columns(table: Any, which: str = "the table") -> Table:
@@ -19,13 +22,21 @@ def as_columns(table: Any, which: str = "the table") -> Table:
         narwhals = require("narwhals", "tables")
         if type(table).__name__ == "RecordBatch":
             table = require("pyarrow", "tables").table(table)
+        table = _with_index(table) if hasattr(table, "reset_index") else table
         frame = narwhals.from_native(table, eager_only=True, pass_through=True)
         if not isinstance(frame, narwhals.DataFrame):
             raise TypeError(
                 f"{which.capitalize()} is a {type(table).__name__}. Pass a pandas, Polars or Arrow "
                 "table (collect a lazy one first), or a dict of columns."
             )
-        pairs = [(str(own.name), _cells(own, narwhals)) for own in frame.iter_columns()]
+        periods = _periods(table) if frame.implementation.is_pyarrow() else {}
+        pairs = [
+            (
+                str(name),
+                periods[name] if name in periods else _cells(frame.get_column(name), narwhals),
+            )
+            for name in frame.columns
+        ]
     by_folded_name(name for name, _ in pairs)
     columns = {name: as_array(values) for name, values in pairs}
     for name, values in columns.items():
@@ -67,6 +78,33 @@ def as_array(values: Any) -> np.ndarray:
 
 def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concatenate([a, b]) if a.dtype == b.dtype else as_array([*a, *b])
+
+
+def _with_index(frame: Any) -> Any:
+    """A pandas frame with its named index as columns, as its Parquet file has it."""
+    taken = {fold(str(name)) for name in getattr(frame, "columns", ())}
+    named = [n for n in frame.index.names if n is not None and fold(str(n)) not in taken]
+    return frame.reset_index(named) if named and taken else frame
+
+
+def _periods(table: Any) -> dict[str, np.ndarray]:
+    """The columns of an Arrow table that pandas stored as counts of periods, as dates."""
+    found = {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        metadata = field.metadata or {}  # which has the type's name unless pandas has registered it
+        if getattr(field.type, "extension_name", None) == "pandas.period":
+            frequency, column = field.type.freq, column.combine_chunks().storage
+        elif metadata.get(b"ARROW:extension:name") == b"pandas.period":
+            frequency = json.loads(metadata[b"ARROW:extension:metadata"])["freq"]
+        else:
+            continue
+        unit = frequency.lstrip("0123456789").partition("-")[0]
+        counts = np.asarray(column.fill_null(np.iinfo(np.int64).min))  # which is NaT
+        dates = counts.astype(f"M8[{_PERIODS.get(unit, unit)}]").astype("M8[us]")
+        found[field.name] = dates - np.timedelta64(
+            10 * (unit == "W"), "D"
+        )  # week 1 is of 1970-01-01
+    return found
 
 
 def _cells(series: Any, narwhals: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Columns that say which row this is, and not what it is like."""
+"""Columns that say which row this is, and not what it is like.
+
+A name is a hint, and the values decide. Some values speak for themselves. Others, which only could
+be labels or times, count as such under a name that says so. No name takes out any other values.
+"""
 
 import re
 
@@ -10,6 +14,9 @@ from jmmd._tables.columns import Cells, fold, quantities
 DATES, IDENTIFIERS, CONSTANT, EMPTY = "dates", "identifiers", "the same in every row", "no values"
 
 _FEW_GROUPS = 20
+_VALUES_PER_REPEAT = 8  # labels have this many distinct values for each row that one of them has
+_UNIX_SPAN = 1e9, 2e9  # 2001 to 2033: so short that no column which doubled can lie within it
+_SPREADSHEET_EPOCH = 25569  # the day number of 1970
 
 _THING = (
     "account|case|client|customer|employee|event|invoice|item|line|order|passenger|patient|phone"
@@ -19,9 +26,10 @@ _ID_NAME = re.compile(
     r"(.* )?(id|uuid|guid|identifier)|id .*|(unnamed|index level)( \d+)?|index|idx|key|row|no|nr|"
     rf"|(.* )?({_THING}) ?(id|key|index|number|num|no|nr)"
 )
-_DATE_NAME = re.compile(r"(.* )?(date|datetime|timestamp)( .*)?|.*(?<!up|li|di|an)date")
-_DAY_NAME = re.compile(r"day|week|month|period|when|dob|.* (at|on|dt)|(.* )?(created|updated)")
-_TIME_NAME = re.compile(r"(.* )?(time|ts|at|created|updated)")
+_TIME_NAME = re.compile(
+    r"(.* )?(date|datetime|timestamp)( .*)?|.*(?<!up|li|di|an)date|day|week|month|period|when|dob"
+    r"|.* (on|dt)|(.* )?(time|ts|at|created|updated)"
+)
 _PROSE_NAME = re.compile(r"(.* )?(comment|description|note|remark)s?")
 
 
@@ -31,11 +39,12 @@ def why_identifying(name: str, cells: Cells, numeric: bool) -> str | None:
 
 
 def is_index(name: str, values: np.ndarray) -> bool:
-    """A stricter rule for a column among embeddings: it counts the rows, or is named as an ID."""
+    """A stricter rule for a column among embeddings: it counts the rows, or is a named label."""
     if (values != np.round(values)).any():
         return False
     counting = len(values) >= 5 and (np.diff(values) == 1).all()
-    return bool(counting or is_id_name(name))
+    named = is_id_name(name) and _could_be_numbered(*np.unique(values, return_counts=True))
+    return bool(counting or named)
 
 
 def is_id_name(name: str) -> bool:
@@ -50,13 +59,7 @@ def _identifying_numbers(label: str, cells: Cells) -> str | None:
     numbers = cells.numbers[np.isfinite(cells.numbers)]
     if not numbers.size:
         return None
-    # Spreadsheets count days from 1900, and Unix time passed 1e9 in 2001.
-    low, high = np.quantile(numbers, [0.2, 1], method="lower")  # a few may be codes, such as 0
-    if (
-        (low > 1e4 and _DATE_NAME.fullmatch(label))
-        or (1e4 < low <= high < 6e4 and _DAY_NAME.fullmatch(label))
-        or (low > 1e9 and _TIME_NAME.fullmatch(label))
-    ):
+    if _TIME_NAME.fullmatch(label) and _could_be_times(numbers):
         return DATES
     if (numbers != np.round(numbers)).any() or numbers.max() / 2 - numbers.min() / 2 > 1e20:
         return None
@@ -67,25 +70,46 @@ def _identifying_numbers(label: str, cells: Cells) -> str | None:
     if counts.max() <= 2 and (unbroken or adjacent.sum() >= max(30, 0.8 * len(values))):
         return "row numbers"
     # Measurements tie about half as often as they differ by one. Serial numbers never tie.
-    ties = (counts * (counts - 1) // 2).sum()
-    if adjacent.sum() >= 20 * (ties + 1) or _named_as_id(label, counts):
-        return IDENTIFIERS
-    return None
+    serial = adjacent.sum() >= 20 * (_ties(counts) + 1)
+    named = _ID_NAME.fullmatch(label) and _could_be_numbered(values, counts)
+    return IDENTIFIERS if serial or named else None
 
 
 def _identifying_text(label: str, cells: Cells) -> str | None:
     counts = cells.counts
     is_prose = 2 * sum(word.count(" ") >= 2 for word in cells.words) > len(counts)
-    if _named_as_id(label, counts):
+    if _ID_NAME.fullmatch(label) and _could_be_labels(counts):
         return IDENTIFIERS
     if len(counts) > 10 and 2 * len(counts) >= counts.sum():
         if 1 < len(units := sorted(quantities(cells))) <= 5:
             return f"numbers in several units ({', '.join(map(repr, units))})"
         return "free text" if is_prose else IDENTIFIERS
-    return "free text" if is_prose and _PROSE_NAME.fullmatch(label) else None
+    named = _PROSE_NAME.fullmatch(label)
+    return "free text" if is_prose and named and _could_be_labels(counts) else None
 
 
-def _named_as_id(label: str, counts: np.ndarray) -> bool:
-    """An ID with a few repeated values, such as a shop's, names a group and not a row."""
-    many = len(counts) > _FEW_GROUPS or 2 * len(counts) >= counts.sum()
-    return many and _ID_NAME.fullmatch(label) is not None
+def _could_be_times(numbers: np.ndarray) -> bool:
+    """Whether they are recent, as a spreadsheet's days or as Unix time in one unit."""
+    ends = np.quantile(numbers, [0.2, 1], method="lower")  # a few may be codes, such as 0
+    readings = [(ends - _SPREADSHEET_EPOCH) * 86400, *(ends / unit for unit in (1, 1e3, 1e6, 1e9))]
+    return any(_UNIX_SPAN[0] < low and high < _UNIX_SPAN[1] for low, high in readings)
+
+
+def _could_be_labels(counts: np.ndarray) -> bool:
+    """Of rows, or of many subjects with a few rows each. Fewer are categories, like shops."""
+    many = len(counts) > _FEW_GROUPS and len(counts) ** 2 >= _VALUES_PER_REPEAT * counts.sum()
+    return bool(many or 2 * len(counts) >= counts.sum())
+
+
+def _could_be_numbered(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Labels repeat by design, where measurements tie about as often as they nearly do."""
+    if len(values) < 2 or not _could_be_labels(counts):
+        return False
+    steps = np.diff(values)
+    nearly = (counts[1:] * counts[:-1])[steps == steps.min()].sum()
+    by_chance = 2 <= _ties(counts) <= 2 * nearly
+    return not by_chance or bool((steps == 1).all())  # subjects are numbered without gaps
+
+
+def _ties(counts: np.ndarray) -> int:
+    return int((counts * (counts - 1) // 2).sum())

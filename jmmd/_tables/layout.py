@@ -1,5 +1,6 @@
 """The shape of a delimited file, judged from its first lines, and the limits on any file."""
 
+import contextlib
 import csv
 import math
 import re
@@ -14,6 +15,8 @@ from jmmd._text import listed
 MAX_BYTES = 2**31  # after decompression
 MAX_CELLS = 250_000_000
 MAX_COLUMNS = 10_000
+# Between tabs, quotes are often left as they are: this is a cell like "big" box.
+_OPENS_WITH_QUOTE = re.compile(r'(?<![^\t])"[^"\t]+"[^"\t\r\n][^\t\r\n]*')
 
 
 def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
@@ -54,6 +57,8 @@ def records(
     lines = (
         padding.sub(r"\1", line) if '" ' in line and delimiter != " " else line for line in lines
     )
+    if delimiter == "\t":
+        lines = (_OPENS_WITH_QUOTE.sub(_quoted, line) if '"' in line else line for line in lines)
     lines = ("\n" if line.isspace() else line for line in lines)
     spaces, offset = delimiter != " ", start
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaces, strict=strict)
@@ -67,6 +72,10 @@ def records(
         raise ValueError(
             f"Line {start + 1} has a stray or unclosed quote, or too long a cell. Mend it."
         ) from error
+
+
+def _quoted(cell: re.Match[str]) -> str:
+    return '"' + cell[0].replace('"', '""') + '"'
 
 
 def split_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
@@ -199,3 +208,13 @@ def find_decimal(rows: list[list[str]]) -> str | None:
         f"Its decimal mark is unclear, with numbers like {listed(readings.values())}. Pass "
         "--decimal . or --decimal ,"
     )
+
+
+@contextlib.contextmanager
+def complaining(complaint: str) -> Iterator[None]:
+    """Readers raise errors of any class on a damaged file."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise ValueError(f"{complaint} (The reader says {reason!r}.)") from error

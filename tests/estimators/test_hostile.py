@@ -1,6 +1,7 @@
-"""Concrete input gets the float64 answer to three digits. JMMD_SEEDS lengthens the search."""
+"""Three digits of the float64 answer, or else an error or NaN. JMMD_SEEDS lengthens the search."""
 
 import datetime
+import functools
 import os
 
 import jax
@@ -45,8 +46,8 @@ def test_other_functions_on_a_far_sample():
     close(
         jmmd.permutation_test(KEY, X, Y + 1e9, RBF, num_permutations=19).statistic, expected, 1e-3
     )
-    with pytest.raises(ValueError, match="float32 cannot tell"):
-        jmmd.Accumulator(RBF, dim=5, capacity=60).update(X, Y + 1e9)
+    total = jmmd.Accumulator(RBF, dim=5, capacity=60).update(X, Y + 1e9)
+    close(total.estimate().value, expected, 1e-3)
 
 
 @pytest.mark.slow
@@ -127,8 +128,17 @@ def kernels(sigma):
         yield jmmd.Polynomial(degree=2, scale=sigma**-2), oracle.polynomial(2, sigma**-2, 1)
 
 
+SEEDS = range(int(os.environ.get("JMMD_SEEDS", 12)))
+
+
+def allowance(rows, gram, v, u):
+    """For V and for U. U can cancel to nothing by chance, and the oracle has its own rounding."""
+    noise = 1e-14 * abs(gram(*[np.concatenate(rows)] * 2)).max()
+    return 1e-3 * v + noise, 1e-3 * max(abs(u), min(v, 0.1 * np.std(gram(*rows)) / 30)) + noise
+
+
 def test_random_offsets_scales_wild_cells_weights_and_masks():
-    for seed in range(int(os.environ.get("JMMD_SEEDS", 12))):
+    for seed in SEEDS:
         rng = np.random.default_rng(seed)
         rows, unit, weights = hostile(rng)
         x, y = (
@@ -143,8 +153,60 @@ def test_random_offsets_scales_wild_cells_weights_and_masks():
                 jmmd.pairwise_mmd2([x, y], kernel, unbiased=True)[0, 1],
                 jmmd.Reference(y, kernel).mmd2(x, unbiased=True),
             ]
-            # U can cancel to nothing by chance, and the oracle has rounding of its own.
-            noise = 1e-14 * abs(gram(*[np.concatenate(rows)] * 2)).max()
-            allowed = 1e-3 * max(abs(u), min(v, 0.1 * np.std(gram(*rows)) / 30)) + noise
-            assert np.all(abs(np.array(found) - u) <= allowed), (seed, kernel, u, found)
-            assert abs(jmmd.mmd2(x, y, kernel) - v) <= 1e-3 * v + noise, (seed, kernel)
+            for_v, for_u = allowance(rows, gram, v, u)
+            assert np.all(abs(np.array(found) - u) <= for_u), (seed, kernel, u, found)
+            assert abs(jmmd.mmd2(x, y, kernel) - v) <= for_v, (seed, kernel)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def traced(x, y, kernel, backend):
+    engine = jmmd.Engine(backend=backend)
+    return [jmmd.mmd2(x, y, kernel, unbiased=u, engine=engine) for u in (False, True)]
+
+
+@pytest.mark.parametrize("backend", ["auto", "jax"])
+def test_random_offsets_when_traced(backend):
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        rows, unit, weights = hostile(rng)
+        rows, weights = ([np.float32(v) for v in both] for both in (rows, weights))
+        x, y = (jmmd.Sample(v, weights=w) for v, w in zip(rows, weights, strict=True))
+        pooled = np.concatenate(rows)
+        ordinary = np.ptp(pooled, axis=0).max() < 30 * unit
+        for kernel, gram in kernels(np.float32(unit * 10 ** rng.uniform(-0.3, 2)).item()):
+            right = [oracle.mmd2(*rows, gram, unbiased, *weights) for unbiased in (False, True)]
+            errors = abs(np.array(traced(x, y, kernel, backend)) - right)
+            refused = np.isnan(errors) & (not ordinary)
+            assert np.all((errors <= allowance(rows, gram, *right)) | refused), (
+                seed,
+                kernel,
+                errors,
+            )
+
+
+def test_random_offsets_however_a_stream_is_cut():
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        rows, unit, _ = hostile(rng)
+        sigma, d = unit * 10 ** rng.uniform(-0.3, 1), rows[0].shape[1]
+        waves = jmmd.random_features(KEY, jmmd.RBF(sigma), dim=d, num_features=8)
+
+        frequencies = np.asarray(waves.frequencies[0], float) / sigma
+
+        def of_waves(a, b, frequencies=frequencies):
+            return np.cos((a[:, None].astype(float) - b) @ frequencies).mean(axis=-1)
+
+        for kernel, gram in (
+            (jmmd.RBF(sigma), oracle.rbf(sigma)),
+            (jmmd.Linear(), LINEAR),
+            (waves, of_waves),
+        ):
+            parts = [jmmd.Accumulator(kernel, dim=d, capacity=32)] * 2
+            for side, own in zip("xy", rows, strict=True):
+                cuts = np.flatnonzero(rng.random(len(own) - 1) < rng.choice([0, 0.2, 1])) + 1
+                for batch in np.split(own, cuts):
+                    i = rng.integers(2)
+                    parts[i] = parts[i].update(**{side: batch})
+            v, u = (oracle.mmd2(*rows, gram, unbiased) for unbiased in (False, True))
+            found = parts[0].merge(parts[1]).estimate().value
+            assert abs(found - u) <= allowance(rows, gram, v, u)[1], (seed, kernel, u, found)

@@ -10,7 +10,7 @@ import oracle
 import orbax.checkpoint as ocp
 import pytest
 from cases import KERNELS, KEY, PROJECTION, RBF, close, layer, normals, same_trees
-from flax import linen, nnx
+from flax import linen
 
 import jmmd
 
@@ -24,6 +24,10 @@ def in_linen():
 
 
 def in_nnx():
+    try:
+        from flax import nnx
+    except (ImportError, AttributeError) as error:  # Flax can lag behind the newest JAX
+        pytest.skip(f"flax.nnx does not import beside this JAX: {error}")
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(6, 2, use_bias=False, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.tanh
     (model := nnx.Sequential(*layers)).eval()

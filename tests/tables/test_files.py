@@ -184,8 +184,8 @@ def test_a_workbook(tmp_path):
     check(read_table(path, decimal=",", delimiter=";"), TABLE)
     other.append([1])
     book.save(path)
-    with pytest.raises(ValueError, match="2 sheets"):
-        read_table(path)
+    with pytest.warns(UserWarning, match="--sheet chooses another"):
+        check(read_table(path), TABLE)
 
 
 def test_long_cells_and_wide_records(save, tmp_path):

@@ -19,7 +19,8 @@ from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import Pairs
 from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, by_cell
 from jmmd._engine.projection import Features, project
-from jmmd._engine.rows import over_rows
+from jmmd._engine.rounding import Rounding, of_features
+from jmmd._engine.rows import embedded_rows, over_rows
 from jmmd._engine.sums import Binned, Sums
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
@@ -49,7 +50,7 @@ class FeatureGram(TiledGram):
         return [block(i, j) for i, j in pairs]
 
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
-        origin = self.features.origin
+        origin = self.features.origin * (not self.levelled)
         used = dict.fromkeys(j for _, j in pairs)
         means = {
             j: self._over(self._with_excess(samples[j]), _mean).total[0] + origin for j in used
@@ -89,8 +90,24 @@ class FeatureGram(TiledGram):
         ).total
         return sums @ sums.mT - distinct * within
 
-    def offsets(self, points: Array) -> Array:
+    def offsets(self, points: Array, anchors: Any = None) -> Any:
+        if anchors is not None:
+            return super().offsets(points, anchors)
         return self._over(Rows(points, None), _along, self.features.origin).a
+
+    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+        if anchors is not None:
+            return super().rounding(samples, anchors)
+
+        def phi(points: Array) -> Array:
+            return embedded_rows(self.engine, self.features.phi, self.widened(points))
+
+        norms = [self._over(rows, _norms).a for rows in samples]
+        return of_features(self.engine, phi, norms, samples)
+
+    @property
+    def is_centred(self) -> bool:
+        return False  # `mean` is about the first sample's mean, whatever the frame
 
     @property
     def level(self) -> float:
@@ -196,3 +213,7 @@ def _spread(features: Features, rows: Rows) -> Sums:
 
 def _along(features: Features, direction: Array, rows: Rows) -> Sums:
     return Sums(None, features(rows.data) @ direction)
+
+
+def _norms(features: Features, rows: Rows) -> Sums:
+    return Sums(None, jnp.linalg.norm(stop_gradient(features(rows.data)), axis=1))

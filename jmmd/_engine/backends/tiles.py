@@ -14,11 +14,12 @@ from jax.tree_util import Partial
 from jmmd._arrays import cond, joined, stop_gradient, tracing, xp
 from jmmd._checks import check_fits
 from jmmd._designs.units import Parts
-from jmmd._devices import Engine
-from jmmd._engine.blocks import Pairs
-from jmmd._engine.gram import WITHIN_STRATA, Gram, Labelling, Moments, Quadratic, by_cell
+from jmmd._devices import Engine, others, total
+from jmmd._engine.blocks import Pairs, lost_offsets
+from jmmd._engine.gram import WITHIN_STRATA, Gram, Labelling, Moments, Quadratic, Strata, by_cell
 from jmmd._engine.loops.tiles import over_pairs
 from jmmd._engine.loops.weighted import weighted_sums
+from jmmd._engine.rounding import Rounding, of_plain_values, of_terms
 from jmmd._engine.rows import embedded_rows, over_rows, whole_tile
 from jmmd._engine.sums import Sums
 from jmmd._formulas.distances import lay_out
@@ -50,7 +51,11 @@ class TiledGram(Gram):
         return self.mean([pooled], [(0, 0)], False)[0]
 
     def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
-        return block_sums(self.engine, self.plan, self._embedded(samples), pairs, distinct)
+        found = block_sums(self.engine, self.plan, self._embedded(samples), pairs, distinct)
+        return [
+            value + self._shift(samples[i]) if i == j and distinct else value
+            for value, (i, j) in zip(found, pairs, strict=True)
+        ]
 
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         visit = Partial(_row_sums, self.plan.tile)
@@ -59,7 +64,10 @@ class TiledGram(Gram):
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
         visit = Partial(_moments, self.plan.tile, 1 / self.magnitude)
         found = over_pairs(self.engine, visit, self._embedded(samples), pairs)
-        return [Moments(a, b, square) for square, a, b in found]
+        return [
+            Moments(a, b, square, self._shift(samples[i]) / self.magnitude if i == j else 0.0)
+            for (square, a, b), (i, j) in zip(found, pairs, strict=True)
+        ]
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         alone = Profiles(Partial(unchanged), xp.reshape(self.plan.level, 1))
@@ -73,10 +81,12 @@ class TiledGram(Gram):
         return (found.total + found.total.mT) / 2
 
     def within_strata(
-        self, samples: Sequence[Rows], strata: Sequence[Array], pairs: Pairs, distinct: bool
+        self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
     ) -> list[Any]:
         rows = [
-            Rows((self._embed(s.data), own, s.unit if distinct else None), s.weight)
+            Rows(
+                (self._embed(s.data, own.anchor), own.label, s.unit if distinct else None), s.weight
+            )
             for s, own in zip(samples, strata, strict=True)
         ]
         visit = Partial(_in_strata, self.plan.tile)
@@ -87,6 +97,25 @@ class TiledGram(Gram):
 
     def matrix(self, a: Array, b: Array) -> Array:
         return whole_tile(self.plan.tile, self._embed(a), self._embed(b))
+
+    def offsets(self, points: Array, anchors: Any = None) -> Any:
+        centring = self.plan.centring
+        return centring and centring.offsets(self._embed(points, anchors))
+
+    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+        if (formulas := self.kernel._formulas()) is None:
+            probe = self.frame.probe
+            return of_plain_values(self.engine, self.matrix(probe, probe), self.plan.level, samples)
+
+        def matrix(embed: Any, points: Array) -> Array:
+            points = self.widened(points)
+            return points if embed is None else embedded_rows(self.engine, embed, points)
+
+        return of_terms(self.engine, formulas, matrix, self.frame, samples, anchors)
+
+    @property
+    def is_centred(self) -> Any:
+        return False if self.plan.centring is None else self.plan.centring.far
 
     @property
     def level(self) -> Any:
@@ -101,10 +130,21 @@ class TiledGram(Gram):
     def diagonal(self) -> Array:
         return self.plan.diagonal / self.magnitude
 
-    def _embed(self, points: Array) -> PyTree:
-        points, embed = self.widened(points), self.plan.embed
+    def _shift(self, rows: Rows) -> Any:
+        """What a sum over distinct pairs lacks: a(x) + a(y) cancels only with equal weights."""
+        if (offsets := self.offsets(rows.data)) is None:
+            return 0.0
+        add_up = functools.partial(total, self.engine)
+        return 2 * add_up(
+            lost_offsets(add_up, rows.weight, others(self.engine, rows.weight), offsets)
+        )
+
+    def _embed(self, points: Array, anchors: Any = None) -> PyTree:
+        embed, given = self.plan.embed, [self.widened(points)]
+        if anchors is not None and self.plan.centring:
+            embed, given = self.plan.centring.embed_about, [*given, self.widened(anchors)]
         return (
-            embedded_rows(self.engine, embed, points) if self.kernel._needs_jax() else embed(points)
+            embedded_rows(self.engine, embed, *given) if self.kernel._needs_jax() else embed(*given)
         )
 
     def _embedded(self, samples: Sequence[Rows]) -> list[Rows]:

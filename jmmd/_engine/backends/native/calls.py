@@ -66,6 +66,7 @@ def _call(request: Request, results: Sequence[str], arrays: Arrays) -> Arrays:
         blocks=np.array(request.blocks, np.int64).ravel(),
         distinct=bool(request.distinct),
         own_levels=request.own_levels,
+        checks_steps=request.checks_steps,
     )
     # Under `shard_map`, a custom call does not say that its results vary as its operands do.
     return vary_alike((dict(zip(results, found, strict=True)), arrays["parameters"]))[0]

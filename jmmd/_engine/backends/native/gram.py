@@ -11,7 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _native
-from jmmd._arrays import xp
+from jmmd._arrays import cond, tracing, xp
 from jmmd._designs.units import Parts
 from jmmd._devices import combine, local, num_devices
 from jmmd._engine.backends.native.calls import native_sums
@@ -19,7 +19,7 @@ from jmmd._engine.backends.native.layout import SIDES, Request, Side, kernel_arr
 from jmmd._engine.backends.native.primitives import Arrays
 from jmmd._engine.backends.tiles import TiledGram, labelled_rows
 from jmmd._engine.blocks import MMD2, Pairs, block_weights
-from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic
+from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, Strata
 from jmmd._engine.loops.ring import circulate
 from jmmd._engine.rows import embedded_rows
 from jmmd._engine.sums import Sums, added, both_orders
@@ -27,15 +27,32 @@ from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.planning import with_levels
 from jmmd._formulas.plans import Frame
 from jmmd._formulas.terms import Formula, Term
+from jmmd._numerics import any_in_batch
 from jmmd._samples.rows import Rows
+
+
+def _unless_centred(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method, or the tiles' own where a polynomial's rows are far from 0."""
+
+    @functools.wraps(method)
+    def chosen(self: "NativeGram", *args: Any) -> Any:
+        if not self._has_polynomials:
+            return method(self, *args)
+        far, tiles = any_in_batch(self.is_centred), self._tiles()
+        return cond(
+            far, lambda: getattr(tiles, method.__name__)(*args), lambda: method(self, *args)
+        )
+
+    return chosen
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NativeGram(TiledGram):
-    """`quadratic`, `against` and `matrix` take tiles. The level is the tiles' too."""
+    """Tiles give `quadratic`, `against`, `matrix`, the level, and centred polynomials."""
 
     formulas: list[Formula]  # the kernel's
 
+    @_unless_centred
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         if num_devices(self.engine) > 1:
             return Gram.mmd2(self, x, y, unbiased)
@@ -50,6 +67,7 @@ class NativeGram(TiledGram):
         found = self._call(sources, sides, unbiased, ("total",), factors=factors, blocks=list(MMD2))
         return combine(self.engine, found["total"])
 
+    @_unless_centred
     def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         sources = self._sources()
 
@@ -58,13 +76,16 @@ class NativeGram(TiledGram):
 
         return [found.total for found in self._blocks(meet, self._sides(samples), pairs)]
 
+    @_unless_centred
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         meet = functools.partial(self._row_sums, self._sources(), False)
         return [found.a for found in self._blocks(meet, self._sides(samples), pairs)]
 
     def within_strata(
-        self, samples: Sequence[Rows], strata: Sequence[Array], pairs: Pairs, distinct: bool
+        self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
     ) -> list[Any]:
+        if self._has_polynomials:  # which are centred in each stratum
+            return super().within_strata(samples, strata, pairs, distinct)
         kernels = self._sources(), [[Term("constant")]]
 
         def meet(sides: list[Side]) -> Sums:
@@ -72,11 +93,12 @@ class NativeGram(TiledGram):
             return Sums(None, a, b)
 
         sides = [
-            side._replace(strata=own, units=rows.unit if distinct else None)
+            side._replace(strata=own.label, units=rows.unit if distinct else None)
             for side, rows, own in zip(self._sides(samples), samples, strata, strict=True)
         ]
         return [found.a for found in self._blocks(meet, sides, pairs)]
 
+    @_unless_centred
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
         scale = 1 / self.magnitude
         sources = [[t._replace(weight=t.weighted(scale)) for t in own] for own in self._sources()]
@@ -84,6 +106,7 @@ class NativeGram(TiledGram):
         found = self._blocks(meet, self._sides(samples), pairs)
         return [Moments(a, b, square) for square, a, b in found]
 
+    @_unless_centred
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
         sources = self._sources()
 
@@ -105,9 +128,21 @@ class NativeGram(TiledGram):
         self._allow_tiles("the rows' scores")
         return super().against(anchors, weights)
 
+    def offsets(self, points: Array, anchors: Any = None) -> Any:
+        return super().offsets(points, anchors) if self._has_polynomials else None
+
     @property
     def checks_input(self) -> bool:
-        return all(formula.embed is None for formula in self.formulas)
+        plain = all(formula.embed is None for formula in self.formulas)
+        whole = self.frame.size > 0 and num_devices(self.engine) == 1
+        return plain and whole and tracing() and not self._has_polynomials
+
+    @property
+    def _has_polynomials(self) -> bool:
+        return any(term.profile == "polynomial" for _, terms in self.formulas for term in terms)
+
+    def _tiles(self) -> TiledGram:
+        return TiledGram(self.engine, self.kernel, self.frame, self.width, self.levelled)
 
     def _allow_tiles(self, what: str) -> None:
         if self.engine.backend == "native":
@@ -144,7 +179,16 @@ class NativeGram(TiledGram):
         if factors:
             arrays["factors"] = xp.array(factors, dtype)
         own_levels, blocks = bool(blocks), tuple(blocks) or ((0, len(sides) - 1),)
-        request = Request(local(self.engine), groups, own_levels, blocks, distinct, results, cells)
+        request = Request(
+            local(self.engine),
+            groups,
+            own_levels,
+            blocks,
+            distinct,
+            results,
+            cells,
+            self.checks_input,
+        )
         sides = [side._replace(points=side.points[: len(sources)]) for side in sides]
         return native_sums(request, arrays, sides)
 

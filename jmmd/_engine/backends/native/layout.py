@@ -46,7 +46,8 @@ class Request(NamedTuple):
     blocks: tuple[tuple[int, int], ...]
     distinct: bool
     results: tuple[str, ...]
-    cells: int = 0
+    cells: int
+    checks_steps: bool  # whether rows that `flattened_by_rounding` finds give NaN
 
 
 def kernel_arrays(

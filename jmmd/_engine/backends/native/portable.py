@@ -1,8 +1,10 @@
 """What the native handler computes, in tiles: for other platforms, and for further derivatives."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -16,7 +18,7 @@ from jmmd._engine.sums import Sums
 from jmmd._formulas.planning import plan_of, with_levels
 from jmmd._formulas.plans import Frame, Plan, probe_ranks, sum_plan
 from jmmd._formulas.terms import Term
-from jmmd._numerics import nan_unless
+from jmmd._numerics import flattened_by_rounding, nan_unless
 from jmmd._pytree import PyTree
 from jmmd._samples.rows import Rows
 
@@ -25,6 +27,10 @@ def in_tiles(request: Request, arrays: Arrays) -> Arrays:
     points = [side.points for side in sides_in(request, arrays)]
     terms = [term for own in terms_in(request, arrays) for term in own]
     sound = all_finite(points) & jnp.array([_in_range(term) for term in terms]).all()
+    if request.checks_steps:
+        least: Any = functools.reduce(xp.minimum, (t.scale for t in terms if t.is_radial), np.inf)
+        for side in sides_in(request, arrays):
+            sound &= ~flattened_by_rounding(look_up(side.points[0], _probe(side)), least)
     return nan_unless(sound, _summed(request, arrays))
 
 
@@ -60,11 +66,14 @@ def _in_range(term: Term) -> Array:
     )
 
 
+def _probe(side: Side) -> Array:
+    counts = jnp.cumsum(side.weights != 0)
+    return xp.searchsorted(counts, probe_ranks(jnp.maximum(counts[-1], 1)) + 1)
+
+
 def _plan(request: Request, sources: list[list[Term]], first: Side) -> tuple[Plan, Any]:
     """The plan for all formulas, and its embedding of a side's matrices."""
-    counts = jnp.cumsum(first.weights != 0)
-    probe = xp.searchsorted(counts, probe_ranks(jnp.maximum(counts[-1], 1)) + 1)
-    plans = []
+    probe, plans = _probe(first), []
     for terms, points in zip(sources, first.points, strict=True):
         frame = Frame(look_up(points, probe))
         plans.append(

@@ -1,0 +1,95 @@
+"""A polynomial term about an origin o, which keeps the digits of rows that are far from 0.
+
+With x = o + u, its argument is T + a(x) + a(y) + p, where T = scale o·o + offset, a = scale o·u and
+p = scale u·v. MMD ignores what depends on one row alone, so tiles leave that out, and nothing large
+is left to cancel. Rows near 0 have o = 0, which gives the plain formula.
+"""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import stop_gradient, xp
+from jmmd._formulas import profiles
+from jmmd._formulas.plans import Centring, Frame, Plan, unchanged
+from jmmd._formulas.terms import Term
+from jmmd._numerics import middle
+
+_FAR_OFF = 8  # typical radii from 0, past which rows are centred
+
+
+class About(NamedTuple):
+    """Rows, as a centred tile takes them."""
+
+    steps: Array  # u
+    along: Array  # a
+    base: Array  # T
+
+
+def polynomial_plan(term: Term, frame: Frame, centred: bool) -> Plan:
+    """Without the term's weight."""
+    if not centred:
+        diagonal = profiles.polynomial(term, xp.sum(frame.probe[:-1] ** 2, axis=1)) - term.level
+        return Plan(Partial(unchanged), Partial(_plain_tile, term), term.level, diagonal)
+    far, origin = origin_of(frame)
+    term = term._replace(level=xp.where(far, 0, term.level))
+    embed = Partial(_about_origin, term, origin)
+    centring = Centring(far, Partial(_offsets, term), Partial(about, term))
+    diagonal = own_values(term, embed(frame.probe[:-1])) - term.level
+    return Plan(embed, Partial(_centred_tile, term), term.level, diagonal, centring=centring)
+
+
+def origin_of(frame: Frame) -> tuple[Any, Array]:
+    """Whether the rows are far from 0, and the origin for them."""
+    radius = middle(xp.sum(abs(stop_gradient(frame.probe) - frame.origin), axis=1))
+    far = xp.sum(abs(frame.origin)) > _FAR_OFF * radius
+    return far, xp.where(far, frame.origin, 0)
+
+
+def about(term: Term, rows: Array, origins: Array) -> About:
+    """About one origin, or one for each row."""
+    origins = stop_gradient(origins)
+    steps = rows - origins
+    along = term.scale * xp.sum(steps * origins, axis=1)
+    return About(steps, along, term.scale * xp.sum(origins**2, axis=-1) + term.shape + 0 * along)
+
+
+def own_values(term: Term, rows: About) -> Array:
+    """Of each row with itself."""
+    products = term.scale * xp.sum(rows.steps**2, axis=1)
+    return _joint(term.degree, rows.base, rows.along, rows.along, products)
+
+
+def _about_origin(term: Term, origin: Array, rows: Array) -> About:
+    return about(term, rows, origin)
+
+
+def _plain_tile(term: Term, a: Array, b: Array) -> Array:
+    return profiles.polynomial(term, a @ b.T) - term.level
+
+
+def _centred_tile(term: Term, a: About, b: About) -> Array:
+    products = term.scale * (a.steps @ b.steps.T)
+    return _joint(term.degree, a.base[:, None], a.along[:, None], b.along, products) - term.level
+
+
+def _offsets(term: Term, rows: About) -> Array:
+    return _alone(term.degree, rows.base, rows.along)
+
+
+def _alone(degree: int, base: Array, along: Array) -> Array:
+    """(T + a)^degree - T^degree."""
+    found = along
+    for power in range(1, degree):
+        found = found * (base + along) + base**power * along
+    return found
+
+
+def _joint(degree: int, base: Array, a: Array, b: Array, products: Array) -> Array:
+    """(T + a + b + p)^degree, less T^degree and what a and b add to that alone."""
+    found = products
+    for power in range(1, degree):
+        found = found * (base + (a + b + products)) + base**power * products
+        found += _alone(power, base, a) * (b + products) + _alone(power, base, b) * (a + products)
+    return found

@@ -1,0 +1,77 @@
+"""A sheet of a workbook as CSV, since it can have the same titles and gaps."""
+
+import csv
+import io
+import warnings
+import zipfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+from jmmd._extras import require
+from jmmd._tables.columns import fold
+from jmmd._tables.layout import check_size, complaining
+from jmmd._text import listed
+
+_STRICT = b"http://purl.oclc.org/ooxml/"
+_MOST_CELLS = 0.9  # of a workbook's; a sheet with more is its table, and the others are notes
+
+
+class SheetWarning(UserWarning):
+    """A workbook has sheets that were not read."""
+
+
+def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
+    rows, text = _chosen(_sheets(file), wanted), io.StringIO(newline=None)
+    check_size(rows=len(rows), columns=(width := max(map(len, rows))))
+    # With four decimals a typed 1.234 stays that, whatever mark the numbers kept as text have.
+    rows = [[f"{c:.4f}" if type(c) is float and c == round(c, 3) else c for c in r] for r in rows]
+    csv.writer(text).writerows([*row, *[None] * (width - len(row))] if row else [] for row in rows)
+    text.seek(0)
+    return text
+
+
+def _sheets(file: IO[bytes]) -> dict[str, list[list[Any]]]:
+    """The visible ones that have cells."""
+    openpyxl, sheets = require("openpyxl", "tables"), {}
+    damaged = "It is damaged, or no workbook. Save it as CSV."
+    with (
+        complaining(damaged),
+        zipfile.ZipFile(file) as archive,
+        archive.open("_rels/.rels") as links,
+    ):
+        strict = _STRICT in links.read(2**16)
+    if strict:
+        raise ValueError("It is a Strict Open XML workbook. Save it as a usual one, or as CSV.")
+    with complaining(damaged), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about styles and the like
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()  # some programs store wrong ones
+            rows = list(map(_trimmed, sheet.values)) if sheet.sheet_state == "visible" else []
+            if any(rows):
+                sheets[sheet.title] = rows
+    return sheets
+
+
+def _trimmed(row: Sequence[Any]) -> list[Any]:
+    """Without the empty cells at its end, which a format alone can put there."""
+    return list(row[: max((i + 1 for i, cell in enumerate(row) if cell is not None), default=0)])
+
+
+def _chosen(sheets: dict[str, list[list[Any]]], wanted: str | None) -> list[list[Any]]:
+    if not sheets:
+        raise ValueError("It has no visible sheet with cells. Check the export that wrote it.")
+    if wanted is not None:
+        places = {str(i): name for i, name in enumerate(sheets, 1)}
+        if (name := (places | {fold(name): name for name in sheets}).get(fold(wanted))) is None:
+            raise ValueError(f"It has no sheet {wanted!r}. Give --sheet one of {listed(sheets)}.")
+        return sheets[name]
+    sizes = {name: sum(map(len, rows)) for name, rows in sheets.items()}
+    largest = max(sizes, key=sizes.__getitem__)
+    if sizes[largest] < _MOST_CELLS * sum(sizes.values()):
+        raise ValueError(
+            f"It has {len(sheets)} sheets with cells: {listed(sheets)}. Pass --sheet NAME."
+        )
+    if len(sheets) > 1:
+        text = f"Read the sheet {largest!r}, which has most of the cells. --sheet chooses another."
+        warnings.warn(text, SheetWarning, stacklevel=2)
+    return sheets[largest]
