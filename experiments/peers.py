@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import race, save, subplots, table
+from common import save, subplots, table
 from contenders import peak_mib
 
 WIDTHS = (4, 16, 128, 768)
@@ -112,13 +112,6 @@ def describe(found: Outcomes) -> Iterator[str]:
         yield f"{warm} ({r['first']:.3g} s, {r['MiB']:.0f} MiB)"
 
 
-def matmul_rate() -> float:
-    import jax.numpy as jnp
-
-    a = jnp.ones((4096, 4096))
-    return 2 * 4096**3 / race(lambda: jnp.matmul(a, a, precision="highest"))[0]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path("build/peers"))
@@ -127,8 +120,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="only the tables of this size, and no plot")
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    run, rate = functools.partial(contest, options), matmul_rate()
-    print(f"Matmul rate: {rate / 1e9:.0f} GFLOP/s.")
+    run = functools.partial(contest, options)
     print("Cells: warm time, as a multiple of jmmd's (first call, the process's peak memory).")
     results: dict[tuple[str, int, int], Outcomes] = {}
 
@@ -145,10 +137,8 @@ def main() -> None:
             found = results[task, rows, d] = {name: found[name] for name in NAMES}
             # Each unordered pair once; with the gradient in x, twice as many products.
             needed = 4 * rows**2 * d * (2 if task == "gradient" else 1)
-            share = (
-                needed / found["jmmd"]["seconds"] / rate if isinstance(found["jmmd"], dict) else 0
-            )
-            yield [d, *describe(found), f"{share:.0%}"]
+            rate = needed / found["jmmd"]["seconds"] if isinstance(found["jmmd"], dict) else 0
+            yield [d, *describe(found), f"{rate / 1e9:.0f}"]
 
     for task, rows, cap in (
         ("value", 256, 180),  # first, so that KeOps compiles its formulas here
@@ -159,7 +149,7 @@ def main() -> None:
         ("value", 32768, options.cap),
     ):
         if options.rows in (None, rows):
-            table([f"{task}, {rows} rows: d", *NAMES, "matmul rate"], lines(task, rows, cap))
+            table([f"{task}, {rows} rows: d", *NAMES, "GFLOP/s"], lines(task, rows, cap))
     if options.rows:
         return
     names = ("jmmd", "dense", "alibi")

@@ -176,8 +176,8 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
 }
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
-                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results) {
+                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
     const Layout layout = {terms, groups, blocks, distinct, own_levels, checks_steps};
@@ -212,7 +212,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_1, jmmd::handle,
                                   .Attr<jmmd::Numbers>("blocks")
                                   .Attr<bool>("distinct")
                                   .Attr<bool>("own_levels")
-.Attr<bool>("checks_steps")
+                                  .Attr<bool>("checks_steps")
                                   .RemainingArgs()
                                   .RemainingRets());
 

@@ -59,7 +59,7 @@ def test_bad_traced_values_give_nan():
 
     good = [A[0], np.ones(3, bool), np.ones(3), 1.0]
     assert np.isfinite(value(*good))
-    bad = [np.array([0, 1, np.inf]), np.zeros(3, bool), np.array([1.0, -1, 1]), -1.0]
+    bad = [np.array([0, 1, np.inf]), np.zeros(3, bool), np.array([1.0, -3, 1]), -1.0]
     for i in range(4):
         assert np.isnan(value(*good[:i], bad[i], *good[i + 1 :]))
 

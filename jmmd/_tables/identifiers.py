@@ -14,7 +14,7 @@ from jmmd._tables.columns import Cells, fold, quantities
 DATES, IDENTIFIERS, CONSTANT, EMPTY = "dates", "identifiers", "the same in every row", "no values"
 
 _FEW_GROUPS = 20
-_VALUES_PER_REPEAT = 8  # labels have this many distinct values for each row that one of them has
+_VALUES_PER_REPEAT = 5  # labels have this many distinct values for each row that one of them has
 _UNIX_SPAN = 1e9, 2e9  # 2001 to 2033: so short that no column which doubled can lie within it
 _SPREADSHEET_EPOCH = 25569  # the day number of 1970
 

@@ -25,7 +25,7 @@ SERVED = {
     "reference": "pairs.mean",
     "k_sample_test": "pairs.table",
     "block_mmd2": "pairs.mmd2",
-    "intervals": "pairs.moments",
+    "intervals": "pairs.moments tiles.matrix",
     "effect_size": "tiles.against",
     "median_heuristic": "",
     "optimize_bandwidth": "pairs.moments",
@@ -56,8 +56,10 @@ def test_each_function(name, backend, served):
     engine = jmmd.Engine(backend=backend)
     traced(lambda x, y: CALLS[name](x, y, engine=engine), (113, 6), (109, 6))
     expected = set(SERVED[name].replace("pairs", "tiles" if backend == "jax" else "native").split())
-    if backend == "jax" and name in ("mmd", "block_mmd2", "kid_cmmd", "kid_subsets"):
+    if backend == "jax" and name in ("mmd", "block_mmd2"):
         expected.add("tiles.mean")
+    if name.startswith("kid"):  # a traced polynomial keeps tiles ready for rows far from zero
+        expected |= {"tiles.mmd2", "tiles.mean"}
     if name == "tuned_test":
         served -= {"native.mmd2", "tiles.mmd2", "tiles.mean"}  # for the rows that were held out
     assert served - {"native.against"} == expected

@@ -174,7 +174,7 @@ def test_far_clusters_and_narrow_and_wide_kernels(make, gap, sigma):
 
     step = jax.value_and_grad(lambda x, s: jmmd.mmd2(x, y, make(s), unbiased=True), (0, 1))
     value, slopes = jax.jit(step)(x, sigmas)
-    close(value, expected(), 2e-5, 0)
+    close(value, expected(), 2e-5, 1e-8)  # a small difference of means that are far larger
     right = (
         oracle.gradient(expected, x, 1e-3 if sigma > 9 and make is not jmmd.Laplace else 1e-5),
         oracle.gradient(lambda s: expected(sigmas=s), sigmas, 1e-4 * sigma),

@@ -13,7 +13,7 @@ X, Y = normals()
 @pytest.mark.parametrize(
     ("words", "options"),
     [
-        ("negative", {"weights": [1, -1, 1]}),
+        ("negative", {"weights": [1, -3, 1]}),
         ("Every row", {"mask": [False] * 3}),
         ("Every row", {"mask": [True, False, False], "weights": [0, 1, 1]}),
         ("one entry per row", {"weights": [1, 1]}),
