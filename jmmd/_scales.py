@@ -156,6 +156,9 @@ def _distances(rows: Sample, scale: Array, metric: Callable[..., Array]) -> tupl
         values: Any = sum(abs((column[:, None] - column) / scale) ** power for column in points.T)
         values = np.minimum(values, distances.FAR)
     else:
+        # Unless something stands between, XLA fuses a product that made the rows into one side of
+        # each difference, unrounded. Equal rows are then apart, and the nearest pairs of all.
+        points = xp.minimum(points, np.finfo(points.dtype).max)
         points = extended(points, padded_width(points.shape[1]), 1)
         values = whole_tile(Partial(metric, points[0], scale), *[distances.lay_out(points)] * 2)
     weights = rows.mask if rows.weights is None else rows.mask * stop_gradient(rows.weights)

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import oracle
+import pytest
 from cases import close, normals
 
 import jmmd
@@ -30,3 +31,14 @@ def test_a_traced_median_on_ties_wild_cells_and_weights():
         kept = rng.random(30) < 0.7
         close(median(x, 1.0 * kept), oracle.median(x[kept]))
     assert median(0 * x, 1.0 * kept) == 1 and np.isnan(median(x * np.nan, 1.0 * kept))
+
+
+@pytest.mark.optimised
+def test_scaled_rows_are_no_distance_from_themselves_when_compiled():
+    """XLA may fuse the scaling of columns into one side of a difference."""
+    x, y = np.float32(np.random.default_rng(0).normal(size=(2, 8, 9, 2)))
+
+    def start(x, y):
+        return jmmd.optimize_bandwidth(x, y, ard=True, num_steps=0).kernel.sigma
+
+    close(jax.jit(jax.vmap(start))(x, y), list(map(start, x, y)), 1e-3)

@@ -5,6 +5,7 @@ call, which takes longer than compiling the native one. Here it is traced only w
 All functions take and return dicts of arrays.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +66,8 @@ class _Ways(NamedTuple):
     cpu_only: bool
 
 
-class _Map(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # and no tuple, since JAX refers to callables weakly
+class _Map:
     """A linear map and its transpose. Each takes `fixed` arrays, and then those it is linear in."""
 
     push: Callable[..., list[Array]]
