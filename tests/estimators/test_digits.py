@@ -92,14 +92,18 @@ def test_concrete_classes_at_the_size_of_timestamps(kernel, gram):
 
 @BACKENDS
 @pytest.mark.parametrize(
-    ("kernel", "gram"), [(jmmd.Linear(), LINEAR), (jmmd.Energy(), oracle.energy)]
+    ("kernel", "right"),
+    [  # A Gram matrix of these rows' products loses the answer in float64 too.
+        (jmmd.Linear(), lambda x, y: np.sum((x.mean(0, float) - y.mean(0, float)) ** 2)),
+        (jmmd.Energy(), lambda x, y: oracle.mmd2(x, y, oracle.energy)),
+    ],
 )
-def test_traced_codes_give_nan_only_where_they_cancel(kernel, gram, engine):
+def test_traced_codes_give_nan_only_where_they_cancel(kernel, right, engine):
     value = jax.jit(lambda x, y: jmmd.mmd2(x, y, kernel, engine=engine))
     x, y = np.float32(with_codes(X)), np.float32(with_codes(Y))
     assert np.isnan(value(x, y))
-    close(jmmd.mmd2(x, y, kernel, engine=engine), oracle.mmd2(x, y, gram), 1e-3)
-    close(value(x, np.float32(Y)), oracle.mmd2(x, Y, gram), 1e-3)
+    close(jmmd.mmd2(x, y, kernel, engine=engine), right(x, y), 1e-3)
+    close(value(x, np.float32(Y)), right(x, Y), 1e-3)
     close(value(np.float32(X), np.float32(X)), 0, atol=1e-6)
 
 
