@@ -33,6 +33,7 @@ from jmmd._samples.sample import Sample
 # two calls on concrete rows, and a few more under a transformation, where they compile for longer.
 _FEWEST_BESIDE_TILES = {"sorted": 4096, "waves": 1}
 _FEWEST_BESIDE_NATIVE, _FEWEST_WHEN_TRACED = 2**15, 2**16
+_FEWEST_IN_A_BATCH = 8  # rows a side; with fewer, native code's vectors are mostly padding
 
 
 def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
@@ -80,6 +81,12 @@ def is_native(engine: Engine, kernel: AbstractKernel) -> bool:
     wanted = engine.backend == "auto" and engine.tile_size is None and not kernel._has_features()
     on_cpu = jax.default_backend() == "cpu"
     return wanted and on_cpu and bool(_native.width()) and kernel._formulas() is not None
+
+
+def for_batches(engine: Engine, rows: int) -> Engine:
+    """The engine for a `vmap` over many problems of so many rows a side."""
+    tiny = engine.backend == "auto" and rows < _FEWEST_IN_A_BATCH
+    return dataclasses.replace(engine, backend="jax") if tiny else engine
 
 
 def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:

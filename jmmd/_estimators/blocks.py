@@ -10,7 +10,7 @@ from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import capacity, count, one_row_each, shuffle
 from jmmd._devices import Engine, local, num_devices, places_here, total
-from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.choose import bind, for_batches, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
@@ -63,7 +63,7 @@ def _block_mmd2(
     engine: Engine, key: Array, x: Sample, y: Sample, kernel: Kernel, size: int
 ) -> Estimate:
     x, y = one_row_each(engine, _random.fold_in(key, 1), [x, y], 2 * size, _REMEDY)
-    here = local(engine)
+    here = for_batches(local(engine), size)
     gram = bind(here, kernel, frame_of(engine, x, y))
     most = min(capacity(engine, x), capacity(engine, y)) // size
     share = -(-most // num_devices(engine))

@@ -1,10 +1,12 @@
 """Which back end serves each function."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 from calls import CALLS, FAST
-from cases import KERNELS, normals
+from cases import KERNELS, KEY, normals
 
 import jmmd
 from jmmd import _native
@@ -24,7 +26,7 @@ SERVED = {
     "stratified_mmd2": "pairs.within_strata",
     "reference": "pairs.mean",
     "k_sample_test": "pairs.table",
-    "block_mmd2": "pairs.mmd2",
+    "block_mmd2": "tiles.mmd2 tiles.mean",
     "intervals": "pairs.moments tiles.matrix",
     "effect_size": "tiles.against",
     "median_heuristic": "",
@@ -56,13 +58,20 @@ def test_each_function(name, backend, served):
     engine = jmmd.Engine(backend=backend)
     traced(lambda x, y: CALLS[name](x, y, engine=engine), (113, 6), (109, 6))
     expected = set(SERVED[name].replace("pairs", "tiles" if backend == "jax" else "native").split())
-    if backend == "jax" and name in ("mmd", "block_mmd2"):
+    if backend == "jax" and name == "mmd":
         expected.add("tiles.mean")
     if name.startswith("kid"):  # a traced polynomial keeps tiles ready for rows far from zero
         expected |= {"tiles.mmd2", "tiles.mean"}
     if name == "tuned_test":
         served -= {"native.mmd2", "tiles.mmd2", "tiles.mean"}  # for the rows that were held out
     assert served - {"native.against"} == expected
+
+
+@native_only
+def test_blocks_that_fill_a_vector_are_native(served):
+    blocks = functools.partial(jmmd.block_mmd2, KEY, kernel=jmmd.RBF(1.0), block_size=8)
+    traced(blocks, (113, 6), (109, 6))
+    assert served == {"native.mmd2"}
 
 
 @native_only
