@@ -21,6 +21,7 @@ from jmmd._samples.rows import Rows
 
 _DIGITS, _TYPICAL_DIGITS = 1e-3, 1e-4
 _LOOKED_AT = 12  # rows
+_OWN_ROUNDINGS = 16  # mean features hold each row's own term, until U takes it out again
 
 
 class LostDigitsError(ValueError):
@@ -41,10 +42,8 @@ class Rounding(NamedTuple):
         if self.means is None:
             error = eps * (self.pairs + (not unbiased) * self.own)
         else:
-            error = (
-                eps * self.means * (2 * xp.sqrt(value) + eps * self.means)
-                + eps * unbiased * self.own
-            )
+            error = eps * self.means * (2 * xp.sqrt(value) + eps * self.means)
+            error += eps * unbiased * _OWN_ROUNDINGS * self.own
         allowed = xp.maximum(
             _DIGITS * (value + unbiased * self.chance), _TYPICAL_DIGITS * self.typical
         )
@@ -135,10 +134,11 @@ def _additive(engine: Engine, weight: Array, sizes: Array, near: Array) -> Round
 
 
 def _multiplicative(engine: Engine, weight: Array, sizes: Array, near: Array) -> Rounding:
-    """For terms up to size(x) size(y)."""
+    """For terms up to size(x) size(y). Here too, one wild row adds no chance."""
     parts = weight * sizes
     pairs, ordinary = distinct_share(engine, parts), _ordinary(engine, near)
-    return Rounding(pairs, total(engine, parts**2), ordinary**2, total(engine, weight**2) * pairs)
+    chance = total(engine, weight**2) * (total(engine, parts) - largest(engine, parts)) ** 2
+    return Rounding(pairs, total(engine, parts**2), ordinary**2, chance)
 
 
 def _few(weight: Array) -> Array:

@@ -107,6 +107,16 @@ def test_traced_codes_give_nan_only_where_they_cancel(kernel, right, engine):
     close(value(np.float32(X), np.float32(X)), 0, atol=1e-6)
 
 
+@pytest.mark.parametrize("wild", 10.0 ** np.arange(1, 9))
+def test_one_wild_cell_leaves_linear_u_three_digits_or_nan(wild):
+    x, y = np.float32(X[:, :1] + 100), np.float32(Y[:, :1] + 100)
+    x[7] = wild
+    right = oracle.mmd2(x, y, LINEAR, True)
+    close(jmmd.mmd2(x, y, jmmd.Linear(), unbiased=True), right, 1e-3)
+    found = jax.jit(jmmd.mmd2, static_argnames="unbiased")(x, y, jmmd.Linear(), unbiased=True)
+    assert abs(found - right) < 1e-3 * abs(right) or (wild > 1e3 and np.isnan(found))
+
+
 def test_what_float64_cannot_give_is_refused():
     x, y = (np.where(CODED, 1e30, rows) for rows in (X, Y))
     with pytest.raises(ValueError, match="float64 cannot give it"):
