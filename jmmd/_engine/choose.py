@@ -14,6 +14,7 @@ from jmmd._designs.selection import capacity, count, take
 from jmmd._designs.units import kept_rows
 from jmmd._devices import Engine
 from jmmd._engine.backends.features import FeatureGram, FeatureMaps
+from jmmd._engine.backends.native.calls import padded_length
 from jmmd._engine.backends.native.gram import NativeGram, check_servable, unserved
 from jmmd._engine.backends.sorted import Line, SortedGram, line_of
 from jmmd._engine.backends.tiles import TiledFamilies, TiledGram
@@ -94,9 +95,7 @@ def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
     if tracing():
         return rows
     if is_native(engine, kernel) and rows.unit is None:  # which skips the padding
-        return lengthened(rows, bucket(length(rows), 1, 256))._replace(
-            filled=np.int32(length(rows))
-        )
+        return lengthened(rows, padded_length(length(rows)))._replace(filled=np.int32(length(rows)))
     return lengthened(rows, bucket(length(rows), 8, 32))
 
 

@@ -33,10 +33,14 @@ def native_sums(request: Request, arrays: Arrays, sides: Sequence[Side]) -> Arra
     return {name: value[: ends[name]] if name in ends else value for name, value in found.items()}
 
 
+def padded_length(rows: int) -> int:
+    return bucket(rows, 1, _FEWEST_ROWS)
+
+
 def _padded(side: Side) -> Side:
     """In one of a few lengths. The handler never reads the padding, so it is not even written."""
     size = len(side.weights)
-    count, padded = size if side.count is None else side.count, bucket(size, 1, _FEWEST_ROWS)
+    count, padded = size if side.count is None else side.count, padded_length(size)
 
     def longer(array: np.ndarray) -> np.ndarray:
         room = aligned((padded, *array.shape[1:]), array.dtype)
