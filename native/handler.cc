@@ -91,7 +91,7 @@ struct Layout {
   Numbers terms;   // profile, degree
   Numbers groups;  // source, number of terms
   Numbers blocks;  // first side, second side
-  bool distinct, own_levels, checks_steps;
+  bool distinct, own_levels, checks_steps, apart;
 };
 
 // A result's name is that of the operand which it is the gradient in, with a d before it; and a
@@ -110,13 +110,13 @@ Side side_of(const Buffers& buffers, Index entry, const std::string& name, const
   }
   side.weights = buffers.get(name + ".weights", entry, rows);
   side.weights_gradient = buffers.get("d" + name + ".weights", entry, rows);
-  side.sums = buffers.get(name + ".sums", entry, rows);
+  side.sums = buffers.get(name + ".sums", entry, problem.members * rows);
   side.sums_cotangent = buffers.get("d" + name + ".sums", entry, rows);
   side.units = buffers.get<std::int32_t>(name + ".units", entry, rows);
   side.strata = buffers.get<std::int32_t>(name + ".strata", entry, rows);
-  side.cells = buffers.get<std::int32_t>(name + ".cells", entry, rows * problem.labellings);
-  require(side.cells || !problem.labellings, "table");
-  require(std::all_of(side.cells, side.cells + side.count * problem.labellings,
+  side.cells = buffers.get<std::int32_t>(name + ".cells", entry, rows);
+  require(!side.cells == !problem.cells, "table");
+  require(std::all_of(side.cells, side.cells + (side.cells ? side.count : 0),
                       [&](std::int32_t cell) { return 0 <= cell && cell < problem.cells; }),
           "cell");
   return side;
@@ -149,12 +149,12 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.checks_steps = layout.checks_steps;
   problem.distinct = layout.distinct;
 
-  problem.labellings = buffers.length("a.cells", 1);
+  problem.members = layout.apart ? terms : 1;
   problem.cells = std::max(buffers.length("table", 1), buffers.length("dtable", 1));
-  const Index entries = problem.labellings * problem.cells * problem.cells;
+  const Index entries = problem.members * problem.cells * problem.cells;
   problem.table = buffers.get("table", entry, entries);
   problem.table_cotangent = buffers.get("dtable", entry, entries);
-  problem.square = buffers.get("square", entry, 1);
+  problem.square = buffers.get("square", entry, problem.members);
   problem.square_cotangent = buffers.get("dsquare", entry, 1);
 
   problem.sides.push_back(side_of(buffers, entry, "a", problem));
@@ -172,15 +172,16 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.factors_gradient = buffers.get("dfactors", entry, problem.blocks.size());
   problem.total = buffers.get("total", entry, 1);
   require(!problem.blocks.empty() && !problem.total == !problem.factors, "list of blocks");
+  require(!layout.apart || !(problem.total || problem.pulls_back()), "result for terms apart");
   return problem;
 }
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
-                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps,
+                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps, bool apart,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
-    const Layout layout = {terms, groups, blocks, distinct, own_levels, checks_steps};
+    const Layout layout = {terms, groups, blocks, distinct, own_levels, checks_steps, apart};
     const Pool pool = {threads.num_threads(),
                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     // A large batch keeps all threads busy with an entry each.
@@ -203,7 +204,7 @@ ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms
 #pragma GCC visibility push(default)
 
 // The number is also in jmmd/_native.py. It rises with each change to what a call means.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_1, jmmd::handle,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_2, jmmd::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<std::string_view>("names")
@@ -213,6 +214,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_1, jmmd::handle,
                                   .Attr<bool>("distinct")
                                   .Attr<bool>("own_levels")
                                   .Attr<bool>("checks_steps")
+                                  .Attr<bool>("apart")
                                   .RemainingArgs()
                                   .RemainingRets());
 

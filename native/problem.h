@@ -32,7 +32,7 @@ struct Side {
   const Real* weights = nullptr;    // 1 / count each, if null
   const std::int32_t* units = nullptr;   // pairs within one do not count
   const std::int32_t* strata = nullptr;  // only pairs within one count
-  const std::int32_t* cells = nullptr;   // [row][labelling], for the table
+  const std::int32_t* cells = nullptr;   // of the table
   const Real* sums_cotangent = nullptr;
 
   Real* sums = nullptr;  // for each row, the weighted sum of k over the other side
@@ -63,7 +63,10 @@ struct Problem {
   std::vector<Side> sides;
   std::vector<Block> blocks;
   bool distinct = false;  // whether a row's pair with itself is left out
-  Index labellings = 0, cells = 0;
+  Index cells = 0;
+  // 1, or the number of terms if each is a kernel of its own. `sums`, `square` and `table` then
+  // have a first axis of members, and there are no gradients.
+  Index members = 1;
 
   const Real* factors = nullptr;  // for each block
   const Real* square_cotangent = nullptr;
@@ -71,7 +74,7 @@ struct Problem {
 
   Real* total = nullptr;   // the sum over the blocks of the factor times the weighted sum of k
   Real* square = nullptr;  // the weighted sum of k^2
-  Real* table = nullptr;   // [labelling][cell][cell]
+  Real* table = nullptr;   // [cell][cell]
   Real* factors_gradient = nullptr;
   Real* parameters_gradient = nullptr;
 

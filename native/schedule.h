@@ -45,7 +45,6 @@ class Schedule {
     for (const GroupLayout& group : problem.groups) {
       cost_ += problem.features[group.source] + kProfileWork * (group.end_term - group.first_term);
     }
-    cost_ += problem.labellings;
     for (const Side& side : problem.sides) cost_ *= side.moves() ? 2 : 1;
     for (Index limit = kTallestBand;; limit = std::max(kLowestBand, limit * 2 / 3)) {
       cut(limit);
@@ -54,7 +53,7 @@ class Schedule {
     list_stages();
     bands_ = std::vector<Turnstile>(first_band_.back());
     if (problem.table) {
-      const Index entries = problem.labellings * problem.cells * problem.cells;
+      const Index entries = problem.members * problem.cells * problem.cells;
       const Index worthwhile = std::min(kTableEntries, work_ / kProfileWork) / entries;
       tables_ = std::vector<Turnstile>(std::clamp<Index>(worthwhile, 1, kTableCopies));
     }
@@ -128,7 +127,7 @@ class Schedule {
   // Results for the columns are the cheaper ones.
   Block oriented(Block block) const {
     const bool swap = has_row_results(block.first) && !has_row_results(block.second);
-    return swap && !problem_.labellings ? Block{block.second, block.first} : block;
+    return swap && !problem_.cells ? Block{block.second, block.first} : block;
   }
 
   Index bands_of(int side) const { return first_band_[side + 1] - first_band_[side]; }

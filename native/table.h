@@ -4,101 +4,98 @@
 #include <algorithm>
 #include <vector>
 
-#include "schedule.h"
+#include "chunks.h"
 
 namespace jmmd {
 
-// A band's rows in order of their cells, under one labelling.
-class Runs {
- public:
-  std::vector<Index> order;
-  std::vector<std::int32_t> cells;  // of each run
-  std::vector<Index> ends;          // of each run in `order`
-
-  Runs(Index most_rows, Index table_cells) : order(most_rows), run_of_(table_cells, -1) {
-    cells.reserve(most_rows);
-    ends.reserve(most_rows);
-  }
-
-  // A counting sort, whose time does not depend on the cells that the band lacks.
-  void sort(const Problem& problem, const Band& band, Index labelling) {
-    const Index stride = problem.labellings;
-    const std::int32_t* labels = problem.sides[band.side].cells + band.first * stride + labelling;
-    cells.clear();
-    ends.clear();
-    for (Index row = 0; row < band.count; ++row) {
-      const std::int32_t cell = labels[row * stride];
-      if (run_of_[cell] < 0) {
-        run_of_[cell] = cells.size();
-        cells.push_back(cell);
-        ends.push_back(0);
-      }
-      ++ends[run_of_[cell]];
-    }
-    Index start = 0;
-    for (Index& size : ends) start += std::exchange(size, start);
-    for (Index row = 0; row < band.count; ++row) order[ends[run_of_[labels[row * stride]]]++] = row;
-    for (const std::int32_t cell : cells) run_of_[cell] = -1;
-  }
-
- private:
-  std::vector<Index> run_of_;
-};
-
+// Rows are added up as their values are made, in a slot for each cell that the tile's rows have.
+// Columns are added up when the tile is handed in.
 class TableAdder {
  public:
   TableAdder(const Problem& problem, Index tallest)
       : problem_(problem),
-        rows_(tallest, problem.cells),
-        columns_(tallest, problem.cells),
-        by_column_(tallest) {}
+        tallest_(tallest),
+        most_slots_(std::min(tallest, problem.cells)),
+        slot_of_cell_(problem.cells, -1),
+        slot_of_row_(tallest),
+        run_ends_(tallest),
+        sums_(problem.members * most_slots_ * tallest) {
+    cells_.reserve(most_slots_);
+  }
 
-  // `strips` lie `stride` apart, and hold k times both weights for every row of the tile.
-  void add(const Tile& tile, const Real* strips, Index stride, double* table) {
-    const Index cells = problem_.cells, panels = tile.columns.padded() / kPanel;
-    for (Index labelling = 0; labelling < problem_.labellings; ++labelling) {
-      rows_.sort(problem_, tile.rows, labelling);
-      columns_.sort(problem_, tile.columns, labelling);
-      for (std::size_t run = 0; run < rows_.cells.size(); ++run) {
-        const Index first = run ? rows_.ends[run - 1] : 0;
-        add_rows<4>(strips, stride, 0, panels, first, rows_.ends[run]);
-        add_columns(table + (labelling * cells + rows_.cells[run]) * cells);
+  void begin(const Tile& tile) {
+    const std::int32_t* cells = cells_of(tile.rows);
+    const Index height = tile.rows.padded();
+    cells_.clear();
+    for (Index row = 0; row < height; ++row) {
+      const std::int32_t cell = cells[std::min(row, tile.rows.count - 1)];
+      if (slot_of_cell_[cell] < 0) {
+        slot_of_cell_[cell] = cells_.size();
+        cells_.push_back(cell);
+      }
+      slot_of_row_[row] = slot_of_cell_[cell];
+    }
+    for (const std::int32_t cell : cells_) slot_of_cell_[cell] = -1;
+    for (Index row = height; row-- > 0;) {
+      const bool goes_on = row + 1 < height && slot_of_row_[row + 1] == slot_of_row_[row];
+      run_ends_[row] = goes_on ? run_ends_[row + 1] : row + 1;
+    }
+    for (Index member = 0; member < problem_.members; ++member) {
+      std::fill_n(slot(member, 0), cells_.size() * tallest_, 0);
+    }
+  }
+
+  // Returns the chunk's weighted sum of squares.
+  Real add(Index member, const Chunk& chunk, const Real* values, const Edges<Real> weights) {
+    const Vec across[] = {chunk.share * weights.columns[0], chunk.share * weights.columns[1]};
+    Registers<1> squares;
+    for (Index row = 0; row < chunk.height;) {
+      Real* out = slot(member, slot_of_row_[chunk.top + row]) + chunk.column;
+      const Index end = std::min(run_ends_[chunk.top + row] - chunk.top, chunk.height);
+      Registers<1> run;
+      for (; row < end; ++row) {
+        for (int v = 0; v < kAcross; ++v) {
+          const Vec k = load(values + row * kPanel + v * kLanes), weighted = weights.rows[row] * k;
+          run.sums[0][v] += weighted;
+          squares.sums[0][v] += weighted * k;
+        }
+      }
+      for (int v = 0; v < kAcross; ++v) add_to(out + v * kLanes, run.sums[0][v] * across[v]);
+    }
+    return sum_of(squares.sums[0][0] * across[0] + squares.sums[0][1] * across[1]);
+  }
+
+  void hand_in(const Tile& tile, double* tables) const {
+    const std::int32_t* cells = cells_of(tile.columns);
+    const Index size = problem_.cells;
+    for (Index member = 0; member < problem_.members; ++member) {
+      for (std::size_t i = 0; i < cells_.size(); ++i) {
+        const Real* sums = slot(member, i);
+        double* out = tables + (member * size + cells_[i]) * size;
+        for (Index column = 0; column < tile.columns.count;) {
+          const std::int32_t cell = cells[column];
+          double sum = 0;
+          while (column < tile.columns.count && cells[column] == cell) sum += sums[column++];
+          out[cell] += sum;
+        }
       }
     }
   }
 
  private:
   const Problem& problem_;
-  Runs rows_, columns_;
-  Aligned<Real> by_column_;
+  const Index tallest_, most_slots_;
+  std::vector<Index> slot_of_cell_, slot_of_row_;
+  std::vector<Index> run_ends_;      // for each row, the next one that has another slot
+  std::vector<std::int32_t> cells_;  // of each slot
+  Aligned<Real> sums_;               // [member][slot][column]
 
-  // Adds up one run of rows, in several strips at a time.
-  template <int Strips>
-  void add_rows(const Real* strips, Index stride, Index panel, Index panels, Index first,
-                Index end) {
-    for (; panel + Strips <= panels; panel += Strips) {
-      Registers<Strips> block;
-      for (Index i = first; i < end; ++i) {
-        const Real* row = strips + panel * stride + rows_.order[i] * kPanel;
-        block.each([&](int strip, int v) __attribute__((always_inline)) {
-          block.sums[strip][v] += load(row + strip * stride + v * kLanes);
-        });
-      }
-      block.each([&](int strip, int v) __attribute__((always_inline)) {
-        store(by_column_.get() + (panel + strip) * kPanel + v * kLanes, block.sums[strip][v]);
-      });
-    }
-    if constexpr (Strips > 1) add_rows<Strips / 2>(strips, stride, panel, panels, first, end);
+  const std::int32_t* cells_of(const Band& band) const {
+    return problem_.sides[band.side].cells + band.first;
   }
 
-  void add_columns(double* table_row) const {
-    const Real* by_column = by_column_.get();
-    Index i = 0;
-    for (std::size_t run = 0; run < columns_.cells.size(); ++run) {
-      double sum = 0;
-      for (; i < columns_.ends[run]; ++i) sum += by_column[columns_.order[i]];
-      table_row[columns_.cells[run]] += sum;
-    }
+  Real* slot(Index member, Index number) const {
+    return sums_.get() + (member * most_slots_ + number) * tallest_;
   }
 };
 

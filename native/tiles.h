@@ -22,8 +22,8 @@ class Worker {
         totals_(totals),
         tallest_(schedule.tallest()),
         wanted_(wanted_for(problem.sides.front(), problem.sides.back())),
-        by_row_(tallest_ * kLanes),
-        by_column_(tallest_),
+        by_row_(problem.members * tallest_ * kLanes),
+        by_column_(problem.members * tallest_),
         sums_(totals.slots.size),
         chunks_((kFixedChunks + packed.groups.size()) * kChunk),
         parameter_slopes_(wanted_ == Wanted::kParameterSlopes ? packed.terms.size() : 0) {
@@ -39,8 +39,11 @@ class Worker {
     wanted_ = wanted_for(problem_.sides[tile.rows.side], problem_.sides[tile.columns.side]);
     stride_ = keeps_strips() ? strip_size() : 0;
     std::fill(sums_.begin(), sums_.end(), 0);
-    std::fill_n(by_column_.get(), tile.columns.padded(), 0);
-    if (totals_.of_rows(tile.rows)) std::fill_n(by_row_.get(), tile.rows.padded() * kLanes, 0);
+    for (Index member = 0; member < problem_.members; ++member) {
+      std::fill_n(by_column(member), tile.columns.padded(), 0);
+      if (totals_.of_rows(tile.rows)) std::fill_n(by_row(member), tile.rows.padded() * kLanes, 0);
+    }
+    if (table_) table_->begin(tile);
     const Index width = tile.columns.padded(), slab = stride_ ? width : kPanel;
     for (Index start = 0; start < width; start += slab) {
       measure_all_but_last_features(tile, start, start + slab);
@@ -63,7 +66,7 @@ class Worker {
   const Index tallest_;
   Wanted wanted_;     // of the tile at hand; at first, of any
   Index stride_ = 0;  // between the strips of the tile at hand
-  // For each group: distances, which become slopes or, for a table, weighted values.
+  // For each group: distances, which become slopes.
   std::vector<Aligned<Real>> strips_;
   Aligned<Real> by_row_, by_column_;  // a vector for each row, and a number for each column
   std::vector<double> sums_;
@@ -84,13 +87,16 @@ class Worker {
   // Otherwise each strip is finished before the next is begun, and takes its place.
   bool keeps_strips() const {
     const auto deep = [](const Group& group) { return group.features > kDepth; };
-    return wanted_ != Wanted::kValues || problem_.table ||
+    return wanted_ != Wanted::kValues ||
            std::any_of(packed_.groups.begin(), packed_.groups.end(), deep);
   }
 
   Index strip_size() const { return (tallest_ + kSpareRows) * kPanel; }
 
   Real* scratch(Index number) const { return chunks_.get() + number * kChunk; }
+
+  Real* by_row(Index member) const { return by_row_.get() + member * tallest_ * kLanes; }
+  Real* by_column(Index member) const { return by_column_.get() + member * tallest_; }
 
   Real* entries(std::size_t group, Index column, Index row = 0) const {
     return strips_[group].get() + column / kPanel * stride_ + row * kPanel;
@@ -126,9 +132,7 @@ class Worker {
     for (Index top = 0; top < whole; top += kChunkRows) {
       visit_chunk(tile, {top, std::min(kChunkRows, whole - top), column, 1});
     }
-    if (!tile.diagonal) return;
-    visit_chunk(tile, {column, kPanel, column, 0.5});
-    if (table_) std::fill(entries(0, column, column + kPanel), entries(0, column, tallest_), 0);
+    if (tile.diagonal) visit_chunk(tile, {column, kPanel, column, 0.5});
   }
 
   // Whether a chunk needs no more than `add_only_term` does.
@@ -155,12 +159,16 @@ class Worker {
 
   void visit_chunk(const Tile& tile, const Chunk& chunk) {
     if (is_plain(tile, chunk)) return visit_plain_chunk(tile, chunk);
+    for (Index member = 0; member < problem_.members; ++member) visit_member(tile, chunk, member);
+  }
+
+  void visit_member(const Tile& tile, const Chunk& chunk, Index member) {
     if (wanted_ == Wanted::kValues)
-      evaluate<Wanted::kValues>(chunk);
+      evaluate<Wanted::kValues>(chunk, member);
     else if (wanted_ == Wanted::kSlopes)
-      evaluate<Wanted::kSlopes>(chunk);
+      evaluate<Wanted::kSlopes>(chunk, member);
     else
-      evaluate<Wanted::kParameterSlopes>(chunk);
+      evaluate<Wanted::kParameterSlopes>(chunk, member);
     mask(problem_, packed_, tile, chunk, scratch(kValues));
 
     Edges<Real> weights(packed_.margins[tile.rows.side].weights,
@@ -168,29 +176,29 @@ class Worker {
     if (problem_.pulls_back()) {
       pull_back(tile, chunk, weights);
     } else if (table_) {
-      update(entries(0, chunk.column, chunk.top), chunk.height, [&](Index row, int v, Vec) {
-        const Vec value = load(scratch(kValues) + row * kPanel + v * kLanes);
-        return value * weights.rows[row] * (weights.columns[v] * chunk.share);
-      });
+      const Real squares = table_->add(member, chunk, scratch(kValues), weights);
+      sums_[totals_.slots.square + member] += orders(tile) * squares;
     } else {
-      add_up(tile, chunk, weights);
+      add_up(tile, chunk, weights, member);
     }
     if (wanted_ != Wanted::kValues) differentiate(tile, chunk);
   }
 
   // Leaves the kernel's values in one chunk, and its slope in each group's distance in another.
   template <Wanted What>
-  void evaluate(const Chunk& chunk) {
+  void evaluate(const Chunk& chunk, int member) {
+    const int end = problem_.members > 1 ? member + 1 : packed_.terms.size();
     for (std::size_t i = 0; i < strips_.size(); ++i) {
       const Group& group = packed_.groups[i];
       Real *distances = entries(i, chunk.column, chunk.top), *slopes = scratch(kFixedChunks + i);
       if (is_centred(group.form)) clear_diagonal(chunk, distances);
-      for (int number = group.first_term; number < group.end_term; ++number) {
+      const int last = std::min(group.end_term, end);
+      for (int number = std::max(group.first_term, member); number < last; ++number) {
         const Term& term = packed_.terms[number];
         with_profile(term.profile, [&](auto kind) {
           add_term<decltype(kind)::value, What>(
-              term, distances, chunk.size(), scratch(number ? kValues : kZeros), scratch(kValues),
-              number > group.first_term ? slopes : scratch(kZeros), slopes,
+              term, distances, chunk.size(), scratch(number > member ? kValues : kZeros),
+              scratch(kValues), number > group.first_term ? slopes : scratch(kZeros), slopes,
               parameter_slopes_.get() + (What == Wanted::kParameterSlopes ? number : 0));
         });
       }
@@ -207,18 +215,18 @@ class Worker {
 
   // The weighted sums of the values. For the gradient of a total, also each value's coefficient in
   // it.
-  void add_up(const Tile& tile, const Chunk& chunk, const Edges<Real> weights) {
+  void add_up(const Tile& tile, const Chunk& chunk, const Edges<Real> weights, Index member) {
     const Real* values = scratch(kValues);
-    Real* by_column = by_column_.get() + chunk.column;
+    Real* columns = by_column(member) + chunk.column;
     sum_columns(
         values, chunk.height, [&](Index row, int, Vec k) { return weights.rows[row] * k; },
-        [&](int v, Vec sum) { add_to(by_column + v * kLanes, chunk.share * sum); });
+        [&](int v, Vec sum) { add_to(columns + v * kLanes, chunk.share * sum); });
     const Vec across[] = {chunk.share * weights.columns[0], chunk.share * weights.columns[1]};
     if (totals_.of_rows(tile.rows)) {
-      Real* by_row = by_row_.get() + chunk.top * kLanes;
+      Real* rows = by_row(member) + chunk.top * kLanes;
       for (Index row = 0; row < chunk.height; ++row) {
         const Real* k = values + row * kPanel;
-        add_to(by_row + row * kLanes, load(k) * across[0] + load(k + kLanes) * across[1]);
+        add_to(rows + row * kLanes, load(k) * across[0] + load(k + kLanes) * across[1]);
       }
     }
     if (problem_.square) {
@@ -226,7 +234,7 @@ class Worker {
       sum_columns(
           values, chunk.height, [&](Index row, int, Vec k) { return weights.rows[row] * k * k; },
           [&](int v, Vec sum) { squares += sum * across[v]; });
-      sums_[totals_.slots.square] += orders(tile) * sum_of(squares);
+      sums_[totals_.slots.square + member] += orders(tile) * sum_of(squares);
     }
     if (wanted_ == Wanted::kValues) return;
     const Vec scaled[] = {factor(tile) * across[0], factor(tile) * across[1]};
@@ -253,13 +261,13 @@ class Worker {
     }
     const Real share = chunk.share;
     if (totals_.of_rows(tile.rows) || totals_.of_rows(tile.columns)) {
-      Real* by_row = totals_.of_rows(tile.rows) ? by_row_.get() + chunk.top * kLanes : nullptr;
+      Real* rows = totals_.of_rows(tile.rows) ? by_row_.get() + chunk.top * kLanes : nullptr;
       sum_columns(
           values, chunk.height,
           [&](Index row, int v, Vec k) {
             const Vec both = square * k + load(tables + row * kPanel + v * kLanes);
             const Vec for_row = share * k * (weights.columns[v] * both + cotangents.columns[v]);
-            if (by_row) add_to(by_row + row * kLanes, for_row);
+            if (rows) add_to(rows + row * kLanes, for_row);
             return k * (weights.rows[row] * both + cotangents.rows[row]);
           },
           [&](int v, Vec sum) {
@@ -275,22 +283,17 @@ class Worker {
   }
 
   void gather_table_cotangents(const Tile& tile, const Chunk& chunk, Real* out) const {
-    const Index labellings = problem_.labellings, cells = problem_.cells;
-    const auto labels = [&](const Band& band, Index row) {
-      const Index real = band.first + std::min(row, band.count - 1);
-      return problem_.sides[band.side].cells + real * labellings;
+    const Index cells = problem_.cells;
+    const Real* table = problem_.table_cotangent;
+    const auto cell = [&](const Band& band, Index row) {
+      return problem_.sides[band.side].cells[band.first + std::min(row, band.count - 1)];
     };
     for (int column = 0; column < kPanel; ++column) {
-      const std::int32_t* theirs = labels(tile.columns, chunk.column + column);
+      const Index theirs = cell(tile.columns, chunk.column + column);
       for (Index row = 0; row < chunk.height; ++row) {
-        const std::int32_t* ours = labels(tile.rows, chunk.top + row);
-        Real sum = 0;
-        for (Index i = 0; i < labellings; ++i) {
-          const Real* table = problem_.table_cotangent + i * cells * cells;
-          sum += table[ours[i] * cells + theirs[i]];
-          if (tile.symmetric) sum += table[theirs[i] * cells + ours[i]];
-        }
-        out[row * kPanel + column] = sum;
+        const Index ours = cell(tile.rows, chunk.top + row);
+        const Real mirrored = tile.symmetric ? table[theirs * cells + ours] : 0;
+        out[row * kPanel + column] = table[ours * cells + theirs] + mirrored;
       }
     }
   }
@@ -325,27 +328,31 @@ class Worker {
   void hand_in(const Tile& tile) {
     const double scale = factor(tile);
     if (table_) {
-      schedule_.table_turnstile(tile).pass(tile.table_ticket, [&] {
-        table_->add(tile, strips_[0].get(), stride_, totals_.of_table(tile));
-      });
+      schedule_.table_turnstile(tile).pass(tile.table_ticket,
+                                           [&] { table_->hand_in(tile, totals_.of_table(tile)); });
     }
     if (schedule_.has_row_results(tile.rows.side)) {
       schedule_.turnstile(tile.rows).pass(tile.rows.ticket, [&] {
-        double* sums = totals_.of_rows(tile.rows);
-        for (Index row = 0; sums && row < tile.rows.count; ++row) {
-          sums[row] += scale * sum_of(load(by_row_.get() + row * kLanes));
+        for (Index member = 0; member < problem_.members; ++member) {
+          double* sums = totals_.of_rows(tile.rows, member);
+          for (Index row = 0; sums && row < tile.rows.count; ++row) {
+            sums[row] += scale * sum_of(load(by_row(member) + row * kLanes));
+          }
         }
         for (const Gradients& gradients : gradients_) gradients.add_rows(tile);
       });
     }
-    const Real* by_column = by_column_.get();
     const Real* weights = &packed_.margins[tile.columns.side].weights[tile.columns.first];
     double sum = 0;
-    for (Index i = 0; i < tile.columns.count; ++i) sum += double{weights[i]} * by_column[i];
+    for (Index i = 0; i < tile.columns.count; ++i) sum += double{weights[i]} * by_column(0)[i];
     sums_[tile.block] = orders(tile) * sum;
     schedule_.turnstile(tile.columns).pass(tile.columns.ticket, [&] {
-      double *sums = totals_.of_rows(tile.columns), *of_band = totals_.of_band(tile.columns);
-      for (Index i = 0; sums && i < tile.columns.count; ++i) sums[i] += scale * by_column[i];
+      for (Index member = 0; member < problem_.members; ++member) {
+        double* sums = totals_.of_rows(tile.columns, member);
+        const Real* found = by_column(member);
+        for (Index i = 0; sums && i < tile.columns.count; ++i) sums[i] += scale * found[i];
+      }
+      double* of_band = totals_.of_band(tile.columns);
       for (std::size_t i = 0; i < sums_.size(); ++i) of_band[i] += sums_[i];
       for (const Gradients& gradients : gradients_) gradients.add_columns(tile);
     });

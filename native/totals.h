@@ -16,7 +16,7 @@ struct Slots {
 
   explicit Slots(const Problem& problem)
       : square(problem.blocks.size()),
-        parameters(square + 1),
+        parameters(square + problem.members),
         size(parameters + kParameters * problem.terms.size()) {
     for (const GroupLayout& group : problem.groups) {
       scales.push_back(size);
@@ -31,7 +31,7 @@ inline void fill_results(const Problem& problem, Real value) {
     if (result) std::fill_n(result, size, value);
   };
   for (const Side& side : problem.sides) {
-    fill(side.sums, side.rows);
+    fill(side.sums, problem.members * side.rows);
     fill(side.weights_gradient, side.rows);
     for (std::size_t i = 0; i < problem.features.size(); ++i) {
       fill(side.points_gradient[i], side.rows * problem.features[i]);
@@ -41,8 +41,8 @@ inline void fill_results(const Problem& problem, Real value) {
     fill(group.scales_gradient, problem.features[group.source]);
   }
   fill(problem.total, 1);
-  fill(problem.square, 1);
-  fill(problem.table, problem.labellings * problem.cells * problem.cells);
+  fill(problem.square, problem.members);
+  fill(problem.table, problem.members * problem.cells * problem.cells);
   fill(problem.factors_gradient, problem.blocks.size());
   fill(problem.parameters_gradient, kParameters * problem.terms.size());
 }
@@ -55,19 +55,20 @@ class Totals {
   Totals(const Problem& problem, const Schedule& schedule)
       : slots(problem),
         problem_(problem),
-        entries_(problem.labellings * problem.cells * problem.cells),
+        entries_(problem.members * problem.cells * problem.cells),
         by_band_(schedule.bands() * slots.size),
         tables_(schedule.table_copies() * entries_) {
     for (const Side& side : problem.sides) {
-      by_row_.emplace_back(side.sums || side.weights_gradient ? side.count : 0);
+      by_row_.emplace_back(side.sums || side.weights_gradient ? problem.members * side.count : 0);
     }
   }
 
   double* of_band(const Band& band) { return &by_band_[band.number * slots.size]; }
   double* of_table(const Tile& tile) { return &tables_[tile.table_copy * entries_]; }
   // A side's `sums` or its `weights_gradient`, which no problem wants both of. Null if neither.
-  double* of_rows(const Band& band) {
-    return by_row_[band.side].empty() ? nullptr : &by_row_[band.side][band.first];
+  double* of_rows(const Band& band, Index member = 0) {
+    if (by_row_[band.side].empty()) return nullptr;
+    return &by_row_[band.side][member * problem_.sides[band.side].count + band.first];
   }
 
   void write(const Packed& packed) {
@@ -79,11 +80,13 @@ class Totals {
       if (problem_.factors_gradient) problem_.factors_gradient[i] = sums[i];
     }
     if (problem_.total) *problem_.total = total;
-    if (problem_.square) *problem_.square = sums[slots.square];
+    if (problem_.square) std::copy_n(sums + slots.square, problem_.members, problem_.square);
     for (std::size_t i = 0; i < by_row_.size(); ++i) {
       const Side& side = problem_.sides[i];
-      std::copy(by_row_[i].begin(), by_row_[i].end(),
-                side.sums ? side.sums : side.weights_gradient);
+      Real* out = side.sums ? side.sums : side.weights_gradient;
+      for (Index member = 0; out && member < problem_.members; ++member) {
+        std::copy_n(&by_row_[i][member * side.count], side.count, out + member * side.rows);
+      }
     }
     for (std::size_t i = 0; i < packed.groups.size(); ++i) {
       write_gradients(packed.groups[i], sums + slots.parameters, sums + slots.scales[i]);

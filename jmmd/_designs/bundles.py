@@ -1,26 +1,31 @@
 """The one permutation mechanism: which labellings of the pooled rows a test compares.
 
-The rows are pooled in the order of one random permutation, and labelling b gives the row at place
-p the label of rank permutation_b(p). The first permutation is the one that ordered the rows, so
-labelling 0 is the observed one. Under the null the pooled rows say nothing about which of the
-permutations that was. Whatever is computed from them alone, rounding included, leaves the test
-exact, and the permutations need only be independent and alike.
+Each sample's rows are dealt at random into bundles of one size, which are as exchangeable as rows.
+The few that fill no bundle keep their labels. The bundles are pooled in the order of one random
+permutation, and labelling b gives the bundle at place p the label of rank permutation_b(p). The
+first permutation is the one that ordered the bundles, so labelling 0 is the observed one. Under the
+null the pooled rows say nothing about which of the permutations that was. Whatever is computed from
+them alone, rounding included, leaves the test exact, and the permutations need only be independent
+and alike.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import xp
+from jmmd._arrays import cond, tracing, xp
 from jmmd._checks import check_fits
-from jmmd._designs.restricted import Restricted, restricted
+from jmmd._designs.restricted import Labels, restricted
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute, take
-from jmmd._designs.units import kept_rows, look_up, pooled_labels, sides_of
-from jmmd._devices import Engine, gathered, num_devices, places_here
-from jmmd._numerics import choose
+from jmmd._designs.sizes import bundle_size, rooms_for
+from jmmd._designs.units import Parts, kept_rows, look_up, pooled_labels, sides_of
+from jmmd._devices import Engine, gathered, places_here
+from jmmd._numerics import any_in_batch, choose
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
 from jmmd._samples.rows import Rows
@@ -29,18 +34,19 @@ from jmmd._samples.rows import Rows
 class Design(Frozen):
     """The labellings that a test compares, of m rows of x and n rows of y.
 
-    Ranks run over the free rows of x, the free rows of y, the held of x and the held of y. Held
-    rows keep their labels in every labelling. Ranks count bundles of consecutive places.
+    Ranks run over the bundles of x and then those of y. Places hold the bundles' rows, and then the
+    rows that keep their labels, which make one more bundle for x and one for y.
     """
 
     bits: Array  # of each permutation; the last is a spare
     m: Array  # as floats
     n: Array
-    free_x: Any  # as integers
+    bundle: Any  # as integers: the rows in one
+    free_x: Any  # the bundles that are permuted
     free: Any
-    held_x: Any
+    held_x: Any  # rows
     rows: Any
-    bundle: int = dataclasses.field(metadata=STATIC)
+    rooms: tuple[int | None, ...] = dataclasses.field(metadata=STATIC)
 
     @property
     def size(self) -> Array:
@@ -50,16 +56,28 @@ class Design(Frozen):
     def columns(self) -> int:
         return self.bits.shape[-1]
 
+    @property
+    def bundles(self) -> Array:
+        return self.free + 2
+
     def places(self, engine: Engine, rows: int) -> Rows:
         places = places_here(engine, rows)
         return Rows(places, (places < self.rows).astype(self.m.dtype))
 
     def labels(self, places: Array) -> Array:
-        return self._in_x(permute(self.bits, places[:, None] // self.bundle, self.free))
+        rank = permute(self.bits, self._bundle_at(places)[:, None], self.free)
+        return (rank < self.free_x) | (rank == self.free)
 
     def centred(self, labels: Array, places: Array, weight: Array) -> Array:
         spare = xp.arange(self.columns) == self.columns - 1
         return weight[:, None] * xp.where(spare, 1, xp.where(labels, self.n, -self.m) / self.size)
+
+    def by_bundle(self, rows: int, room: int) -> tuple[Parts, Array]:
+        """The rows of all devices, with their bundles as cells, and a place in each bundle."""
+        places, cells = xp.arange(rows, dtype=np.int32), xp.arange(room)
+        weight, cell = (places < self.rows).astype(self.m.dtype), self._bundle_at(places)
+        firsts = xp.minimum(cells, self.free) * self.bundle + (cells > self.free) * self.held_x
+        return Parts(places, weight, xp.minimum(cell, room - 1), None, room, 1).padded(), firsts
 
     def units(self, places: Array) -> None:
         return None
@@ -67,18 +85,30 @@ class Design(Frozen):
     def strata(self, places: Array) -> None:
         return None
 
-    def at_random(self, places: Array) -> Array:
-        return places
+    def source(self, places: Any) -> tuple[Array, Array]:
+        """Whether the first permutation puts a row of x at each place, and which of its sample."""
+        bundle, dealt = self._bundle_at(places), self.free * self.bundle
+        ranks = xp.arange(max(filter(None, self.rooms))) if all(self.rooms) else bundle
+        rank = permute(self.bits[..., 0], ranks, self.free)
+        rank = look_up(rank, bundle) if all(self.rooms) else rank
+        in_x = (rank < self.free_x) | (rank == self.free)
+        before = xp.where(in_x, 0, self.free_x * self.bundle)
+        held = places - xp.where(in_x, dealt - self.free_x * self.bundle, self.held_x)
+        free = rank * self.bundle + places - bundle * self.bundle
+        return in_x, xp.where(places < dealt, free, held) - before
 
-    def source(self, places: Any) -> Array:
-        """Which bundle of x and y, laid end to end, the first permutation puts at each place."""
-        rank = permute(self.bits[..., 0], places // self.bundle, self.free)
-        free_y = (rank >= self.free_x) & (rank < self.free)
-        held_x = (rank >= self.free) & self._in_x(rank)
-        return rank + free_y * self.held_x - held_x * (self.free - self.free_x)
+    def _bundle_at(self, places: Array) -> Array:
+        dealt = self.free * self.bundle
+        held = self.free + (places >= dealt + self.held_x)
+        return xp.where(places < dealt, places // self.bundle, held)
 
-    def _in_x(self, rank: Array) -> Array:
-        return (rank < self.free_x) | ((rank >= self.free) & (rank < self.free + self.held_x))
+
+class Bundled(NamedTuple):
+    """A design as a table of its bundles takes it."""
+
+    parts: Parts
+    labels: Array  # `(bundles, labellings)`, from `centred`
+    strata: Any  # of each bundle
 
 
 class Pool(NamedTuple):
@@ -86,93 +116,120 @@ class Pool(NamedTuple):
 
     rows: Sample
     design: Any  # a `Design`, or a `Restricted`
+    known: Bundled | None = None  # for concrete rows, which are often summed twice
 
     def head(self, engine: Engine, size: int) -> Sample:
         """A subsample that is blind to the labels, the same on every device."""
         ranks = np.arange(min(size, capacity(engine, self.rows)))
-        rows = take(engine, [self.rows], self.design.at_random(ranks))
+        rows = take(
+            engine, [self.rows], permute(self.design.bits[..., -1], ranks, self.design.rows)
+        )
         return rows._replace(mask=xp.asarray(ranks < self.design.rows))
+
+    def bundled(self, engine: Engine, room: int) -> Bundled:
+        design = self.design
+        parts, firsts = design.by_bundle(capacity(engine, self.rows), room)
+        labels = design.centred(design.labels(firsts), firsts, xp.ones(room, design.m.dtype))
+        return Bundled(parts, labels, design.strata(firsts))
+
+    def summed(
+        self, engine: Engine, by_table: Callable[[Bundled], Any], by_rows: Callable[[], Any]
+    ) -> Any:
+        """What either finds under every labelling. It takes the smallest table that will do."""
+
+        def within(room: int | None, *larger: int | None) -> Any:
+            if room is None:
+                return by_rows()
+
+            def here() -> Any:
+                return by_table(self.known or self.bundled(engine, room))
+
+            if not larger:
+                return here()
+            too_many = any_in_batch(self.design.bundles > room)
+            return cond(too_many, functools.partial(within, *larger), here)
+
+        return within(*self.design.rooms)
 
     @property
     def left_out(self) -> Any:
-        """The number of rows in strata that one sample lacks, if there are strata."""
-        stratified = isinstance(self.design, Restricted) and self.design.stratum is not None
-        return self.design.left_out if stratified else None
+        """The number of rows that the design cannot use, if there are groups or strata."""
+        design = self.design
+        plain = isinstance(design, Design) or (design.stratum is None and design.unit is None)
+        return None if plain else design.left_out
 
 
 def pooled(
-    engine: Engine,
-    key: Array,
-    x: Sample,
-    y: Sample,
-    num_permutations: int,
-    held: Any = None,
-    bundle: int = 1,
+    engine: Engine, key: Array, x: Sample, y: Sample, num_permutations: int, held: Any = None
 ) -> Pool:
-    """`held` are the samples' second parts from `Holdout.parts`, which keep their labels.
-
-    Or else plain rows may be relabelled in random bundles. Those that fill none are left out.
-    """
-    key, *keys = _random.split(key, 3) if bundle > 1 else [key]
-    bits = _drawn(key, num_permutations, capacity(engine, x, y))
-    if x.groups is not None or x.strata is not None:
+    """`held` are the samples' second parts from `Holdout.parts`, which keep their labels."""
+    bits, dealing = _drawn(key, num_permutations, capacity(engine, x, y))
+    if x.groups is None and x.strata is None:
+        pool = _plain(engine, bits, dealing, x, y, held)
+    else:
         flags = held and pooled_labels(engine, [part.mask for part in held])
-        return _restricted(engine, bits, [x, y], sides_of(engine, [x, y]), 2, flags)
-    m, n = count(engine, x) // bundle, count(engine, y) // bundle
-    held = [count(engine, part) for part in held] if held else (0, 0)
-    design = Design(
-        bits,
-        m=xp.asarray(m * bundle, x.points.dtype),
-        n=xp.asarray(n * bundle, x.points.dtype),
-        free_x=xp.asarray(m - held[0], np.int32),
-        free=xp.asarray(m + n - sum(held), np.int32),
-        held_x=xp.asarray(held[0], np.int32),
-        rows=xp.asarray((m + n) * bundle, np.int32),
-        bundle=bundle,
-    )
-
-    def in_bundles(places: Array) -> Array:
-        rank, (x_bits, y_bits) = design.source(places), map(draw_permutations, keys)
-        row = xp.where(rank < m, rank, rank - m) * bundle + places % bundle
-        from_y = count(engine, x) + permute(y_bits, row, count(engine, y))
-        return xp.where(rank < m, permute(x_bits, row, count(engine, x)), from_y)
-
-    step = bundle * num_devices(engine)
-    source, size = (
-        in_bundles if bundle > 1 else design.source,
-        -(-capacity(engine, x, y) // step) * step,
-    )
-    return Pool(arrange(engine, [x, y], source, size, (m + n) * bundle), design)
+        pool = _restricted(engine, bits, dealing, [x, y], sides_of(engine, [x, y]), flags)
+    room = pool.design.rooms[0]
+    return pool if tracing() or not room else pool._replace(known=pool.bundled(engine, room))
 
 
 def pooled_sides(
-    engine: Engine, key: Array, rows: Sample, cells: int, num_permutations: int
+    engine: Engine, key: Array, rows: Sample, num_permutations: int, cells: int, fewest: int
 ) -> Pool:
-    """Of any number of samples, from `end_to_end`."""
-    bits = _drawn(key, num_permutations, capacity(engine, rows))
-    side = gathered(engine, rows.strata)
-    return _restricted(engine, bits, [rows._replace(strata=None)], side, cells, None)
+    """Of any number of samples, from `end_to_end`. The smallest gets `fewest` bundles."""
+    bits, dealing = _drawn(key, num_permutations, capacity(engine, rows))
+    side, bare = gathered(engine, rows.strata), rows._replace(strata=None)
+    return _restricted(engine, bits, dealing, [bare], side, None, cells, fewest)
 
 
-def _drawn(key: Array, num_permutations: int, rows: int) -> Array:
+def _drawn(key: Array, num_permutations: int, rows: int) -> tuple[Array, Array]:
     each = 1024.0 + 16 * min(rows, 1024)  # bytes, for drawing one and for a tile of its labels
     check_fits(
         each * num_permutations, f"{num_permutations:,} permutations", "Lower num_permutations"
     )
-    return draw_permutations(key, (num_permutations + 2,))
+    dealing = draw_permutations(_random.fold_in(key, 1), (2,))
+    return draw_permutations(key, (num_permutations + 2,)), dealing
+
+
+def _plain(engine: Engine, bits: Array, dealing: Array, x: Sample, y: Sample, held: Any) -> Pool:
+    m, n, rows = count(engine, x), count(engine, y), capacity(engine, x, y)
+    free_m, free_n = (m - count(engine, held[0]), n - count(engine, held[1])) if held else (m, n)
+    smaller = (min if isinstance(free_m + free_n, int) else xp.minimum)(free_m, free_n)
+    size = bundle_size(smaller, free_m + free_n, lambda size: free_m // size + free_n // size + 2)
+    free_x, free = free_m // size, free_m // size + free_n // size
+    design = Design(
+        bits,
+        *(xp.asarray(own, x.points.dtype) for own in (m, n)),
+        *(xp.asarray(own, np.int32) for own in (size, free_x, free, m - free_x * size, m + n)),
+        rooms=rooms_for(free + 2, rows + 2),
+    )
+
+    def source(places: Array) -> Array:
+        in_x, row = design.source(places)
+        # Single rows need no dealing, and those that are held stay last.
+        among = xp.where(size > 1, xp.where(in_x, free_m, free_n), 0)
+        return permute(dealing[..., 0], row, among, in_x) + xp.where(in_x, 0, m)
+
+    return Pool(arrange(engine, [x, y], source, rows, m + n), design)
 
 
 def _restricted(
-    engine: Engine, bits: Array, samples: list[Sample], side: Array, cells: int, held: Any
+    engine: Engine,
+    bits: Array,
+    dealing: Array,
+    samples: list[Sample],
+    side: Array,
+    held: Any,
+    cells: int = 2,
+    fewest: int | None = None,
 ) -> Pool:
     def labels(name: str) -> Any:
         given = [getattr(sample, name) for sample in samples]
         return None if given[0] is None else pooled_labels(engine, given)
 
     kept, dtype = pooled_labels(engine, list(map(kept_rows, samples))), samples[0].points.dtype
-    design, order = restricted(
-        bits, side, kept, labels("groups"), labels("strata"), held, cells, dtype
-    )
+    given = Labels(side, kept, labels("groups"), labels("strata"), held)
+    design, order = restricted(bits, dealing, given, cells, fewest, dtype)
     ranks = (xp.cumsum(kept) - 1)[order]
     bare = [sample._replace(groups=None, strata=None) for sample in samples]
     rows = arrange(engine, bare, lambda places: look_up(ranks, places), len(kept), design.rows)

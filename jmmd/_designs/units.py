@@ -38,10 +38,6 @@ class Parts(Frozen):
         at = places_here(engine, rows)
         return Rows(look_up(self.part, at), look_up(self.weight, at) * (at < len(self.weight)))
 
-    def labels(self, parts: Array) -> Array:
-        """The cell of each part, in each labelling. Here there is one."""
-        return self.side[parts][:, None]
-
     def units(self, parts: Array) -> Any:
         return None if self.unit is None else self.unit[parts]
 
@@ -82,7 +78,7 @@ class Parts(Frozen):
             if name in ("part", "weight")
             else extended(table[:parts], parts)
             for name, table in vars(self).items()
-            if np.ndim(table) == 1
+            if getattr(table, "ndim", 0) == 1
         }
         return self._replace(**tables)
 

@@ -1,7 +1,7 @@
 """The one place that chooses a back end for a kernel."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, overload
 
 import jax
@@ -9,22 +9,23 @@ import numpy as np
 from jax import Array
 
 from jmmd import _native
-from jmmd._arrays import at, joined, tracing
+from jmmd._arrays import at, joined, tracing, xp
 from jmmd._designs.selection import capacity, count, take
-from jmmd._designs.units import kept_rows
+from jmmd._designs.units import Parts, kept_rows
 from jmmd._devices import Engine
 from jmmd._engine.backends.features import FeatureGram, FeatureMaps
 from jmmd._engine.backends.native.calls import padded_length
-from jmmd._engine.backends.native.gram import NativeGram, check_servable, unserved
+from jmmd._engine.backends.native.gram import NativeFamily, NativeGram, check_servable, unserved
 from jmmd._engine.backends.sorted import Line, SortedGram, line_of
 from jmmd._engine.backends.tiles import TiledFamilies, TiledGram
 from jmmd._engine.backends.waves import WaveGram, affordable
-from jmmd._engine.gram import Gram, Labelling, Quadratic, Quadratics
+from jmmd._engine.gram import Gram, Grams, Labelling, Quadratic, Tables, Widths
 from jmmd._engine.projection import Features, features_of
-from jmmd._formulas.family import family, only_term
+from jmmd._formulas.distances import lay_out
+from jmmd._formulas.family import family, levelled, only_term
 from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import Frame, probe_ranks
-from jmmd._formulas.terms import Term
+from jmmd._formulas.terms import Formula, Term
 from jmmd._numerics import cast
 from jmmd._samples.buckets import bucket, extended, padded_width
 from jmmd._samples.rows import Rows, length, lengthened
@@ -38,7 +39,7 @@ _FEWEST_IN_A_BATCH = 8  # rows a side; with fewer, native code's vectors are mos
 
 
 def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
-    """With `all_pairs`, the Gram will serve only `mmd2` or `quadratic`."""
+    """With `all_pairs`, the Gram will serve only `mmd2`, `tables` or `quadratic`."""
     first = (
         samples[0]
         if samples[0].weights is None
@@ -52,7 +53,7 @@ def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame
 @overload
 def bind(engine: Engine, kernel: AbstractKernel, frame: Frame, levelled: bool = True) -> Gram: ...
 @overload
-def bind(engine: Engine, kernel: Sequence[AbstractKernel], frame: Frame) -> Quadratics: ...
+def bind(engine: Engine, kernel: Sequence[AbstractKernel], frame: Frame) -> "_Family": ...
 def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> Any:
     """The way to sum a kernel, or a family of them under permutations, over the rows of `frame`.
 
@@ -60,7 +61,7 @@ def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> An
     """
     kernel = cast(kernel, frame.probe.dtype)
     if isinstance(kernel, Sequence):
-        return _bind_family(engine, kernel, frame)
+        return _Family(engine, kernel, frame)
     native = is_native(engine, kernel)
     kernel, frame, width = _widened(kernel, frame)
     fields = engine, kernel, frame, width, levelled
@@ -72,6 +73,12 @@ def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> An
     if _takes_waves(engine, kernel, frame, _fewest("waves", native)):
         return WaveGram(*fields, sigma=kernel._terms()[0].scale, pairwise=pairwise)
     return pairwise
+
+
+def bind_widths(engine: Engine, kernel: Any, sigmas: Array, frame: Frame) -> Widths:
+    """The way to sum a radial kernel at many bandwidths, in one pass over the distances."""
+    terms = [kernel._terms()[0]._replace(scale=sigma) for sigma in sigmas]
+    return _sharing_distances(engine, kernel, [[terms]], frame)
 
 
 def is_native(engine: Engine, kernel: AbstractKernel) -> bool:
@@ -99,42 +106,78 @@ def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
     return lengthened(rows, bucket(length(rows), 8, 32))
 
 
-class _Family(NamedTuple):
-    """Kernels in sets that share their work, each with its members' places in the family."""
+def skipped_if(flag: Array, rows: Rows) -> Rows:
+    """Rows whose sums are of no use if `flag`, so that a back end need not spend time on them."""
+    filled = length(rows) if rows.filled is None else rows.filled
+    return rows._replace(filled=xp.where(flag, 1, filled))
 
-    sets: list[tuple[list[int], Quadratics]]
+
+class _Family(NamedTuple):
+    """Kernels, which are summed in sets that share their work."""
+
+    engine: Engine
+    kernels: Sequence[AbstractKernel]
+    frame: Frame
+
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        return self._by_sets(self.engine, lambda grams: grams.tables(points, parts))
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        order = np.argsort([i for places, _ in self.sets for i in places])
-        return at(joined([own.quadratic(points, design) for _, own in self.sets]), order)
+        if self.engine.backend == "native":
+            raise unserved("the sums of a test whose rows fill no bundles")
+        engine = dataclasses.replace(self.engine, backend="jax")
+        return self._by_sets(engine, lambda grams: grams.quadratic(points, design))
+
+    def takes_all_pairs(self, by_units: bool) -> bool:
+        quick = (FeatureMaps,) if by_units else (FeatureMaps, SortedGram)
+        sets = _sets(self.engine, self.kernels, self.frame)
+        return not all(isinstance(grams, quick) for _, grams in sets)
+
+    def _by_sets(self, engine: Engine, sums: Callable[[Grams], Any]) -> Any:
+        sets = _sets(engine, self.kernels, self.frame)
+        order = np.argsort([i for places, _ in sets for i in places])
+        found = joined([sums(grams) for _, grams in sets])
+        return found if (np.diff(order) > 0).all() else at(found, order)
 
 
-def _bind_family(engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame) -> Quadratics:
-    if engine.backend == "native":
-        raise unserved("the sums under permutations")
-    engine = dataclasses.replace(engine, backend="jax")
+def _sets(
+    engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame
+) -> list[tuple[list[int], Grams]]:
+    """Each with its members' places in the family."""
     by_metric: dict[Any, dict[str, dict[int, Term]]] = {}
     by_form: dict[Any, dict[int, Features]] = {}
-    sets: list[tuple[list[int], Quadratics]] = []
+    sets: list[tuple[list[int], Grams]] = []
     for i, kernel in enumerate(kernels):
-        alone = len(kernels) == 1 and _line(engine, kernel, frame, _fewest("sorted", False))
-        if not alone and (term := only_term(kernel)) and term.shares_distances:
+        if len(kernels) > 1 and (term := only_term(kernel)) and term.shares_distances:
             by_metric.setdefault(term.metric, {}).setdefault(term.profile, {})[i] = term
         elif isinstance(gram := bind(engine, kernel, frame), FeatureGram):
             leaves, structure = jax.tree.flatten(gram.features)
             form = gram.width, structure, *map(np.shape, leaves)
             by_form.setdefault(form, {})[i] = gram.features
         else:
-            sets.append(([i], gram))
+            sets.append(([i], gram.pairwise if isinstance(gram, WaveGram) else gram))
     if groups := [list(by_profile.values()) for by_profile in by_metric.values()]:
-        width = padded_width(frame.probe.shape[1])
-        wide = _wide_frame(frame, width)
-        families = [family([list(terms.values()) for terms in group], wide) for group in groups]
         places = [i for group in groups for terms in group for i in terms]
-        sets.append((places, TiledFamilies(engine, width, families)))
+        classes = [[list(terms.values()) for terms in group] for group in groups]
+        sets.append((places, _sharing_distances(engine, kernels[places[0]], classes, frame)))
     for form, maps in by_form.items():
         sets.append((list(maps), FeatureMaps(engine, form[0], list(maps.values()))))
-    return _Family(sets)
+    return sets
+
+
+def _sharing_distances(
+    engine: Engine, like: AbstractKernel, classes: list[list[list[Term]]], frame: Frame
+) -> NativeFamily | TiledFamilies:
+    """For radial terms, by their metric and then by their profile. `like` has one of them."""
+    width = padded_width(frame.probe.shape[1])
+    wide = _wide_frame(frame, width)
+    stacks = [[levelled(terms, wide) for terms in group] for group in classes]
+    if is_native(engine, like):
+        flat = [stack for group in stacks for stack in group]
+        terms = [at(stack, i) for stack in flat for i in range(len(stack.scale))]
+        return NativeFamily(engine, like, wide, width, True, [Formula(None, terms)])
+    families = [family(group, wide) for group in stacks]
+    return TiledFamilies(engine, lambda points: lay_out(extended(points, width, 1)), families)
 
 
 def _fewest(back_end: str, native: bool) -> int:

@@ -43,6 +43,14 @@ class Quadratic(NamedTuple):
     mean_square: Array  # of k over distinct pairs; NaN if no tile was made
 
 
+class Tables(NamedTuple):
+    """`Gram.table` over pairs of different units. The first axis is the kernel."""
+
+    sums: Array
+    typical: Array  # as in `Quadratic`
+    mean_square: Array
+
+
 class Strata(NamedTuple):
     """For each row of a sample."""
 
@@ -73,19 +81,29 @@ class Labelling(Protocol):
         """The number of parts, as a float."""
 
     @property
-    def bundle(self) -> int:
-        """How many consecutive places always share a label."""
-
-    @property
     def columns(self) -> int:
         """The number of labellings, with the spare."""
 
 
-class Quadratics(Protocol):
+class Grams(Protocol):
     """One kernel or several, as a permutation test sums them."""
 
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        """Sums between bundles of the pooled rows, from which those of any labelling follow."""
+
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        """Sums over the pooled rows under every labelling."""
+        """Sums over the pooled rows under every labelling, where a table would be too large."""
+
+
+class Widths(Protocol):
+    """One radial kernel at many bandwidths."""
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        """Those of `Gram`, in a `magnitude` of 1, with a last axis of bandwidths."""
+
+    @property
+    def levels(self) -> Array:
+        """What the sums leave out of each kernel."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,6 +138,10 @@ class Gram(abc.ABC):
         """
 
     @abc.abstractmethod
+    def own(self, points: Array) -> Array:
+        """For each row, what `apply` takes as k of that row and itself."""
+
+    @abc.abstractmethod
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
     ) -> list[Any]:
@@ -134,12 +156,16 @@ class Gram(abc.ABC):
         """What variances are made of."""
 
     @abc.abstractmethod
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        """As in `Grams`."""
+
+    @abc.abstractmethod
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        """Sums over the pooled rows under every labelling."""
+        """As in `Grams`."""
 
     @abc.abstractmethod
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        """`(labellings, cells, cells)`: weighted sums of k; if `distinct`, none within a unit."""
+        """`(cells, cells)`: weighted sums of k; if `distinct`, none within a unit."""
 
     @abc.abstractmethod
     def matrix(self, a: Array, b: Array) -> Array:
@@ -205,10 +231,20 @@ def rows_of(engine: Engine, *samples: Sample) -> list[Rows]:
     return [Rows(s.points, shares(s), unit=s.groups) for s in samples]
 
 
-def by_cell(labels: Array, weight: Array, values: Array, cells: int) -> Array:
-    """`(labellings, cells, columns)`: the weighted sums of a tile's rows in each cell."""
+def by_cell(cell: Array, weight: Array, values: Array, cells: int) -> Array:
+    """`(cells, columns)`: the weighted sums of the rows of a matrix in each cell."""
     if cells <= _FEW_CELLS:
-        marks = (labels.T[:, None] == xp.arange(cells)[:, None]) * weight
-        return (marks.reshape(-1, len(values)) @ values).reshape(len(marks), cells, -1)
-    weighted = weight[:, None] * values
-    return jax.lax.map(lambda own: jax.ops.segment_sum(weighted, own, cells), labels.T.astype(int))
+        return ((cell == xp.arange(cells)[:, None]) * weight) @ values
+    return jax.ops.segment_sum(weight[:, None] * values, cell, cells)
+
+
+def unit_of(level: Array) -> Array:
+    """A size in which the values of an unbounded kernel can be squared."""
+    return xp.maximum(xp.abs(level), 1)
+
+
+def sizes_of(level: Array, square: Array, total: Array, parts: Array) -> tuple[Array, Array]:
+    """`typical` and `mean_square`, from the sums of (k - level)² in `unit_of` and of k - level."""
+    pairs = parts * (parts - 1)
+    typical = unit_of(level) * xp.sqrt(square / pairs)
+    return typical, typical**2 + 2 * level * total / pairs + level**2

@@ -11,10 +11,11 @@ from jax.tree_util import Partial
 from jmmd._arrays import stacked, xp
 from jmmd._checks import check_fits
 from jmmd._designs.selection import hashed
+from jmmd._designs.units import Parts
 from jmmd._devices import Engine
 from jmmd._engine.gram import WITHIN_STRATA, Labelling
 from jmmd._engine.rows import over_rows
-from jmmd._engine.sums import Sums
+from jmmd._engine.sums import Binned, Sums
 from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.plans import Frame
 from jmmd._numerics import cast, middle
@@ -62,25 +63,33 @@ def project(
     width = len(maps) * len(maps[0].origin)
     check_fits(32.0 * width * design.columns, f"Sums of {width} features", "Lower num_permutations")
     places = design.places(engine, len(points))
-    bundles = points.reshape(-1, design.bundle, *points.shape[1:])
-    firsts, weight = (values[:: design.bundle] for values in places[:2])
-    rows = Rows((bundles, firsts, strata, own), weight)
+    rows = Rows((points, places.data, strata, own), places.weight)
     return over_rows(engine, Partial(_project, stacked(maps), design), rows).total
 
 
+def by_cells(
+    engine: Engine, features: Features, points: Array, parts: Parts
+) -> tuple[Array, Array, Array]:
+    """Each cell's weighted sum of the features, the sum of their squares, and each row's."""
+    part, weight, *_ = parts.places(engine, len(points))
+    visit = Partial(_by_cells, features, np.empty((parts.cells, 0), bool))
+    (sums, squares), norms, _ = over_rows(engine, visit, Rows((points, parts.side[part]), weight))
+    return sums.values, squares, norms
+
+
+def _by_cells(features: Features, cells: Array, rows: Rows) -> Sums:
+    """Only the length of `cells` matters."""
+    points, cell = rows.data
+    phi = features(points)
+    sums, squares = Binned(cell, rows.weight[:, None] * phi, len(cells)), phi**2
+    return Sums((sums, rows.weight @ squares), squares @ jnp.ones_like(phi[0]))
+
+
 def _project(maps: Features, design: Any, rows: Rows) -> Sums:
-    bundles, places, strata, own = rows.data
+    points, places, strata, own = rows.data
     labels = design.centred(design.labels(places), places, rows.weight)
-
-    def add(sums: Any, points: Array) -> tuple[Any, None]:
-        phi = jax.vmap(lambda features: features(points, strata).T)(maps)
-        return (sums[0] + phi, sums[1] + phi**2), None
-
-    if design.bundle == 1:
-        (phi, squares), _ = add((0, 0), bundles[:, 0])
-    else:
-        zeros = jnp.zeros_like(rows.weight, shape=(*maps.origin.shape, len(labels)))
-        (phi, squares), _ = jax.lax.scan(add, (zeros, zeros), bundles.swapaxes(0, 1))
+    phi = jax.vmap(lambda features: features(points, strata).T)(maps)
+    squares = phi**2
     signed = (phi.reshape(-1, len(labels)) @ labels).reshape(*phi.shape[:2], -1)
 
     def with_mate(number: int) -> Array:

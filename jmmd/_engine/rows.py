@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jmmd._arrays import stage, tracing
 from jmmd._devices import Engine, combine
 from jmmd._engine.loops.packing import cut, even_tiles, pack, padded_tile
-from jmmd._engine.sums import Binned, Sums, added, checkpoint, tile_at, untiled, zeros_of
+from jmmd._engine.sums import Binned, Sums, checkpoint, tile_at, untiled, zeros_of
 from jmmd._pytree import PyTree
 from jmmd._samples.buckets import bucket, extended
 from jmmd._samples.rows import Rows, length
@@ -42,14 +42,28 @@ def _visit_tiles(visit: Partial, tiles: Rows, count: Any) -> tuple[PyTree, PyTre
     def step(i: Array, sums: Any) -> Any:
         found = checkpoint(look)(i)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
-        new = found.total
-        total = sums[0].at[new.index].add(new.values) if binned else added(sums[0], new)
+        total = jax.tree.map(_added, sums[0], found.total, is_leaf=_is_binned)
         return total, jax.tree.map(put, sums[1], found.a)
 
     total, per_row, _ = look(jnp.zeros((), int))
-    binned = isinstance(total, Binned)
-    total = zeros_of(total.values[0], total.bins) if binned else zeros_of(total)
+    total = jax.tree.map(_nothing, total, is_leaf=_is_binned)
     return jax.lax.fori_loop(0, count, step, (total, zeros_of(per_row, length(tiles))))
+
+
+def _is_binned(total: Any) -> bool:
+    return isinstance(total, Binned)
+
+
+def _nothing(total: Any) -> Any:
+    if _is_binned(total):
+        return Binned(None, zeros_of(total.values[0], total.bins), total.bins)
+    return zeros_of(total)
+
+
+def _added(total: Any, new: Any) -> Any:
+    if _is_binned(total):
+        return total._replace(values=total.values.at[new.index].add(new.values))
+    return total + new
 
 
 def whole_tile(tile: Partial, a: PyTree, b: PyTree) -> Array:

@@ -29,7 +29,7 @@ class Sums(NamedTuple):
 class Binned(Frozen):
     """A total of `over_rows` that is a long table, to whose rows at `index` a visit adds."""
 
-    index: Array
+    index: Any  # None in the finished total, whose `values` are the table
     values: Array
     bins: int = dataclasses.field(metadata=STATIC)
 

@@ -73,7 +73,7 @@ def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: 
     gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=not by_units))
     if by_units:
         points, parts = pool_of(engine, rows)
-        means = block_means(gram, points, parts, gram.table(points, parts, True)[0])
+        means = block_means(gram, points, parts, gram.table(points, parts, True))
         value = discrepancy(means[XX], means[YY], means[XY])
     else:
         value = gram.mmd2(rows[0], rows[1], unbiased)

@@ -71,7 +71,7 @@ def _pairwise_mmd2(
     engine: Engine, rows: Sample, kernel: Kernel, number: int, unbiased: bool
 ) -> Array:
     gram, parts = bind(engine, kernel, frame_of(engine, rows)), _parts(engine, rows, number)
-    sums = gram.table(rows.points, parts, unbiased)[0]
+    sums = gram.table(rows.points, parts, unbiased)
     if unbiased:
         means = block_means(gram, rows.points, parts, sums)
     else:

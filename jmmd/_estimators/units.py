@@ -70,7 +70,7 @@ def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
     (points, parts), k = pool_of(gram.engine, samples), len(samples)
     cluster, size = _clusters(parts)
     fine = parts._replace(side=parts.side * size + cluster, cells=k * size)
-    sums = (gram.table(points, fine, True)[0] / gram.magnitude).reshape(k, size, k, size)
+    sums = (gram.table(points, fine, True) / gram.magnitude).reshape(k, size, k, size)
     pairs = pair_weights(fine).reshape(sums.shape)
     weights = add_by(fine.by_part(xp.ones_like(fine.weight)), fine.side, k * size).reshape(k, size)
     means = block_means(gram, points, parts, sums.sum(axis=(1, 3)))

@@ -11,10 +11,10 @@ from jmmd._call import Call
 from jmmd._devices import Engine, distinct_share, others, total
 from jmmd._engine.blocks import MMD2, Pairs, discrepancy
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import Gram, Moments, rows_of
+from jmmd._engine.gram import Gram, Moments, Widths, rows_of
 from jmmd._estimators import units
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import safe_sqrt
+from jmmd._numerics import quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
@@ -23,6 +23,7 @@ _REGULARISER = 1e-6
 # Kernels so narrow that they see a few pairs give many independent, noisy proxies, one of which
 # would often win a search by chance.
 _SHRINKAGE = 3e-3
+_BEND = 0.03  # of the variance, within which a search rounds off the corner at its floor
 
 
 class Estimate(Frozen):
@@ -62,10 +63,16 @@ class Variance(NamedTuple):
         unbiased = self.first_order - self.second_order
         return xp.maximum(unbiased, floor * self.second_order) + self.regulariser
 
+    def rounded_off(self) -> Array:
+        """What `total` needs added to have no corner."""
+        width, gap = _BEND * self.second_order / 3, self.first_order - 4 / 3 * self.second_order
+        return width / 4 * xp.maximum(1 - quotient(abs(gap), width), 0) ** 2
+
 
 class Proxy(NamedTuple):
     value: Array
     mmd2: Array  # its numerator
+    smooth: Array  # the value, but with a slope everywhere; at most 0.4% lower
 
 
 def mmd2_with_stderr(
@@ -120,12 +127,7 @@ def power_proxy(
 
 
 def blocks(gram: Gram, rows: Sequence[Rows], pairs: Pairs) -> list[Block]:
-    return [
-        _within(gram.engine, found, rows[i].weight)
-        if i == j
-        else _between(gram.engine, found, rows[i].weight, rows[j].weight)
-        for (i, j), found in zip(pairs, gram.moments(rows, pairs), strict=True)
-    ]
+    return _blocks(gram.engine, gram.moments(rows, pairs), rows, pairs)
 
 
 def contrast(
@@ -136,23 +138,29 @@ def contrast(
     The first blocks may be `known`, from rows that were taken for independent.
     """
     engine, peak = gram.engine, gram.diagonal.mean()
-    scarcity = _scarcity(engine, rows)
     if rows[0].unit is not None:
         means, effects, weights, second_order, square = units.spread(gram, rows, terms)
         each = [4 * units.variance_of_sum([f], [w]) for f, w in zip(effects, weights, strict=True)]
         first_order, floor = (
             4 * units.variance_of_sum(effects, weights),
-            _floor(square, peak, scarcity),
+            _floor(square, peak, _scarcity(engine, rows)),
         )
         of_units = sum(own @ own for own in weights)
         return means, Variance(first_order, second_order, floor, each, square, of_units)
     found = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
+    return _of_blocks(engine, found, rows, terms, peak)
+
+
+def _of_blocks(
+    engine: Engine, found: Sequence[Block], rows: Sequence[Rows], terms: units.Terms, peak: Array
+) -> tuple[list[Array], Variance]:
     halves: list[Any] = [0.0] * len(rows)  # of each row's effect on the sum
     for ((i, j), factor), block in zip(terms.items(), found, strict=True):
         halves[i] += factor / (1 if i == j else 2) * block.first
         halves[j] += 0 if i == j else factor / 2 * block.second
     spreads = [variance_of_mean(engine, f, s.weight) for f, s in zip(halves, rows, strict=True)]
-    return [block.mean for block in found], variance_from(terms, found, spreads, scarcity, peak)
+    variance = variance_from(terms, found, spreads, _scarcity(engine, rows), peak)
+    return [block.mean for block in found], variance
 
 
 def variance_from(
@@ -202,18 +210,41 @@ def with_stderr(
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
     means, variance = contrast(gram, rows, MMD2)
-    value, spread = discrepancy(*means), variance.total()
     # Only a kernel with one peak value, as kernels of x - y have, can be narrow.
     peak = gram.diagonal.mean()
     gap = xp.where(xp.ptp(gram.diagonal) <= 1e-3 * xp.abs(peak), peak - means[2], 0)
-    spread += _SHRINKAGE * (_scarcity(gram.engine, rows) * gap) ** 2
-    return Proxy(z_score(value, spread), gram.magnitude * value)
+    found = _proxy(means, variance, _scarcity(gram.engine, rows) * gap)
+    return found._replace(mmd2=gram.magnitude * found.mmd2)
+
+
+def proxies(engine: Engine, widths: Widths, rows: Sequence[Rows]) -> Proxy:
+    """`proxy` at each bandwidth, for independent rows."""
+    columns, peak = [own._replace(weight=own.weight[:, None]) for own in rows], 1 - widths.levels
+    found = _blocks(engine, widths.moments(rows, list(MMD2)), columns, list(MMD2))
+    means, variance = _of_blocks(engine, found, columns, MMD2, peak)
+    return _proxy(means, variance, _scarcity(engine, rows) * (peak - means[2]))
+
+
+def _proxy(means: Sequence[Array], variance: Variance, narrowness: Array) -> Proxy:
+    value, spread = discrepancy(*means), variance.total() + _SHRINKAGE * narrowness**2
+    return Proxy(z_score(value, spread), value, z_score(value, spread + variance.rounded_off()))
 
 
 def _power_proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     found = proxy(gram, rows)
     return found.value + 0 * gram.checked(found.mmd2, rows, True)
+
+
+def _blocks(
+    engine: Engine, moments: Sequence[Moments], rows: Sequence[Rows], pairs: Pairs
+) -> list[Block]:
+    return [
+        _within(engine, found, rows[i].weight)
+        if i == j
+        else _between(engine, found, rows[i].weight, rows[j].weight)
+        for (i, j), found in zip(pairs, moments, strict=True)
+    ]
 
 
 def _within(engine: Engine, found: Moments, w: Array) -> Block:

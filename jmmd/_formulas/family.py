@@ -40,16 +40,18 @@ def shared_metric(kernel: AbstractKernel) -> Any:
     return term.metric if term and term.shares_distances else None
 
 
-def family(classes: Sequence[Sequence[Term]], frame: Frame) -> Family:
-    """From lists of terms of one profile each, all with one metric. Rows come from `lay_out`."""
-    stacks = [stacked(cast(terms, frame.probe.dtype)) for terms in classes]
+def levelled(terms: Sequence[Term], frame: Frame) -> Term:
+    """Terms of one profile as a stack, with their levels."""
+    stack = stacked(cast(terms, frame.probe.dtype))
+
+    def level(sigma: Array, shape: Array) -> Array:
+        return level_of(stack._replace(scale=sigma, shape=shape), frame.probe)
+
+    return stack._replace(level=each(level, stack.scale, stack.shape))
+
+
+def family(stacks: Sequence[Term], frame: Frame) -> Family:
+    """From stacks that are `levelled`, all with one metric. Rows come from `lay_out`."""
     scale = shared_scale(xp.concatenate([stack.scale for stack in stacks]))
-
-    def profiles_of(stack: Term) -> Profiles:
-        def level(sigma: Array, shape: Array) -> Array:
-            return level_of(stack._replace(scale=sigma, shape=shape), frame.probe)
-
-        levels = each(level, stack.scale, stack.shape)
-        return Profiles(profile_in(stack._replace(level=levels), scale), levels)
-
-    return Family(distance_tile(stacks[0], frame, scale), list(map(profiles_of, stacks)))
+    profiles = [Profiles(profile_in(stack, scale), stack.level) for stack in stacks]
+    return Family(distance_tile(stacks[0], frame, scale), profiles)

@@ -24,7 +24,7 @@ class Frame:
 
     probe: Array
     rows: tuple[np.ndarray, ...] = ()
-    size: int = 0  # the number of rows, if only `Gram.mmd2` or `Gram.quadratic` will be asked for
+    size: int = 0  # the number of rows, if only `Gram.mmd2` or a test's sums are asked for
     centred: bool = True  # whether a levelled plan may leave out an a(x) + a(y)
 
     @functools.cached_property

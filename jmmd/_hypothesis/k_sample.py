@@ -7,25 +7,28 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, each, in_turn, xp
+from jmmd._arrays import xp
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
-from jmmd._designs.bundles import pooled_sides
+from jmmd._designs.bundles import Pool, pooled_sides
 from jmmd._devices import Engine
-from jmmd._engine.choose import bind, frame_of
-from jmmd._estimators.pairwise import all_discrepancies, cells_for, named_samples
-from jmmd._estimators.units import block_means, pair_weights
-from jmmd._hypothesis.members import num_features
-from jmmd._hypothesis.results import TestResult, check_permutations, pvalue, ranked
-from jmmd._kernels.base import Kernel
+from jmmd._estimators.pairwise import cells_for, named_samples
+from jmmd._formulas.plans import unchanged
+from jmmd._hypothesis.columns import RANK_ROWS
+from jmmd._hypothesis.members import num_features, scaling
+from jmmd._hypothesis.results import TestResult, check_permutations
+from jmmd._hypothesis.tabled import SCALING, Shape, Tabled
+from jmmd._kernels.base import Kernel, Sum
 from jmmd._kernels.features import random_features
 from jmmd._kernels.radial import RBF
 from jmmd._samples.sample import Sample
+from jmmd._samples.validate import is_plain
 from jmmd._scales import MEDIAN_ROWS, median_of
 
-_SCALING = 16  # labellings that only set each pair's scale
-_CHUNK_CELLS, _CHUNK_ENTRIES = 2**12, 2**20  # of the labellings that are summed together
-_ROUNDING = 32  # in epsilons of the block means: statistics closer than this are tied
+_WIDTHS = 1, 1 / 4, 1 / 16  # of the default kernel's terms, in median distances
+# The smallest sample's bundles. A pair needs many for a p-value that outlasts its adjustment, and
+# relabelling all samples at once costs the square of all their bundles.
+_BUNDLE_BUDGET, _FOR_A_PAIR, _FOR_ALL = 1024, (16, 32), (2, 32)
 
 
 class KSampleTestResult(TestResult):
@@ -55,15 +58,15 @@ def k_sample_test(
 
         statistic = max over pairs of MMD² / scale
 
-    MMD² is unbiased, and a pair's scale is the sampling variance of the difference of its mean
-    embeddings, which is about 1/m + 1/n. Every pair is ranked among the relabelled maxima. So if
-    nothing differs, the chance that any is flagged is at most the level. If some samples differ,
-    that holds approximately for the other pairs.
+    MMD² is unbiased, and a pair's scale is 1/m + 1/n or, with groups, the sampling variance of the
+    difference of its mean embeddings. Each pair is also relabelled on its own. So the chance that
+    any two like samples are flagged is at most about the level, whatever the other samples are.
 
     Args:
         key: A JAX random key.
         samples: A list or dict of samples of any lengths, or a stacked `Sample` or array.
-        kernel: By default `RBF` at the median distance, as random features past 8192 rows in all.
+        kernel: By default three `RBF`s, from the median distance down, on columns in units of their
+            spread. Past 32,768 rows in all they are replaced by random features.
         control: Compare each sample with this one only: its place in `samples`, its name in a
             dict, or a sample of its own.
         num_permutations: The smallest possible p-value is one over this plus one.
@@ -89,16 +92,9 @@ def k_sample_test(
     elif control is not None:
         named, control = named | {"control": control}, number
     call = Call(named, optional(kernel), min_rows=2, joined=True, relabelled=True)
-    return call.run(
-        _k_sample_test,
-        engine,
-        check_key(key),
-        number=len(named),
-        shown=number,
-        control=control,
-        size=size,
-        features=0 if kernel else num_features(sum(call.rows)),
-    )
+    shape = Shape(tuple(call.rows), all(map(is_plain, call.samples)), number, control, size)
+    features = 0 if kernel else num_features(sum(call.rows))
+    return call.run(_k_sample_test, engine, check_key(key), shape=shape, features=features)
 
 
 def _place(control: Any, names: list[Any], number: int) -> int:
@@ -113,64 +109,52 @@ def _place(control: Any, names: list[Any], number: int) -> int:
 
 
 def _k_sample_test(
-    engine: Engine,
-    key: Array,
-    rows: Sample,
-    given: Any = None,
-    *,
-    number: int,
-    shown: int,
-    control: int | None,
-    size: int,
-    features: int,
+    engine: Engine, key: Array, rows: Sample, given: Any = None, *, shape: Shape, features: int
 ) -> KSampleTestResult:
-    pool_key, feature_key = _random.split(key)
-    cells = cells_for(number)
-    most = max(1, min(_CHUNK_CELLS // cells, _CHUNK_ENTRIES // cells**2))
-    chunk = -(-(size + 1) // -(-(size + 1) // most))
-    pool = pooled_sides(engine, pool_key, rows, cells, size + _SCALING)
-    kernel = given or RBF(median_of(engine, pool.head(engine, MEDIAN_ROWS), [pool.rows]))
-    if features:
-        dim = rows.points.shape[1]
-        kernel = random_features(feature_key, kernel, dim=dim, num_features=features)
-    gram, design = bind(engine, kernel, frame_of(engine, pool.rows)), pool.design
-    distinct, counts = pair_weights(design), add_by(design.weight, design.side[design.part], cells)
-
-    def sums(labellings: Any, unbiased: bool) -> Array:
-        chosen = design._replace(bits=xp.take(design.bits, labellings, axis=2, mode="clip"))
-        return gram.table(pool.rows.points, chosen, unbiased)
-
-    def compared(means: Array) -> Array:
-        found = all_discrepancies(means[..., :number, :number])
-        return found if control is None else found[..., control, :shown]
-
-    # V - U estimates the scale. The observed labelling comes first.
-    scaling = np.append(0, size + 1 + np.arange(_SCALING))
-    with_own, without = sums(scaling, False) / (counts[:, None] * counts), sums(scaling, True)
-    typical = abs(with_own[1:, :number, :number]).max(axis=0).mean()
-    rounding = _ROUNDING * np.finfo(without.dtype).eps * typical
-    mmd2, scales = compared(without[0] / distinct), compared(with_own - without / distinct)
-    scale = scales[1:].mean(axis=0)
-    usable = scale > rounding
-
-    def in_scales(values: Any, scale: Array) -> Array:
-        return xp.where(usable, values / xp.where(usable, scale, 1), -np.inf)
-
-    def largest(labellings: Array) -> Array:
-        found = in_scales(compared(sums(labellings, True) / distinct), scale)
-        return found.reshape(chunk, -1).max(axis=1)
-
-    chunks = np.arange(-(-(size + 1) // chunk) * chunk).reshape(-1, chunk)
-    maxima = in_turn(largest, chunks, len(chunks)).ravel()[: size + 1]
-    maxima = xp.where(usable.any(), maxima, 0 * rounding) + 0 * mmd2.sum()
-    tolerance = rounding * xp.max(in_scales(1, scale), initial=0)
-    # A pair that varies more than the pool does would otherwise stand out by chance.
-    own = xp.minimum(in_scales(mmd2, scale), in_scales(mmd2, xp.maximum(scale, scales[0])))
-    rows_of_pairs = xp.atleast_2d(xp.minimum(own, maxima[0]))
-    pvalues = each(lambda row: pvalue(row, maxima, tolerance), rows_of_pairs)
-    return KSampleTestResult(
-        *ranked(maxima, tolerance),
-        Given(0) if given else kernel,
-        pvalues.reshape(own.shape),
-        compared(block_means(gram, pool.rows.points, design.observed(), without[0])),
+    pool_key, feature_key, coarse_key, pair_key = _random.split(key, 4)
+    number, cells = len(shape.lengths), cells_for(len(shape.lengths))
+    fine, coarse = (
+        int(np.clip(_BUNDLE_BUDGET // number, *ends)) for ends in (_FOR_A_PAIR, _FOR_ALL)
     )
+    pool = pooled_sides(engine, pool_key, rows, shape.size + SCALING, cells, fine)
+    kernel, shown, scale = (
+        (given, Given(0), unchanged) if given else _default(engine, feature_key, pool, features)
+    )
+
+    def tabled(pool: Pool, fewest: int) -> Tabled:
+        rows = pool.rows._replace(points=scale(pool.rows.points))
+        return Tabled(engine, kernel, pool._replace(rows=rows), shape, fewest)
+
+    found = tabled(pool, fine)
+    whole = found
+    if coarse < fine:  # the kernel is blind to the labels, so it serves any pool
+        whole = tabled(
+            pooled_sides(engine, coarse_key, rows, shape.size + SCALING, cells, coarse), coarse
+        )
+    statistic, pvalue, null = whole.test()
+    return KSampleTestResult(
+        statistic,
+        pvalue,
+        null,
+        shown,
+        xp.maximum(found.pairwise_pvalues(pair_key), pvalue),
+        found.pairwise_mmd2(),
+        rows_left_out=pool.left_out,
+    )
+
+
+def _default(engine: Engine, key: Array, pool: Pool, features: int) -> tuple[Kernel, Kernel, Any]:
+    """The kernel for scaled rows, the same for the caller's, and the map that scales them."""
+    scaled, _, spreads = scaling(engine, pool.head(engine, RANK_ROWS), [pool.rows])
+    head, rows = (
+        s._replace(points=scaled(s.points)) for s in (pool.head(engine, MEDIAN_ROWS), pool.rows)
+    )
+    median = median_of(engine, head, [rows])
+
+    def in_units(unit: Any) -> Kernel:
+        kernel = Sum(tuple(RBF(width * median * unit) for width in _WIDTHS))
+        if features:
+            return random_features(key, kernel, dim=len(spreads), num_features=3 * features)
+        return kernel
+
+    return in_units(1), in_units(spreads), scaled

@@ -9,24 +9,22 @@ from jax.tree_util import Partial
 
 from jmmd import _random
 from jmmd._arrays import at, xp
-from jmmd._designs.bundles import Design, Pool
+from jmmd._designs.bundles import Bundled, Design, Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
-from jmmd._engine.projection import Features, project
+from jmmd._engine.projection import Features, by_cells, project
 from jmmd._hypothesis.columns import RANK_ROWS, Columns, Head, Named, fitted
 from jmmd._hypothesis.statistics import Relabelled, relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import random_features
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended
-from jmmd._samples.validate import is_plain
 from jmmd._scales import column_scales, sorted_columns
 
-EXACT_ROWS = 8192
+EXACT_ROWS = 32768
 MAX_COLUMNS = 4096
-_FEATURE_BUDGET = 2**24  # rows times random features, within the range below
+_FEATURE_BUDGET = 2**26  # rows times random features, within the range below
 _FEATURE_RANGE = 128, 1024
-_LEAST_BUNDLES, _LARGEST_BUNDLE = 4096, 32
 _MAX_PAIRS = 2048, 512  # with exact kernels, and in linear time
 _FARTHEST = 1e15  # in spreads; cells are clipped here, so that they can be squared
 _OFF_CENTRE = 16  # spreads from 0, past which a column is centred
@@ -50,17 +48,6 @@ def num_features(rows: int) -> int:
     """
     affordable = int(np.clip(_FEATURE_BUDGET >> rows.bit_length(), *_FEATURE_RANGE))
     return affordable if rows > EXACT_ROWS else 0
-
-
-def bundle_size(samples: Sequence[Sample]) -> int:
-    """How many rows of large samples are relabelled together, which saves that share of the time.
-
-    Random bundles of equal size are as exchangeable as rows, and thousands of them lose no power.
-    """
-    if not all(map(is_plain, samples)):
-        return 1
-    fewest = min(len(sample.points) for sample in samples)
-    return min(1 << max((fewest // _LEAST_BUNDLES).bit_length() - 1, 0), _LARGEST_BUNDLE)
 
 
 def kernel_statistics(
@@ -105,7 +92,15 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
     columns, correlation, pairs = fitted(head, _MAX_PAIRS[linear_time])
     points, design = extended(pool.rows.points, len(columns.common), 1), pool.design
     features = Features(Partial(Columns.__call__, columns), xp.zeros(columns.size, points.dtype))
-    signed, _, squares = at(project(engine, [features], points, design), 0)
+
+    def by_table(bundled: Bundled) -> tuple[Array, Array]:
+        sums, squares, _ = by_cells(engine, features, points, bundled.parts)
+        return sums.T @ bundled.labels, squares
+
+    def by_rows() -> tuple[Array, Array]:
+        return at(project(engine, [features], points, design), 0)[::2]
+
+    signed, squares = pool.summed(engine, by_table, by_rows)
     gaps, totals = signed[:, :-1], signed[:, -1:]
     if restricted := isinstance(design, Restricted):  # so the labellings themselves give the spread
         gaps = gaps - gaps.mean(axis=1, keepdims=True)

@@ -11,13 +11,14 @@ from jmmd._designs.bundles import Pool, pooled
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
+from jmmd._hypothesis.lone import is_one_against_many, one_against_many
 from jmmd._hypothesis.results import TestResult, check_permutations, ranked
 from jmmd._hypothesis.results import TunedTestResult as TunedTestResult  # pickles name this path
 from jmmd._hypothesis.statistics import relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._samples.label_arrays import DESIGNS
-from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._scales import MEDIAN_ROWS, median_of
 
 
@@ -39,6 +40,10 @@ def permutation_test(
     at which row is in which sample; `tuned_test` does that safely. The default is `RBF` at the
     median distance. Rows must be independent, unless they are in a `Sample` with groups or strata.
 
+    Large samples are relabelled in random bundles of rows, so a p-value costs little more than its
+    statistic. One row can be tested against n others, such as an observation against simulations.
+    The statistic is then the biased MMD², and the n + 1 labellings are all used.
+
     Returns:
         A `TestResult`, whose `statistic` is that MMD².
 
@@ -52,7 +57,11 @@ def permutation_test(
         Hemerik and Goeman (2018), Exact Testing with Random Permutations.
     """
     size = check_permutations(num_permutations)
-    call = Call({"x": x, "y": y}, optional(kernel), min_rows=2, relabelled=True, designs=DESIGNS)
+    named = {"x": as_sample(x, "x"), "y": as_sample(y, "y")}
+    if is_one_against_many(*named.values()):
+        call = Call(named, optional(kernel), relabelled=True)
+        return call.run(one_against_many, engine, check_key(key), rows=sum(call.rows))
+    call = Call(named, optional(kernel), min_rows=2, relabelled=True, designs=DESIGNS)
     return call.run(_permutation_test, engine, check_key(key), size=size)
 
 

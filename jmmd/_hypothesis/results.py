@@ -23,7 +23,9 @@ class TestResult(Frozen):
         null_distribution: The statistic under each permutation. For an asymptotic test, evenly
             spaced quantiles of the standard normal.
         kernel: The kernel that was used.
-        rows_left_out: With strata, the number of rows in those that one sample lacks.
+        rows_left_out: With strata or groups, the number of rows that were not used: those of strata
+            that one sample lacks, and all but one of each unit if the samples' units are of unlike
+            size.
     """
 
     __test__ = False  # not for pytest to collect

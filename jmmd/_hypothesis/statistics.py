@@ -1,22 +1,27 @@
 """Statistics of the pooled rows under every labelling of a design."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import xp
-from jmmd._designs.bundles import Pool
+from jmmd._arrays import in_turn, xp
+from jmmd._checks import check_fits
+from jmmd._designs.bundles import Bundled, Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
 from jmmd._engine.blocks import from_sums
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import WITHIN_STRATA, Quadratic
+from jmmd._engine.gram import WITHIN_STRATA, Quadratic, Tables
 from jmmd._kernels.base import Kernel
 
 _ROUNDING = 256  # in epsilons of the null's spread: statistics closer than this are tied
 _WILD_ROUNDING = 64  # in epsilons of a wild row's sums, which are far above the typical ones
+# Of pooled rows, and of bytes for their labels if they fill no bundles: on a CPU, and elsewhere.
+_LIMITS = {True: (2**20 + 2**16, 2**30), False: (2**23, 2**33)}
+_QUICKER = "two_sample_test, or a kernel from random_features or nystrom"
 
 
 class Relabelled(NamedTuple):
@@ -30,33 +35,67 @@ class Relabelled(NamedTuple):
 
 
 def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabelled:
-    rows, design = pool
-    m, n, size = design.m, design.n, design.size
-    found = bind(engine, kernels, frame_of(engine, rows, all_pairs=True)).quadratic(
-        rows.points, design
-    )
-    # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
-    # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
-    block = found.form + found.total[:, None] * (m / size) * (n / size) / (size - 1)
-    block += 2 * (n - m) / size * found.linear / (size - 2)
-    mmd2 = from_sums([block, block, -block], [m * (m - 1), n * (n - 1), m * n])
-    density = found.linear / (m * n)
-    eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / m + 1 / n
-    if isinstance(design, Restricted):
-        mmd2, scarcity = _restricted_mmd2(design, found, mmd2), 1 / design.overlap
-        density = density - density.mean(axis=1, keepdims=True)
-    rounding = _ROUNDING * eps * found.typical
+    rows, design = pool.rows, pool.design
+    grams = bind(engine, kernels, frame_of(engine, rows, all_pairs=True))
+
+    restricted, stored = isinstance(design, Restricted), len(rows.points) * design.columns
+    most_rows, most_labels = _LIMITS[jax.default_backend() == "cpu"]
+    large = len(rows.points) > most_rows or stored > most_labels
+    slow = large and grams.takes_all_pairs(restricted)
+    if slow and len(rows.points) > most_rows:
+        raise MemoryError(
+            f"A test of {len(rows.points):,} rows over all their pairs is past the limit of "
+            f"{most_rows:,} per device. Take linear time with {_QUICKER}."
+        )
+
+    def by_table(bundled: Bundled) -> Quadratic:
+        return _from_tables(grams.tables(rows.points, bundled.parts), bundled)
+
+    def by_rows() -> Quadratic:
+        if not slow:
+            return grams.quadratic(rows.points, design)
+        if len(design.rooms) == 1:  # or else the counts are traced, and a table may yet serve
+            what = f"The labels of {len(rows.points):,} rows that fill no bundles"
+            remedy = f"Lower num_permutations, or take linear time with {_QUICKER}"
+            check_fits(stored, what, remedy, most_labels)
+        unknown = xp.full((len(kernels), design.columns - 1), np.nan, design.m.dtype)
+        return Quadratic(unknown, unknown, unknown[:, 0], unknown[:, 0], unknown[:, 0])
+
+    found = pool.summed(engine, by_table, by_rows)
+    mmd2 = unbiased_mmd2(found, design.m, design.n, design.shared if restricted else 0)
+    density = found.linear / (design.m * design.n)
+    eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / design.m + 1 / design.n
+    if restricted:
+        density, scarcity = density - density.mean(axis=1, keepdims=True), 1 / design.overlap
+        if design.stratum is not None:
+            centred = found.form - found.form.mean(axis=1, keepdims=True)
+            mmd2 = centred / (design.overlap**2 + WITHIN_STRATA * design.within)
+    # An entry of a table is rounded as a whole, where the roundings of its terms would cancel.
+    rounding = (_ROUNDING + design.size / design.bundles).astype(mmd2.dtype) * eps * found.typical
     tolerance = rounding * scarcity + _WILD_ROUNDING * eps * xp.abs(density).max(axis=1)
     return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, found.mean_square)
 
 
-def _restricted_mmd2(design: Restricted, found: Quadratic, mmd2: Array) -> Array:
-    """`mmd2` is right for units that are in one sample each, with no strata."""
-    if design.stratum is not None:
-        centred = found.form - found.form.mean(axis=1, keepdims=True)
-        return centred / (design.overlap**2 + WITHIN_STRATA * design.within)
-    share, pairs = design.m / design.size, design.m * design.n
-    across = (
-        (1 - 2 * share) * found.linear + share * (1 - share) * found.total[:, None] - found.form
-    )
-    return mmd2 - 2 * across / pairs * (design.shared / (pairs - design.shared))
+def unbiased_mmd2(found: Quadratic, m: Any, n: Any, shared: Any) -> Array:
+    """Of m and n units with no strata, of which `shared` are in both samples."""
+    size, total, pairs = m + n, found.total[..., None], m * n
+    # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
+    # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
+    block = found.form + total * (m / size) * (n / size) / (size - 1)
+    block += 2 * (n - m) / size * found.linear / (size - 2)
+    mmd2 = from_sums([block, block, -block], [m * (m - 1), n * (n - 1), pairs])
+    across = (n - m) / size * found.linear + (m / size) * (n / size) * total - found.form
+    return mmd2 - 2 * across / pairs * (shared / (pairs - shared))
+
+
+def forms_of(table: Array, labels: Array) -> tuple[Array, Array]:
+    """v'Tv and v'T1 for each column v of `labels`."""
+    return xp.sum(labels * (table @ labels), axis=0), table.sum(axis=0) @ labels
+
+
+def _from_tables(tables: Tables, bundled: Bundled) -> Quadratic:
+    sums, labels, strata = tables.sums, bundled.labels[:, :-1], bundled.strata
+    if strata is not None:
+        sums = xp.where(strata[:, None] == strata, (1 + WITHIN_STRATA) * sums, sums)
+    form, linear = in_turn(lambda table: forms_of(table, labels), sums, len(sums))
+    return Quadratic(form, linear, sums.sum(axis=2).sum(axis=1), *tables[1:])

@@ -13,6 +13,7 @@ from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
 from jmmd._designs.selection import shuffle
 from jmmd._devices import Engine
+from jmmd._estimators.mmd import squared_mmd
 from jmmd._formulas import distances
 from jmmd._formulas.family import shared_metric
 from jmmd._hypothesis.climb import climbed
@@ -34,8 +35,9 @@ from jmmd._hypothesis.results import (
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._optimize.holdout import Holdout, holdout
-from jmmd._optimize.parameters import learned
-from jmmd._optimize.search import Settings, held_out_mmd2, learn, search_settings
+from jmmd._optimize.parameters import learned, moves_sigma
+from jmmd._optimize.search import Settings, learn, search_settings
+from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 
@@ -61,6 +63,8 @@ def tuned_test(
     *,
     ard: bool = False,
     train_fraction: float | None = None,
+    trainable: PyTree = None,
+    validation_fraction: float | None = None,
     num_permutations: int = 999,
     optimizer: Any = None,
     num_steps: int | None = None,
@@ -87,6 +91,9 @@ def tuned_test(
         ard: Learn one RBF bandwidth per feature. No column's unit then matters.
         train_fraction: The share of each sample that the result's `kernel` is learned from: by
             default 0.5, or 0.6 with `ard`. Giving it makes the test use that kernel alone.
+        trainable: What may move, as for `optimize_kernel`.
+        validation_fraction: The share of the training rows that only judges the steps, as for
+            `optimize_kernel`. Give it for a `Deep` kernel.
         num_permutations: The smallest possible p-value is one over this plus one.
         optimizer: As for `optimize_bandwidth`, to learn the result's `kernel`.
         num_steps: Likewise.
@@ -112,16 +119,26 @@ def tuned_test(
     fraction = (0.6 if ard else 0.5) if train_fraction is None else train_fraction
     remedy = "Use two_sample_test, which needs no split."
     training = holdout(call, fraction, "train_fraction", remedy)
-    options = search_settings(check_key(key), kernel, ard, optimizer, num_steps, batch_size)
-    options = options.for_rows(training.share(max(call.rows)))
-    repeatable = shared_metric(kernel) if kernel else not ard or call.columns <= MAX_COLUMNS
+    if trainable is not None and kernel is None:
+        raise ValueError("trainable says which parts of a kernel may move. Give it with a kernel.")
+    options = search_settings(key, kernel, ard, optimizer, num_steps, batch_size, trainable)
+    rows, judging = training.share(max(call.rows)), None
+    if validation_fraction is not None:
+        judging = holdout(
+            call, validation_fraction, "validation_fraction", "Leave it out.", training
+        )
+        rows -= judging.share(rows)
+    repeatable = not ard or call.columns <= MAX_COLUMNS
+    if kernel is not None:  # the tuning that is repeated moves sigma
+        repeatable = shared_metric(kernel) and moves_sigma(options.rules, kernel)
     search = Search(bool(ard), num_features(sum(call.rows)))
     return call.run(
         _tuned_test,
         engine,
-        key,
-        options=options,
+        check_key(key),
+        options=options.for_rows(rows),
         training=training,
+        judging=judging,
         search=search if repeatable and train_fraction is None else None,
         size=size,
     )
@@ -136,20 +153,23 @@ def _tuned_test(
     *,
     options: Settings,
     training: Holdout,
+    judging: Holdout | None,
     search: Search | None,
     size: int,
 ) -> TunedTestResult:
     x_key, y_key, learn_key, pool_key, feature_key = _random.split(key, 5)
     x, y = shuffle(engine, x_key, x), shuffle(engine, y_key, y)
     rest, train = training.parts(engine, x_key, x, y)
-    found = learn(engine, learn_key, train, kernel, options)
+    fitted, judges = judging.parts(engine, y_key, *train) if judging else (train, [])
+    found = learn(engine, learn_key, fitted, kernel, options, judges)
     if search is None:
-        outcome = with_kernel(engine, pooled(engine, pool_key, x, y, size, train), found.kernel)
+        pool = pooled(engine, pool_key, x, y, size, train)
+        outcome = with_kernel(engine, pool, found.kernel)
     else:
         pool = pooled(engine, pool_key, x, y, size)
         outcome = ranked_scores(_best(engine, feature_key, pool, kernel or RBF(1.0), search))
     statistic, pvalue, null = outcome
-    mmd2 = held_out_mmd2(engine, rest, found.kernel, options)
+    mmd2 = squared_mmd(engine, rest[0], rest[1], found.kernel, True)
     pvalue = xp.where(xp.isnan(mmd2), np.nan, pvalue)
     return TunedTestResult(
         statistic,
@@ -159,6 +179,7 @@ def _tuned_test(
         mmd2,
         found.converged,
         (pvalue <= xp.asarray(_SIGNAL_LEVEL, pvalue.dtype)) & (mmd2 > 0),
+        rows_left_out=pool.left_out,
     )
 
 

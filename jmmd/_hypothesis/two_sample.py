@@ -16,7 +16,6 @@ from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
 from jmmd._hypothesis.members import (
     Scores,
-    bundle_size,
     check_columns,
     column_scores,
     kernel_statistics,
@@ -76,7 +75,7 @@ class TwoSampleTestResult(AggregatedTestResult):
     Attributes:
         feature_pvalues: For each column, a p-value for a change in its own distribution, adjusted
             for the number of columns. A change in how columns relate does not show here.
-        linear_time: Whether the kernels were replaced by random features, as they are past 8192
+        linear_time: Whether the kernels were replaced by random features, as they are past 32,768
             pooled rows. The level is exact either way.
     """
 
@@ -119,17 +118,15 @@ def two_sample_test(
     size = check_permutations(num_permutations)
     call = Call({"x": x, "y": y}, min_rows=2, relabelled=True, designs=DESIGNS)
     check_columns(call.columns, "fuse_test")
-    features, bundle = num_features(sum(call.rows)), bundle_size(call.samples)
-    return call.run(
-        _two_sample_test, engine, check_key(key), size=size, features=features, bundle=bundle
-    )
+    features = num_features(sum(call.rows))
+    return call.run(_two_sample_test, engine, check_key(key), size=size, features=features)
 
 
 def _two_sample_test(
-    engine: Engine, key: Array, x: Sample, y: Sample, size: int, features: int, bundle: int
+    engine: Engine, key: Array, x: Sample, y: Sample, size: int, features: int
 ) -> TwoSampleTestResult:
     pool_key, feature_key = _random.split(key)
-    pool, head, scale = scaled_pool(engine, pooled(engine, pool_key, x, y, size, bundle=bundle))
+    pool, head, scale = scaled_pool(engine, pooled(engine, pool_key, x, y, size))
     overall, by_column = _column_members(column_scores(engine, pool, head, features > 0), head.size)
     kernels = _kernels(engine, pool)
     own_units = [kernel._replace(sigma=kernel.sigma * scale) for kernel in kernels]

@@ -12,6 +12,7 @@ SUMS = (
     "moments",
     "quadratic",
     "table",
+    "tables",
     "matrix",
 )
 BACK_ENDS = {

@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import in_turn, stacked, stop_gradient, xp
+from jmmd._arrays import add_by, in_turn, scan, stacked, stop_gradient, xp
 from jmmd._checks import check_fits
 from jmmd._designs.units import Parts
-from jmmd._devices import Engine, distinct_share, largest, total
+from jmmd._devices import Engine, combine, distinct_share, largest, total
 from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import Pairs
-from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, by_cell
-from jmmd._engine.projection import Features, project
+from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, Tables
+from jmmd._engine.projection import Features, by_cells, project
 from jmmd._engine.rounding import Rounding, of_features
 from jmmd._engine.rows import embedded_rows, over_rows
 from jmmd._engine.sums import Binned, Sums
@@ -76,19 +76,19 @@ class FeatureGram(TiledGram):
 
         return [block(i, j) for i, j in pairs]
 
+    def own(self, points: Array) -> Array:
+        origin = self.features.origin * self.levelled
+        about = dataclasses.replace(self, features=self.features._replace(origin=origin))
+        return about._over(Rows(points, None), _squares).a
+
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        return FeatureMaps(self.engine, self.width, [self.features]).tables(points, parts)
+
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         return FeatureMaps(self.engine, self.width, [self.features]).quadratic(points, design)
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        places, own = parts.places(self.engine, len(points)), None
-        rows = Rows((self.widened(points), places.data, None), places.weight)
-        if distinct and parts.unit is not None:
-            own = _within_units(self.engine, parts, rows, self.features)
-        visit = Partial(_by_cell, self.features, parts)
-        sums, within = over_rows(
-            self.engine, visit, rows._replace(data=(*rows.data[:2], own))
-        ).total
-        return sums @ sums.mT - distinct * within
+        return _table(self.engine, self.widened(points), parts, distinct, self.features)[0]
 
     def offsets(self, points: Array, anchors: Any = None) -> Any:
         if anchors is not None:
@@ -144,6 +144,12 @@ class FeatureMaps:
     width: int | None
     maps: list[Features]
 
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        points = points if self.width is None else extended(points, self.width, 1)
+        table = functools.partial(_table, self.engine, points, parts, True)
+        sums, typical = in_turn(table, stacked(self.maps), len(self.maps))
+        return Tables(sums, typical, np.nan * typical)
+
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         points = points if self.width is None else extended(points, self.width, 1)
         places = design.places(self.engine, len(points))
@@ -159,26 +165,32 @@ class FeatureMaps:
         return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], typical, np.nan * typical)
 
 
-def _by_cell(features: Features, parts: Parts, rows: Rows) -> Sums:
-    (points, places, own), size = rows.data, parts.cells
-    phi, labels = features(points), parts.labels(places).astype(int)
-    own = rows.weight[:, None] * jnp.sum(phi**2, axis=1, keepdims=True) if own is None else own
+def _table(
+    engine: Engine, points: Array, parts: Parts, distinct: bool, features: Features
+) -> tuple[Array, Array]:
+    """`Gram.table`, and the mean of k between a row and its own part."""
+    (part, weight, *_), size = parts.places(engine, len(points)), parts.cells
+    sums, _, norms = by_cells(engine, features, points, parts)
+    own = (weight * norms)[:, None]
+    if distinct and parts.unit is not None:
+        own = _within_units(engine, parts, Rows((points, part, None), weight), features)
 
-    def add(table: Array, number: Array) -> tuple[Array, None]:
-        theirs = labels if parts.depth == 1 else parts.labels(parts.mate(places, number)[0])
-        values = (rows.weight * own[:, number])[:, None]
-        return table.at[jnp.arange(len(table)), labels, theirs].add(values), None
+    def without(table: Array, number: Any) -> tuple[Array, None]:
+        cells = parts.side[part] * size + parts.side[parts.mate(part, number)[0]]
+        within = combine(engine, add_by(weight * own[:, number], cells, size**2))
+        return table - within.reshape(size, size), None
 
-    start = jnp.zeros_like(own, shape=(labels.shape[1], size, size))
-    within, _ = jax.lax.scan(add, start, jnp.arange(parts.depth))
-    return Sums((by_cell(labels, rows.weight, phi, size), within))
+    table = sums @ sums.T
+    if distinct:
+        table, _ = scan(without, table, xp.arange(parts.depth), parts.depth)
+    return table, total(engine, weight * own.sum(axis=1)) / parts.weight.sum()
 
 
 def _within_units(engine: Engine, parts: Any, rows: Rows, features: Features) -> Array:
     """`(rows, depth)`: the weighted sum of k between a row and each part of its unit."""
     bins, width = len(parts.side), len(features.origin)
     check_fits(4.0 * bins * width, f"{width} features for each unit", "Use fewer features")
-    sums = over_rows(engine, Partial(_by_part, features, parts), rows).total
+    sums = over_rows(engine, Partial(_by_part, features, parts), rows).total.values
     return over_rows(engine, Partial(_with_mates, features, parts, sums), rows).a
 
 
@@ -213,6 +225,10 @@ def _spread(features: Features, rows: Rows) -> Sums:
 
 def _along(features: Features, direction: Array, rows: Rows) -> Sums:
     return Sums(None, features(rows.data) @ direction)
+
+
+def _squares(features: Features, rows: Rows) -> Sums:
+    return Sums(None, jnp.sum(features(rows.data) ** 2, axis=1))
 
 
 def _norms(features: Features, rows: Rows) -> Sums:

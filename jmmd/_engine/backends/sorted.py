@@ -16,10 +16,11 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import scan, stop_gradient, tracing, xp
+from jmmd._designs.units import Parts
 from jmmd._devices import distinct_share
 from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import from_biased
-from jmmd._engine.gram import Labelling, Quadratic
+from jmmd._engine.gram import Labelling, Quadratic, Tables
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._formulas.terms import Term
@@ -81,7 +82,7 @@ def line_of(term: Term) -> Line | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SortedGram(TiledGram):
-    """`mmd2` and `quadratic` take time n log n. The other sums take tiles."""
+    """`mmd2`, `tables` and `quadratic` take time n log n. The other sums take tiles."""
 
     line: Line
 
@@ -105,6 +106,16 @@ class SortedGram(TiledGram):
         ]
         return from_biased(self.engine, x, y, whole, own)
 
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        if parts.unit is not None:
+            return super().tables(points, parts)
+        (part, weight, *_), order = parts.places(self.engine, len(points)), xp.argsort(points[:, 0])
+        rows = Rows((points[order, 0], parts.side[part][order]), weight[order])
+        columns = Partial(_in_cells, np.empty((parts.cells, 0), bool))
+        inside, _, read, arrived = self._along(_block_table, rows, columns, _LABELLED_BLOCK)
+        across = read.reshape(-1, parts.cells).T @ arrived.reshape(-1, parts.cells)
+        return Tables((inside + across + across.T)[None], *self._sizes(points))
+
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         places = design.places(self.engine, len(points))
         if design.units(places.data) is not None or design.strata(places.data) is not None:
@@ -112,25 +123,33 @@ class SortedGram(TiledGram):
         order = xp.argsort(points[:, 0])
         rows = Rows((points[order, 0], places.data[order]), places.weight[order])
         form, linear = self._forms(rows, Partial(_labelled, design), _LABELLED_BLOCK)
-        few = self.matrix(points[:_FEW], points[:_FEW])[np.triu_indices(_FEW, 1)]
-        typical = self.magnitude * xp.sqrt(xp.mean((few / self.magnitude) ** 2))[None]
-        square = xp.mean((few + self.level) ** 2)[None]
-        return Quadratic(form[None, :-1], linear[None, :-1], form[-1:], typical, square)
+        return Quadratic(form[None, :-1], linear[None, :-1], form[-1:], *self._sizes(points))
 
-    def _forms(self, rows: Rows, columns: Partial, height: int) -> tuple[Array, Array]:
-        """v'Kv and v'Ku over distinct pairs of sorted rows, for each column v and the last, u."""
+    def _sizes(self, points: Array) -> tuple[Array, Array]:
+        few = points[:: len(points) // _FEW][:_FEW]
+        values = self.matrix(few, few)[np.triu_indices(_FEW, 1)]
+        typical = self.magnitude * xp.sqrt(xp.mean((values / self.magnitude) ** 2))
+        return typical[None], xp.mean((values + self.level) ** 2)[None]
+
+    def _along(self, within: Any, rows: Rows, columns: Partial, height: int) -> tuple[Any, ...]:
+        """What `within` finds in the blocks; for each later one, its reader and what arrives."""
         rows = lengthened(rows, -(-len(rows.weight) // height) * height)
         blocks = jax.tree.map(lambda array: array.reshape(-1, height, *array.shape[1:]), rows)
         starts = stop_gradient(jax.tree.leaves(blocks)[0][:, 0])
         ends = xp.append(starts[1:], stop_gradient(jax.tree.leaves(rows)[0][-1]))
-        visit = Partial(_blocks, self.line, self.plan.tile, self.plan.level, columns)
-        found = over_rows(self.engine, visit, Rows((blocks, starts, ends), None), height)
-        (own, with_last), sent, read = found.a
-        arrived = _carried(self.line, ends, sent)[:-1]
-        across = xp.sum(read[1:] * arrived[..., -1:] + read[1:, :, -1:] * arrived, axis=1)
+        plan, real = self.plan, xp.ones_like(starts)
+        visit = Partial(_blocks, self.line, plan.tile, plan.level, columns, Partial(within))
+        found = over_rows(self.engine, visit, Rows((blocks, starts, ends), real), height)
+        by_block, sent, read = found.a
+        return found.total, by_block, read[1:], _carried(self.line, ends, sent)[:-1]
+
+    def _forms(self, rows: Rows, columns: Partial, height: int) -> tuple[Array, Array]:
+        """v'Kv and v'Ku over distinct pairs of sorted rows, for each column v and the last, u."""
+        _, (own, with_last), read, arrived = self._along(_block_forms, rows, columns, height)
+        across = xp.sum(read * arrived[..., -1:] + read[..., -1:] * arrived, axis=1)
         # Along a contiguous axis, where NumPy adds pairwise.
         parts = (
-            xp.concatenate([own, 2 * xp.sum(read[1:] * arrived, axis=1)]),
+            xp.concatenate([own, 2 * xp.sum(read * arrived, axis=1)]),
             xp.concatenate([with_last, across]),
         )
         form, linear = (part.T.copy().sum(axis=1) for part in parts)
@@ -146,15 +165,32 @@ def _labelled(design: Labelling, block: Rows) -> tuple[Array, Array]:
     return points, design.centred(design.labels(places), places, block.weight)
 
 
-def _blocks(line: Line, tile: Partial, level: Array, columns: Partial, rows: Rows) -> Sums:
+def _in_cells(cells: Array, block: Rows) -> tuple[Array, Array]:
+    points, cell = block.data
+    return points, (cell[:, None] == jnp.arange(len(cells))) * block.weight[:, None]
+
+
+def _blocks(
+    line: Line, tile: Partial, level: Array, columns: Partial, within: Partial, rows: Rows
+) -> Sums:
     def one(block: Rows, start: Array, end: Array) -> Any:
         points, v = columns(block)
         inside = jnp.where(jnp.eye(len(v), dtype=bool), 0, tile([points], [points])) @ v
         sent = line.moved(end - points)[..., 0].T @ v
         read = (line.reader(level) @ line.moved(points - start)).T @ v
-        return (jnp.sum(v * inside, axis=0), inside[:, -1] @ v), sent, read
+        return v, inside, sent, read
 
-    return Sums(None, jax.vmap(one)(*rows.data))
+    v, inside, sent, read = jax.vmap(one)(*rows.data)
+    found = within(v * rows.weight[:, None, None], inside)
+    return Sums(found.total, (found.a, sent, read))
+
+
+def _block_forms(v: Array, inside: Array) -> Sums:
+    return Sums(None, (jnp.sum(v * inside, axis=1), jnp.einsum("br,brc->bc", inside[..., -1], v)))
+
+
+def _block_table(v: Array, inside: Array) -> Sums:
+    return Sums(v.reshape(-1, v.shape[-1]).T @ inside.reshape(-1, v.shape[-1]))
 
 
 def _carried(line: Line, ends: Array, sent: Array) -> Array:

@@ -12,26 +12,33 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import cond, joined, stop_gradient, tracing, xp
-from jmmd._checks import check_fits
 from jmmd._designs.units import Parts
 from jmmd._devices import Engine, others, total
 from jmmd._engine.blocks import Pairs, lost_offsets
-from jmmd._engine.gram import WITHIN_STRATA, Gram, Labelling, Moments, Quadratic, Strata, by_cell
+from jmmd._engine.gram import (
+    WITHIN_STRATA,
+    Gram,
+    Labelling,
+    Moments,
+    Quadratic,
+    Strata,
+    Tables,
+    by_cell,
+    sizes_of,
+    unit_of,
+)
 from jmmd._engine.loops.tiles import over_pairs
 from jmmd._engine.loops.weighted import weighted_sums
 from jmmd._engine.rounding import Rounding, of_plain_values, of_terms
 from jmmd._engine.rows import embedded_rows, over_rows, whole_tile
 from jmmd._engine.sums import Sums
-from jmmd._formulas.distances import lay_out
 from jmmd._formulas.family import Family, Profiles
 from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.plans import Frame, Plan, unchanged
 from jmmd._numerics import any_in_batch
 from jmmd._pytree import PyTree
-from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows, length
 
-_MAX_LABEL_BYTES = {"cpu": 2**30}  # accelerators get through more rows, and are allowed 8 GiB
 _ONE_TILE = 2**23  # products, up to which one tile of both samples beats a tile for each block
 
 
@@ -69,16 +76,21 @@ class TiledGram(Gram):
             for (square, a, b), (i, j) in zip(found, pairs, strict=True)
         ]
 
+    def own(self, points: Array) -> Array:
+        rows = Rows(self._embed(points), None)
+        return over_rows(self.engine, Partial(_own, self.plan.tile), rows).a
+
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        return self._alone().tables(points, parts)
+
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        alone = Profiles(Partial(unchanged), xp.reshape(self.plan.level, 1))
-        families = [Family(self.plan.tile, [alone])]
-        return _quadratic(self.engine, families, self._embed, points, design)
+        return self._alone().quadratic(points, design)
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        rows = labelled_rows(self.engine, self._embed(points), parts, distinct)
+        rows = celled_rows(self.engine, self._embed(points), parts, distinct)
         visit = table_visit(self.plan.tile, parts.cells)
-        (found,) = over_pairs(self.engine, visit, [rows], [(0, 0)], distinct=distinct)
-        return (found.total + found.total.mT) / 2
+        table, _ = over_pairs(self.engine, visit, [rows], [(0, 0)], distinct=distinct)[0].total
+        return (table + table.T) / 2
 
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
@@ -130,6 +142,10 @@ class TiledGram(Gram):
     def diagonal(self) -> Array:
         return self.plan.diagonal / self.magnitude
 
+    def _alone(self) -> "TiledFamilies":
+        alone = Profiles(Partial(unchanged), xp.reshape(self.plan.level, 1))
+        return TiledFamilies(self.engine, self._embed, [Family(self.plan.tile, [alone])])
+
     def _shift(self, rows: Rows) -> Any:
         """What a sum over distinct pairs lacks: a(x) + a(y) cancels only with equal weights."""
         if (offsets := self.offsets(rows.data)) is None:
@@ -153,17 +169,36 @@ class TiledGram(Gram):
 
 @dataclasses.dataclass(frozen=True)
 class TiledFamilies:
-    """Radial kernels that share each tile's distances and labels."""
+    """Kernels that share each tile's distances and labels."""
 
     engine: Engine
-    width: int
+    embed: Callable[[Array], PyTree]
     families: list[Family]
 
-    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        def embed(points: Array) -> PyTree:
-            return lay_out(extended(points, self.width, 1))
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        rows = celled_rows(self.engine, self.embed(points), parts, True)
+        visit = Partial(_tables, self.families, np.empty((parts.cells, 0), bool))
+        sums, square = over_pairs(self.engine, visit, [rows], [(0, 0)])[0].total
+        sizes = sizes_of(self.levels, square, sums.sum(axis=(1, 2)), parts.weight.sum())
+        return Tables((sums + sums.mT) / 2, *sizes)
 
-        return _quadratic(self.engine, self.families, embed, points, design)
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        engine, visit = self.engine, Partial(_forms, self.families, design)
+        places = design.places(engine, len(points))
+        labels = over_rows(engine, Partial(_labels, design), places).a
+        rows = Rows((self.embed(points), labels, places.data), places.weight)
+        form, linear, square = over_pairs(engine, visit, [rows], [(0, 0)], costly=True)[0].total
+        sizes = sizes_of(self.levels, square, form[:, -1], design.size)
+        return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], *sizes)
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        rows = [Rows((self.embed(own.data),), own.weight) for own in samples]
+        found = over_pairs(self.engine, Partial(_each_moments, self.families), rows, pairs)
+        return [Moments(a, b, square) for square, a, b in found]
+
+    @property
+    def levels(self) -> Array:
+        return joined([stack.level for family in self.families for stack in family.profiles])
 
 
 def block_sums(
@@ -183,36 +218,15 @@ def block_sums(
     return cond(too_far, by(plan.tile, samples), by(plan.near.tile, ready))
 
 
-def labelled_rows(engine: Engine, data: PyTree, parts: Parts, distinct: bool) -> Rows:
-    """What `table_visit` takes: each row's data, its cell under each labelling, and its unit."""
-    places = parts.places(engine, length(Rows(data, None)))
-    labels = over_rows(engine, Partial(_labels, parts), places).a
-    return Rows((data, labels, parts.units(places.data) if distinct else None), places.weight)
+def celled_rows(engine: Engine, data: PyTree, parts: Parts, distinct: bool) -> Rows:
+    """What `table_visit` takes: each row's data, its cell and its unit."""
+    part, weight, *_ = parts.places(engine, length(Rows(data, None)))
+    cell = xp.clip(parts.side[part], 0, parts.cells - 1).astype(np.int32)
+    return Rows((data, cell, parts.units(part) if distinct else None), weight)
 
 
 def table_visit(tile: Partial, cells: int) -> Partial:
     return Partial(_table, tile, np.empty((cells, 0), bool))
-
-
-def _quadratic(
-    engine: Engine, families: list[Family], embed: Any, points: Array, design: Labelling
-) -> Quadratic:
-    check_fits(
-        len(points) * design.columns,
-        f"An exact test of {len(points)} rows, whose time is quadratic too,",
-        "Lower num_permutations, or take linear time with random_features or nystrom",
-        _MAX_LABEL_BYTES.get(jax.default_backend(), 2**33),
-    )
-    places = design.places(engine, len(points))
-    labels = over_rows(engine, Partial(_labels, design), places).a
-    visit = Partial(_forms, families, design)
-    rows = Rows((embed(points), labels, places.data), places.weight)
-    form, linear, square = over_pairs(engine, visit, [rows], [(0, 0)], costly=True)[0].total
-    levels = joined([stack.level for family in families for stack in family.profiles])
-    pairs = design.size * (design.size - 1)
-    typical = _magnitude(levels) * xp.sqrt(square / pairs)
-    mean_square = typical**2 + 2 * levels * form[:, -1] / pairs + levels**2
-    return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], typical, mean_square)
 
 
 def _plan(kernel: AbstractKernel, frame: Frame, levelled: bool) -> Plan:
@@ -223,7 +237,11 @@ def _against(plan: Plan, anchors: PyTree, weights: Array, rows: Array) -> Array:
     return plan.tile(plan.embed(rows), anchors) @ weights
 
 
-def _labels(design: Labelling | Parts, places: Rows) -> Sums:
+def _own(tile: Partial, rows: Rows) -> Sums:
+    return Sums(None, xp.diag(tile(rows.data, rows.data)))
+
+
+def _labels(design: Labelling, places: Rows) -> Sums:
     return Sums(None, design.labels(places.data))
 
 
@@ -243,14 +261,40 @@ def _moments(tile: Partial, scale: Array, a: Rows, b: Rows, off_diagonal: Any) -
     return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)
 
 
+def _each_moments(families: list[Family], a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    def of_one(shared: Array, kernel: Profiles) -> Sums:
+        k = off_diagonal(kernel.value(shared))
+        return Sums(a.weight @ ((k * k) @ b.weight), k @ b.weight, a.weight @ k)
+
+    return jax.tree.map(xp.transpose, _of_each(of_one, families, a, b))
+
+
 def _table(tile: Partial, cells: Array, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
-    """Only the length of `cells` matters."""
+    """A table and the sum of k². Only the length of `cells` matters."""
     k = apart(off_diagonal(tile(a.data[0], b.data[0])), a.data[2], b.data[2])
+    return Sums((_by_cells(k, a, b, len(cells)), a.weight @ ((k * k) @ b.weight)))
 
-    def across(labels: Array, sums: Array) -> Array:
-        return by_cell(labels[:, None], b.weight, sums.T, len(cells))[0]
 
-    return Sums(jax.vmap(across)(b.data[1].T, by_cell(a.data[1], a.weight, k, len(cells))))
+def _tables(families: list[Family], cells: Array, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    def of_one(shared: Array, kernel: Profiles) -> tuple[Array, Array]:
+        k = apart(off_diagonal(kernel.value(shared)), a.data[2], b.data[2])
+        squares = (k * (1 / unit_of(kernel.level))) ** 2
+        return _by_cells(k, a, b, len(cells)), a.weight @ (squares @ b.weight)
+
+    return Sums(_of_each(of_one, families, a, b))
+
+
+def _by_cells(k: Array, a: Rows, b: Rows, cells: int) -> Array:
+    return by_cell(b.data[1], b.weight, by_cell(a.data[1], a.weight, k, cells).T, cells).T
+
+
+def _of_each(of_one: Any, families: list[Family], a: Rows, b: Rows) -> PyTree:
+    """`of_one(shared tile, kernel)`, stacked for all kernels."""
+    found = []
+    for tile, profiles in families:
+        with_tile = functools.partial(of_one, tile(a.data[0], b.data[0]))
+        found += [jax.lax.map(with_tile, stack) for stack in profiles]
+    return joined(found)
 
 
 def apart(k: Array, units_a: Any, units_b: Any) -> Array:
@@ -264,21 +308,12 @@ def _forms(families: list[Family], design: Labelling, a: Rows, b: Rows, off_diag
 
     def of_one(shared: Array, kernel: Profiles) -> tuple[Array, ...]:
         k = apart(off_diagonal(kernel.value(shared)), *units)
-        squares = (k * (1 / _magnitude(kernel.level))) ** 2
+        squares = (k * (1 / unit_of(kernel.level))) ** 2
         if strata[0] is not None:
             k = xp.where(strata[0][:, None] == strata[1], (1 + WITHIN_STRATA) * k, k)
         # A product with a vector beats a column sum on a CPU.
         form = xp.sign(a.weight) @ (va * (k @ vb))
         return form, k @ b.weight, a.weight @ k, a.weight @ (squares @ b.weight)
 
-    found = []
-    for tile, profiles in families:
-        of_each = functools.partial(of_one, tile(a.data[0], b.data[0]))
-        found += [jax.lax.map(of_each, stack) for stack in profiles]
-    form, by_a, by_b, square = joined(found)
+    form, by_a, by_b, square = _of_each(of_one, families, a, b)
     return Sums((form, (by_a @ va + by_b @ vb) / 2, square))
-
-
-def _magnitude(level: Array) -> Array:
-    """A size in which the values of an unbounded kernel can be squared."""
-    return xp.maximum(xp.abs(level), 1)

@@ -63,7 +63,7 @@ class WaveGram(TiledGram):
         def by_waves() -> Array:
             visit = Partial(_spectrum, low, period, np.arange(count, dtype=low.dtype))
             numbered = (Rows((s.data, xp.arange(len(s.data))), s.weight) for s in samples)
-            means = [over_rows(self.engine, visit, rows).total.sum(axis=0) for rows in numbered]
+            means = [over_rows(self.engine, visit, rows).total.values.sum(0) for rows in numbered]
             power = _power(self.sigma / period, count)
             biased = xp.sum(power * (means[0] - means[1]) ** 2)
             if not unbiased:

@@ -30,7 +30,9 @@ def native_sums(request: Request, arrays: Arrays, sides: Sequence[Side]) -> Arra
         return _differentiable(request, vary_alike(arrays | side_arrays(sides)))
     found = _compiled(request, _native.width(), arrays | side_arrays(list(map(_padded, sides))))
     ends = {f"{name}.sums": len(side.weights) for name, side in zip(SIDES, sides, strict=False)}
-    return {name: value[: ends[name]] if name in ends else value for name, value in found.items()}
+    return {
+        name: value[..., : ends[name]] if name in ends else value for name, value in found.items()
+    }
 
 
 def padded_length(rows: int) -> int:
@@ -71,6 +73,7 @@ def _call(request: Request, results: Sequence[str], arrays: Arrays) -> Arrays:
         distinct=bool(request.distinct),
         own_levels=request.own_levels,
         checks_steps=request.checks_steps,
+        apart=request.apart,
     )
     # Under `shard_map`, a custom call does not say that its results vary as its operands do.
     return vary_alike((dict(zip(results, found, strict=True)), arrays["parameters"]))[0]
@@ -122,6 +125,9 @@ def _differentiable_jvp(request: Request, primals: Any, tangents: Any) -> tuple[
     def push(arrays: Arrays, tangents: Arrays) -> Arrays:
         function, at = in_moving(arrays)
         return jax.jvp(function, [at], [tangents])[1]
+
+    if request.apart or request.results == ("table", "square"):  # for which there is no pass back
+        return _differentiable(request, arrays), push(arrays, moving)
 
     def pull(arrays: Arrays, cotangents: Arrays) -> Arrays:
         given = arrays | {f"d{name}": cotangent for name, cotangent in cotangents.items()}

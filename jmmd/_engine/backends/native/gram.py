@@ -11,15 +11,15 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _native
-from jmmd._arrays import cond, tracing, xp
+from jmmd._arrays import cond, stop_gradient, tracing, xp
 from jmmd._designs.units import Parts
 from jmmd._devices import combine, local, num_devices
 from jmmd._engine.backends.native.calls import native_sums
 from jmmd._engine.backends.native.layout import SIDES, Request, Side, kernel_arrays
 from jmmd._engine.backends.native.primitives import Arrays
-from jmmd._engine.backends.tiles import TiledGram, labelled_rows
+from jmmd._engine.backends.tiles import TiledGram, celled_rows
 from jmmd._engine.blocks import MMD2, Pairs, block_weights
-from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, Strata
+from jmmd._engine.gram import Gram, Moments, Strata, Tables, sizes_of, unit_of
 from jmmd._engine.loops.ring import circulate
 from jmmd._engine.rows import embedded_rows
 from jmmd._engine.sums import Sums, added, both_orders
@@ -48,7 +48,7 @@ def _unless_centred(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NativeGram(TiledGram):
-    """Tiles give `quadratic`, `against`, `matrix`, the level, and centred polynomials."""
+    """Tiles give `quadratic`, `against`, `own`, `matrix`, the level, and centred polynomials."""
 
     formulas: list[Formula]  # the kernel's
 
@@ -108,21 +108,16 @@ class NativeGram(TiledGram):
 
     @_unless_centred
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
+        return self._tabled(self._sources(), points, parts, distinct, ("table",))["table"]
+
+    @_unless_centred
+    def tables(self, points: Array, parts: Parts) -> Tables:
         sources = self._sources()
-
-        def meet(sides: list[Side]) -> Sums:
-            found = self._call(sources, sides, distinct, ("table",), cells=parts.cells)
-            return Sums(found["table"])
-
-        rows = labelled_rows(self.engine, self._matrices(points), parts, distinct)
-        matrices, cells, units = rows.data
-        side = Side(matrices, rows.weight, units=units, cells=xp.clip(cells, 0, parts.cells - 1))
-        (found,) = self._blocks(meet, [side], [(0, 0)])
-        return (found.total + found.total.mT) / 2
-
-    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        self._allow_tiles("the sums under permutations")
-        return super().quadratic(points, design)
+        level = xp.reshape(sum(term.weighted(term.level) for own in sources for term in own), 1)
+        unit = stop_gradient(unit_of(level[0]))
+        sources = [[t._replace(weight=t.weighted(1 / unit)) for t in own] for own in sources]
+        found = self._tabled(sources, points, parts, True, ("table", "square"))
+        return _as_tables(unit * found["table"][None], found["square"], level, parts)
 
     def against(self, anchors: Array, weights: Array) -> Partial:
         self._allow_tiles("the rows' scores")
@@ -187,10 +182,25 @@ class NativeGram(TiledGram):
             distinct,
             results,
             cells,
-            self.checks_input,
+            self.checks_input and own_levels,
+            isinstance(self, NativeFamily),
         )
         sides = [side._replace(points=side.points[: len(sources)]) for side in sides]
         return native_sums(request, arrays, sides)
+
+    def _tabled(
+        self, sources: list[list[Term]], points: Array, parts: Parts, distinct: bool, results: Any
+    ) -> Arrays:
+        def meet(sides: list[Side]) -> Sums:
+            return Sums(self._call(sources, sides, distinct, results, cells=parts.cells))
+
+        (matrices, cells, units), weight, *_ = celled_rows(
+            self.engine, self._matrices(points), parts, distinct
+        )
+        found = self._blocks(meet, [Side(matrices, weight, None, units, None, cells)], [(0, 0)])[0]
+        table = found.total["table"]
+        one_sided = num_devices(self.engine) > 1
+        return found.total | {"table": (table + table.mT) / 2 if one_sided else table}
 
     def _row_sums(
         self, sources: list[list[Term]], distinct: bool, sides: list[Side], square: bool = False
@@ -224,6 +234,30 @@ class NativeGram(TiledGram):
         return [sums._replace(total=combine(engine, sums.total)) for sums in found]
 
 
+class NativeFamily(NativeGram):
+    """Radial kernels that share their distances: the terms, with their levels, of one formula."""
+
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        found = self._tabled(self._sources(), points, parts, True, ("table", "square"))
+        return _as_tables(found["table"], found["square"], self.levels, parts)
+
+    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        meet = functools.partial(self._row_sums, self._sources(), True, square=True)
+        found = self._blocks(meet, self._sides(samples), pairs)
+        return [Moments(a.T, b.T, square) for square, a, b in found]
+
+    @property
+    def levels(self) -> Array:
+        return xp.stack([term.level for term in self.formulas[0].terms])
+
+    def _sources(self) -> list[list[Term]]:
+        return [self.formulas[0].terms]
+
+
+def _as_tables(sums: Array, square: Array, levels: Array, parts: Parts) -> Tables:
+    return Tables(sums, *sizes_of(levels, square, sums.sum(axis=(1, 2)), parts.weight.sum()))
+
+
 def check_servable(kernel: AbstractKernel) -> None:
     if not _native.width():
         raise ValueError(
@@ -236,7 +270,7 @@ def check_servable(kernel: AbstractKernel) -> None:
 
 def unserved(what: str) -> ValueError:
     return ValueError(
-        f"Native code cannot compute {what}. It serves the estimators and the optimiser, for "
+        f"Native code cannot compute {what}. It serves the estimators, tests and optimiser for "
         'built-in kernels and their sums, multiples and Deep versions. Use Engine(backend="auto").'
     )
 

@@ -27,7 +27,7 @@ class Side(NamedTuple):
     count: Any = None  # of the rows before the padding
     units: Any = None  # pairs within one do not count
     strata: Any = None  # only pairs within one count
-    cells: Any = None  # `(rows, labellings)`, for a table
+    cells: Any = None  # of a table
 
 
 class Group(NamedTuple):
@@ -38,7 +38,7 @@ class Group(NamedTuple):
 
 
 class Request(NamedTuple):
-    """`results` has "total"; or any of "a.sums", "b.sums" and "square"; or "table"."""
+    """`results` has "total"; or any of "a.sums", "b.sums" and "square"; or "table", "square"."""
 
     engine: Engine
     groups: tuple[Group, ...]
@@ -48,6 +48,7 @@ class Request(NamedTuple):
     results: tuple[str, ...]
     cells: int
     checks_steps: bool  # whether rows that `flattened_by_rounding` finds give NaN
+    apart: bool  # whether each term is a kernel, along a first axis of the results
 
 
 def kernel_arrays(
@@ -112,8 +113,9 @@ def sides_in(request: Request, arrays: Arrays) -> list[Side]:
 
 def result_shape(request: Request, arrays: Arrays, name: str) -> tuple[int, ...]:
     """A gradient has the name of its operand, after a d."""
-    if name == "table":
-        return arrays["a.cells"].shape[1], request.cells, request.cells
-    if name in ("total", "square"):
-        return ()
-    return arrays[name[1:] if name[0] == "d" else f"{name[0]}.weights"].shape
+    if name[0] == "d":
+        return arrays[name[1:]].shape
+    members = (len(arrays["parameters"]),) * request.apart
+    if name.endswith("sums"):
+        return *members, len(arrays[f"{name[0]}.weights"])
+    return *members, *(request.cells,) * (2 * (name == "table"))

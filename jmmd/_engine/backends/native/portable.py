@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import all_finite, jax_settings, xp
+from jmmd._arrays import all_finite, jax_settings, stacked, xp
 from jmmd._designs.units import look_up
 from jmmd._engine.backends.native.layout import Request, Side, sides_in, terms_in
 from jmmd._engine.backends.native.primitives import Arrays
@@ -31,13 +31,15 @@ def in_tiles(request: Request, arrays: Arrays) -> Arrays:
         least: Any = functools.reduce(xp.minimum, (t.scale for t in terms if t.is_radial), np.inf)
         for side in sides_in(request, arrays):
             sound &= ~flattened_by_rounding(look_up(side.points[0], _probe(side)), least)
-    return nan_unless(sound, _summed(request, arrays))
+    if request.apart:
+        return nan_unless(sound, stacked([_summed(request, arrays, [[term]]) for term in terms]))
+    return nan_unless(sound, _summed(request, arrays, terms_in(request, arrays)))
 
 
-def _summed(request: Request, arrays: Arrays) -> Arrays:
+def _summed(request: Request, arrays: Arrays, sources: list[list[Term]]) -> Arrays:
     with jax_settings(request.engine.precision):
         sides = sides_in(request, arrays)
-        plan, embed = _plan(request, terms_in(request, arrays), sides[0])
+        plan, embed = _plan(request, sources, sides[0])
         if request.results == ("total",):
             rows = [Rows(embed(side.points), side.weights) for side in sides]
             sums = block_sums(request.engine, plan, rows, request.blocks, request.distinct)
@@ -54,8 +56,10 @@ def _summed(request: Request, arrays: Arrays) -> Arrays:
             request.engine, visit, rows, request.blocks, distinct=request.distinct
         )
     if request.cells:
-        return {"table": (found.total + found.total.mT) / 2 if len(sides) == 1 else found.total}
-    named = {"square": found.total, "a.sums": found.a, "b.sums": found.b}
+        table, square = found.total
+        named = {"table": (table + table.T) / 2 if len(sides) == 1 else table, "square": square}
+    else:
+        named = {"square": found.total, "a.sums": found.a, "b.sums": found.b}
     return {name: named[name] for name in request.results}
 
 

@@ -1,0 +1,69 @@
+"""How many rows or units make a bundle, and which tables can hold the bundles.
+
+All of it follows from the unmasked counts, so masks, padding and meshes change no p-value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jmmd._arrays import tracing, xp
+from jmmd._samples.buckets import bucket
+
+# Bundles in all. Past the first number a test gains no power, and up to the second they cost little
+# beside the sums over so many rows.
+_WANTED, _ROWS_PER_WANTED = (128, 384), 128
+# Bundles of the smaller side of a block: as many as keep the table small, or else the fewer.
+_SMALLER_SIDE = 32, 12
+_SMALL_TABLE, LARGEST_TABLE = 320, 1024
+_TIERS, _TIER_SPAN = 3, 4
+
+
+def bundle_size(smaller: Any, whole: Any, cells: Callable[[Any], Any]) -> Any:
+    """For blocks whose smaller sides have so many of `whole` items. 1 if no table would do.
+
+    `cells` counts the bundles that a size gives, with those of the items that are left over.
+    """
+    module = np if isinstance(whole, int) else xp
+    most = whole // module.clip(whole // _ROWS_PER_WANTED, *_WANTED)
+
+    def leaving(fewest: int) -> Any:
+        size = module.maximum(module.minimum(most, smaller // fewest), 1)
+        return module.maximum(smaller // module.maximum(smaller // size, 1), 1)  # fewer left over
+
+    fine, coarse = map(leaving, _SMALLER_SIDE)
+    coarse = module.where(cells(coarse) <= LARGEST_TABLE, coarse, 1)
+    return module.where(cells(fine) <= max(_SMALL_TABLE, 2 * _WANTED[1]), fine, coarse)
+
+
+def rooms_for(cells: Any, most: int) -> tuple[int | None, ...]:
+    """The sizes of table that may be needed for up to `most` cells. None stands for no table."""
+    if isinstance(cells, int | np.integer):
+        room = int(cells) if tracing() else bucket(int(cells), 4, 32)
+        return (room if cells <= LARGEST_TABLE else None,)
+    rooms = [room for room in (_SMALL_TABLE, LARGEST_TABLE) if room < most]
+    return (*rooms, most if most <= LARGEST_TABLE else None)
+
+
+def tiers(counts: Any, fewest: int) -> tuple[Any, Any]:
+    """For samples of so many items: each tier's size of bundle, and each sample's number of them.
+
+    The first tier gives the smallest sample `fewest` bundles, and no sample more than a few times
+    that. The next is for the smallest sample that has items left. So every two samples have bundles
+    of one size to swap, and a tiny sample does not make the others' bundles tiny.
+    """
+    module = np if isinstance(counts, np.ndarray) else xp
+    most, left, sizes, numbers = _TIER_SPAN * fewest, counts, [], []
+    for tier in range(_TIERS):
+        size = module.where(left > 0, counts, counts.max()).min() // fewest
+        size = module.maximum(size, -(-left.max() // most) if tier == _TIERS - 1 else 0)
+        sizes.append(size := module.maximum(size, 1))
+        numbers.append(module.minimum(left // size, most))
+        left = module.where(left // size > most, left - most * size, 0)
+    return module.stack(sizes), module.stack(numbers)
+
+
+def most_in_tiers(fewest: int) -> int:
+    """The bundles of one sample, with that of its items that are left over."""
+    return _TIERS * _TIER_SPAN * fewest + 1

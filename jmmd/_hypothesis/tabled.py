@@ -1,0 +1,159 @@
+"""Many samples as one table of bundles, which is relabelled as a whole and pair by pair."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd import _random
+from jmmd._arrays import add_by, in_turn, stage, tracing, xp
+from jmmd._checks import check_fits
+from jmmd._designs.bundles import Pool
+from jmmd._designs.sizes import most_in_tiers, tiers
+from jmmd._devices import Engine
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import Gram, by_cell
+from jmmd._estimators.pairwise import all_discrepancies
+from jmmd._estimators.units import block_means, pair_weights
+from jmmd._hypothesis.pairs import Bundles, pair_pvalues
+from jmmd._hypothesis.results import ranked
+from jmmd._kernels.base import Kernel
+from jmmd._samples.buckets import padded_length
+
+SCALING = 16  # labellings that only set each pair's scale
+_ROUNDING = 32  # in epsilons of the block means: statistics closer than this are tied
+_LABELS_AT_ONCE = 2**20
+
+
+class Shape(NamedTuple):
+    """The static part of a test."""
+
+    lengths: tuple[int, ...]  # of the samples, with the control
+    plain: bool  # whether those count independent rows
+    shown: int
+    control: int | None
+    size: int
+
+
+class Tabled:
+    """The table of a pool's bundles, and what follows from it."""
+
+    def __init__(
+        self, engine: Engine, kernel: Kernel, pool: Pool, shape: Shape, fewest: int
+    ) -> None:
+        self.shape, self.design, self.points = shape, pool.design, pool.rows.points
+        self.observed = self.design.observed()
+        self.room, total = self._rooms(fewest)
+        check_fits(
+            32.0 * total**2,
+            f"A table of {total:,} bundles of rows",
+            "Compare fewer samples at once or, if units are in many different sets of them, test "
+            "the pairs that matter with two_sample_test",
+        )
+        self.parts, self.firsts = self.design.by_bundle(0, total)
+        self.gram: Gram = bind(engine, kernel, frame_of(engine, pool.rows))
+        self.mass = add_by(self.parts.weight, self.parts.side[self.parts.part], total)
+        cells = self.design.cells
+        self.side = xp.where(self.mass > 0, self.observed.side[self.firsts], cells)
+        fits = add_by(xp.ones(total, int), self.side, cells + 1)[:cells].max() <= self.room
+        fits = xp.where(fits & (self.design.bundles <= total), 1, np.nan).astype(self.mass.dtype)
+        self.table = fits * self.gram.table(self.points, self.parts, True)
+
+    def test(self) -> tuple[Array, Array, Array]:
+        """Of all samples at once."""
+        design, size, number = self.design, self.shape.size, len(self.shape.lengths)
+        labels, distinct = design.labels(self.firsts).T, pair_weights(self.observed)
+        counts = add_by(self.mass, self.side, design.cells + 1)[:-1]
+        spare = labels[size + 1 : size + 1 + SCALING]
+        without = _by_samples(design.cells, self.table, spare) / distinct
+        typical = abs(self.table).sum() / counts.sum() ** 2
+        rounding = (
+            _ROUNDING
+            * np.finfo(counts.dtype).eps
+            * (typical + abs(without[:, :number, :number]).max())
+        )
+        if design.unit is None:
+            scale = self._compared(xp.diag(1 / xp.maximum(counts, 1)))
+            usable = scale > 0
+        else:  # V - U
+            with_own = self.gram.table(self.points, self.parts, False)
+            with_own = _by_samples(design.cells, with_own, spare) / (counts[:, None] * counts)
+            scale = self._compared(with_own - without).mean(axis=0)
+            usable = scale > rounding
+        factor = xp.where(usable, 1 / xp.where(usable, scale, 1), 0)
+
+        def largest(labels: Array) -> Array:
+            mmd2 = self._compared(_by_samples(design.cells, self.table, labels) / distinct)
+            return xp.where(usable, factor * mmd2, -np.inf).reshape(len(labels), -1).max(axis=1)
+
+        most = max(1, min(_LABELS_AT_ONCE // design.cells**2, 256))
+        chunks = -(-(size + 1) // most)
+        order = np.minimum(np.arange(chunks * -(-(size + 1) // chunks)), size).reshape(chunks, -1)
+        maxima = in_turn(largest, labels[order], chunks).ravel()[: size + 1]
+        maxima = xp.where(usable.any(), maxima, 0) + 0 * rounding
+        return ranked(maxima, rounding * factor.max())
+
+    def pairwise_mmd2(self) -> Array:
+        sums = _by_samples(self.design.cells, self.table, self.side[None])[0]
+        return self._compared(block_means(self.gram, self.points, self.observed, sums))
+
+    def pairwise_pvalues(self, key: Array) -> Array:
+        """In the shape of `pairwise_mmd2`."""
+        shape, design, number = self.shape, self.design, len(self.shape.lengths)
+        first, second = np.triu_indices(number, 1)
+        if shape.control is not None:
+            first, second = (
+                own[(first == shape.control) | (second == shape.control)] for own in (first, second)
+            )
+        mass = self.observed.by_part(xp.ones_like(self.observed.weight))
+        shared = self.observed.own_pairs(mass, mass)[first, second]
+        place = design.bundle[self.firsts]
+        bundles = Bundles(
+            self.table, self.side, design.start[place], design.free[place] > 0, self.mass
+        )
+        pairs, salts = (
+            xp.asarray(np.stack([first, second], 1)),
+            _random.bits(key, (shape.size + 1,)),
+        )
+        found = xp.append(
+            pair_pvalues(bundles, pairs, shared, self.room, salts), xp.ones_like(mass[0])
+        )
+        which = np.full((number, number), len(first))
+        which[first, second] = which[second, first] = np.arange(len(first))
+        return found[which if shape.control is None else which[shape.control, : shape.shown]]
+
+    def _compared(self, means: Array) -> Array:
+        lengths, _, shown, control, _ = self.shape
+        found = all_discrepancies(means[..., : len(lengths), : len(lengths)])
+        return found if control is None else found[..., control, :shown]
+
+    def _rooms(self, fewest: int) -> tuple[int, int]:
+        """At least the bundles of any one sample, and of all."""
+        lengths = np.array(self.shape.lengths)
+        if not tracing():
+            sides = self.observed.side[self.design.first[: self.design.bundles]]
+            return padded_length(int(np.bincount(sides).max()), 2, 8), padded_length(
+                len(sides), 4, 32
+            )
+        if self.shape.plain:
+            each = tiers(lengths, fewest)[1].sum(axis=0) + 1
+        else:
+            each = np.minimum(
+                lengths, most_in_tiers(fewest) * (1 if self.design.unit is None else 2)
+            )
+        return int(each.max()), int(each.sum())
+
+
+@functools.partial(stage, static=1)
+def _by_samples(cells: int, table: Array, labels: Array) -> Array:
+    """`(labellings, cells, cells)`: the sums between samples, from those between bundles."""
+
+    def summed(label: Array) -> Array:
+        ones = jnp.ones_like(table[0])
+        return by_cell(label, ones, by_cell(label, ones, table, cells).T, cells)
+
+    batch = max(1, min(len(labels), _LABELS_AT_ONCE // len(table) // cells))
+    return jax.lax.map(summed, labels.astype(np.int32), batch_size=batch if cells <= 32 else None)
