@@ -1,5 +1,6 @@
 """A loop of steps that knows when to stop, and keeps the best kernel that it met."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import all_finite, cond, scan, xp
+from jmmd._arrays import all_finite, cond, scan, stop_gradient, xp
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import choose
-from jmmd._optimize.parameters import by_rule, moved, on_log_scale
+from jmmd._numerics import any_in_batch, choose
+from jmmd._optimize.parameters import flat, moved, sizes_of
 from jmmd._optimize.step import Batch, Method, Position, begin, score, step
-from jmmd._pytree import PyTree
+from jmmd._pytree import PyTree, is_traced
 
 _FINAL_PACE = 0.05  # of the default rates, which fall along a cosine
 # The share of the proxy that is left to gain when an ascent stops, and when it counts as converged.
@@ -37,7 +38,7 @@ class Visit(NamedTuple):
     params: PyTree
     value: Array  # its proxy
     merit: Array  # its proxy on the validation rows, if there are any
-    slope: Array  # of the proxy's log, in units of `_sizes`
+    slope: Array  # of the proxy's log, in units of `sizes_of`
     number: Array
 
 
@@ -53,6 +54,7 @@ class Path(NamedTuple):
     """One ascent."""
 
     kernel: Kernel
+    params: PyTree
     value: Array
     merit: Array
     converged: Array
@@ -70,14 +72,14 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
         value, gradient, at = step(method, start, so_far.at, batch_at(number), pace)
         kernel = moved(method.rules, start, params)
         merit = value if validation is None else score(method, kernel, validation).value
-        sizes = _sizes(method, start, params, dtype)
-        slope = _flat(gradient, dtype) * sizes / xp.maximum(abs(value), 1)
+        sizes = sizes_of(method.rules, start, params, dtype)
+        slope = flat(gradient, dtype) * sizes / xp.maximum(abs(value), 1)
         latest = Visit(params, value, merit, slope, number)
         usable = all_finite((value, merit, kernel)) & kernel._valid()
         better = usable & ((noisy and validation is None) | ~(merit <= best.merit))
         best = choose(better, latest, best)
-        stride = (_flat(params, dtype) - _flat(last.params, dtype)) / sizes
-        gain = _gain(slope, last.slope, stride)
+        stride = (flat(params, dtype) - flat(last.params, dtype)) / sizes
+        gain = _gain(*stop_gradient((slope, last.slope, stride)))
         if validation is None:  # a flat place below the best one is no summit
             behind = (best.value - value) / xp.maximum(abs(value), 1)
             gain = xp.where(behind > _CONVERGED_GAIN, np.inf, gain)
@@ -87,12 +89,18 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
         return Progress(at, latest, best, drift, gain)
 
     def turn(so_far: Progress, number: Any) -> Any:
-        so_far = cond(so_far.gain < _STOPPING_GAIN, lambda: so_far, lambda: advance(so_far, number))
+        def unless_stopped() -> Progress:
+            return jax.tree.map(
+                functools.partial(_either, stopped), so_far, advance(so_far, number)
+            )
+
+        stopped = so_far.gain < _STOPPING_GAIN
+        so_far = cond(any_in_batch(~stopped), unless_stopped, lambda: so_far)
         kernel = moved(method.rules, start, so_far.latest.params)
         return so_far, (so_far.latest.value, getattr(kernel, "sigma", None))
 
     at, unknown = begin(method, start), xp.full((), np.nan, dtype)
-    level = xp.zeros_like(_flat(at.params, dtype))
+    level = xp.zeros_like(flat(at.params, dtype))
     first = Visit(at.params, unknown, unknown, level, xp.zeros((), np.int32))
     end, path = scan(
         turn,
@@ -102,7 +110,7 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
     )
     settled = (noisy and num_steps >= _PATIENCE) & _only_noise(*end.drift)
     kernel, converged = moved(method.rules, start, end.best.params), end.gain < _CONVERGED_GAIN
-    return Path(kernel, end.best.value, end.best.merit, converged | settled, *path)
+    return Path(kernel, end.best.params, end.best.value, end.best.merit, converged | settled, *path)
 
 
 def _gain(slope: Array, earlier: Array, stride: Array) -> Array:
@@ -112,6 +120,11 @@ def _gain(slope: Array, earlier: Array, stride: Array) -> Array:
     return xp.where(slope.any(), xp.where(bend > 0, slope @ slope / (2 * curvature), np.inf), 0)
 
 
+def _either(flag: Array, chosen: Any, other: Any) -> Any:
+    """`where`, but for random keys too, which NumPy cannot take."""
+    return jax.lax.select(flag, chosen, other) if is_traced(flag) else chosen if flag else other
+
+
 def _remembered(mean: Array, new: Array) -> Array:
     return _MEMORY * mean + (1 - _MEMORY) * new
 
@@ -119,17 +132,3 @@ def _remembered(mean: Array, new: Array) -> Array:
 def _only_noise(mean: Array, mean_square: Array) -> Array:
     """Whether the slope's running mean is within two standard errors of flat."""
     return mean @ mean < _STOPPING_GAIN + 4 * mean_square * (1 - _MEMORY) / (1 + _MEMORY)
-
-
-def _sizes(method: Method, start: Kernel, params: PyTree, dtype: Any) -> Array:
-    """For each parameter, a change that counts as large: 1 on a log scale, or its array's norm."""
-
-    def size(rule: str, first: Array, param: Array) -> Array:
-        norm = xp.maximum(xp.sqrt(xp.sum(param**2)), 1)
-        return xp.where(on_log_scale(rule, first), xp.ones_like(param), norm)
-
-    return _flat(by_rule(size, method.rules, start, params), dtype)
-
-
-def _flat(tree: PyTree, dtype: Any) -> Array:
-    return xp.concatenate([xp.zeros(0, dtype), *map(xp.ravel, jax.tree.leaves(tree))], dtype=dtype)

@@ -5,11 +5,12 @@ from typing import Any
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import cond
+from jmmd._arrays import cond, stop_gradient
 from jmmd._call import Call
 from jmmd._designs.selection import capacity, shuffle
 from jmmd._devices import Engine
 from jmmd._kernels.base import Kernel
+from jmmd._numerics import any_in_batch
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import is_one_number, learned
 from jmmd._optimize.search import Found, Settings, learn, search_settings
@@ -185,28 +186,33 @@ def _optimize(
     options: Settings,
     aside: Holdout | None = None,
 ) -> Optimization:
-    def validated(aside: Holdout) -> Found:
+    def validated(aside: Holdout, given: Any) -> Found:
         keys = _random.split(_random.fold_in(key, 1))
-        parts = aside.parts(engine, keys[0], *map(shuffle, [engine] * 2, keys, (x, y)))
-        return learn(engine, key, parts[0], kernel, options, parts[1])
+        parts = aside.parts(engine, keys[0], *map(shuffle, [engine] * 2, keys, given[:2]))
+        return learn(engine, key, parts[0], given[2], options, parts[1])
 
-    found = validated(aside) if aside else learn(engine, key, [x, y], kernel, options)
+    def passes_on_half() -> Array:
+        return validated(Holdout(0.5), stop_gradient((x, y, kernel))).merit > _VALIDATED_SIGNAL
+
+    found = (
+        validated(aside, (x, y, kernel)) if aside else learn(engine, key, [x, y], kernel, options)
+    )
     signal = found.merit > (_VALIDATED_SIGNAL if aside else _SIGNAL)
     if not aside and not is_one_number(options.rules, found.kernel):
-        clear = found.paths.values[:, 0].max() > _CLEAR_SIGNAL
+        clear = found.values[:, 0].max() > _CLEAR_SIGNAL
         signal = (
             clear
             if min(capacity(engine, s) for s in (x, y)) < 4
             else cond(
-                signal & ~clear,
-                lambda: validated(Holdout(0.5)).merit > _VALIDATED_SIGNAL,
+                any_in_batch(unclear := signal & ~clear),
+                lambda: clear | (unclear & passes_on_half()),
                 lambda: clear,
             )
         )
     return Optimization(
         found.kernel if kernel is None else learned(options.rules, found.kernel),
         found.value,
-        History(found.paths.values, found.paths.sigmas if kernel is None else None, *found.scan),
+        History(found.values, found.sigmas, *found.scan),
         found.converged,
         signal,
         found.merit if aside else None,

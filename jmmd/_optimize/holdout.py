@@ -33,16 +33,21 @@ class Holdout(NamedTuple):
         return [rest for rest, _ in found], [share for _, share in found]
 
 
-def holdout(call: Call, fraction: float, name: str, remedy: str) -> Holdout:
-    """Check that both parts of both samples have two rows."""
+def holdout(
+    call: Call, fraction: float, name: str, remedy: str, of: Holdout | None = None
+) -> Holdout:
+    """Check that both parts of both samples, or `of` a share of them, have two rows."""
     found = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
+    noun = "training " * bool(of) + ("unit" if grouped else "row")
     for side, rows in zip("xy", map(known_units, call.samples), strict=True):
+        if of is not None:
+            rows = int(rows * of.fraction) if grouped else of.share(rows)
         # A share of units may be rounded either way.
         taken = rows * found.fraction if grouped else found.share(rows)
         if not 2 <= taken <= rows - 2:
             raise ValueError(
-                f"{side} has {rows} {'unit' if grouped else 'row'}(s), too few to split with "
+                f"{side} has {rows} {noun}(s), too few to split with "
                 f"{name}={fraction}: each part needs at least 2. {remedy}"
             )
     return found

@@ -65,8 +65,36 @@ def on_log_scale(rule: str, start: Any) -> Any:
 
 
 def is_one_number(rules: Rules, kernel: Kernel) -> bool:
-    sizes = by_rule(lambda _, leaf: np.size(leaf), rules, kernel)
-    return sum(jax.tree.leaves(sizes)) <= 1
+    return count_of(rules, kernel) <= 1
+
+
+def moves_sigma(rules: Rules, kernel: Kernel) -> bool:
+    return by_rule(lambda _, leaf: leaf, rules, kernel).sigma is not None
+
+
+def count_of(rules: Rules, kernel: Kernel) -> int:
+    return sum(jax.tree.leaves(by_rule(lambda _, leaf: np.size(leaf), rules, kernel)))
+
+
+def sizes_of(rules: Rules, start: Kernel, params: PyTree, dtype: Any) -> Any:
+    """For each parameter, a change that counts as large: 1 on a log scale, or its array's norm."""
+
+    def size(rule: str, first: Any, param: Any) -> Any:
+        norm = xp.sqrt(xp.maximum(xp.sum(param**2), 1))
+        return xp.where(on_log_scale(rule, first), xp.ones_like(param), norm)
+
+    return flat(by_rule(size, rules, start, params), dtype)
+
+
+def flat(tree: PyTree, dtype: Any) -> Any:
+    return xp.concatenate([xp.zeros(0, dtype), *map(xp.ravel, jax.tree.leaves(tree))], dtype=dtype)
+
+
+def unflat(vector: Any, like: PyTree) -> PyTree:
+    structure: Any
+    leaves, structure = jax.tree.flatten(like)
+    pieces = xp.split(vector, np.cumsum([np.size(leaf) for leaf in leaves[:-1]], dtype=int))
+    return structure.unflatten(map(xp.reshape, pieces, map(np.shape, leaves)))
 
 
 def _declared(kernel: Kernel) -> Kernel:

@@ -4,31 +4,30 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import at, in_turn, top, tracing, xp
+from jmmd._arrays import at, in_turn, stop_gradient, tracing, xp
 from jmmd._checks import check_count, check_key
-from jmmd._designs.selection import capacity, shuffle, subsample
+from jmmd._designs.selection import capacity, shuffle
 from jmmd._devices import Engine
-from jmmd._estimators.mmd import squared_mmd
-from jmmd._formulas.family import shared_metric
 from jmmd._formulas.interface import check_is_kernel
+from jmmd._formulas.plans import unchanged
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import choose
 from jmmd._optimize.ascent import Path, Schedule, ascend
-from jmmd._optimize.parameters import Rules, rules_of
+from jmmd._optimize.parameters import Rules, count_of, rules_of
+from jmmd._optimize.peak import Hill, Summit, following, kernel_at, offsets_of, summit
+from jmmd._optimize.scan import STARTS, Scan, scanned
 from jmmd._optimize.step import Batch, Method, batch_of, check_optimizer, score, widened
 from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample
-from jmmd._scales import GRID_ROWS, Grid, bandwidths, column_scales, sorted_columns
 
 BATCH_SIZE = 1024
-_SCAN = Grid(32)
-_STARTS = 2
+_MOST_AT_A_PEAK = 1024  # parameters, whose curvature is a matrix
+_POLISHING_STEPS = 100
 
 
 class Settings(NamedTuple):
@@ -37,7 +36,7 @@ class Settings(NamedTuple):
     ard: bool
     rules: Rules
     optimizer: Any
-    num_steps: int
+    num_steps: int | None
     batch_size: int
     fresh_batches: bool
     subsampled: bool = False  # whether a batch is less than all rows
@@ -45,16 +44,20 @@ class Settings(NamedTuple):
     def for_rows(self, rows: int) -> "Settings":
         return self._replace(subsampled=rows > self.batch_size)
 
+    def steps(self, default: int) -> int:
+        return default if self.num_steps is None else self.num_steps
+
 
 class Found(NamedTuple):
     """The best of the ascents."""
 
-    kernel: Kernel
+    kernel: Any
     value: Array
     merit: Array  # on the validation rows, if there were any
     converged: Array
-    paths: Path  # of all starts
-    scan: tuple[Any, Any]  # bandwidths and their proxies
+    values: Array  # of each start, after each step
+    sigmas: Any  # likewise, for a scan
+    scan: tuple[Any, Any] = (None, None)  # bandwidths and their proxies
 
 
 def search_settings(
@@ -70,12 +73,11 @@ def search_settings(
         check_key(key)
     elif batch_size is not None:
         raise ValueError("Minibatches are random, so batch_size needs key=jax.random.key(seed).")
-    steps = 100 if kernel is not None else 40 if ard else 15
     return Settings(
         bool(ard),
         rules_of(RBF(1.0) if kernel is None else check_is_kernel(kernel), trainable),
         check_optimizer(optimizer),
-        steps if num_steps is None else check_count(num_steps, "num_steps", 0),
+        None if num_steps is None else check_count(num_steps, "num_steps", 0),
         BATCH_SIZE if batch_size is None else check_count(batch_size, "batch_size", 2),
         key is not None,
     )
@@ -89,11 +91,15 @@ def learn(
     options: Settings,
     validation: Sequence[Sample] = (),
 ) -> Found:
-    """Ascend from `kernel`, or from the peaks of a scan over RBF kernels if there is none."""
+    """Climb from `kernel`, or from the peaks of a scan over RBF kernels if there is none."""
     scan_key, batch_key, steps_key = _random.split(key, 3)
     noisy, columns = options.subsampled and options.fresh_batches, samples[0].points.shape[1]
     method, dtype = Method(engine, options.rules, options.optimizer), samples[0].points.dtype
     like = kernel or RBF(np.ones(columns if options.ard else (), dtype))
+    # A network has no single peak, and validation stops short of one: there the steps have a slope.
+    peaked = "add" not in options.rules and not validation
+    peaked &= 0 < count_of(options.rules, like) <= _MOST_AT_A_PEAK
+    steady = stop_gradient if peaked else unchanged
     if options.ard:  # padded columns are constant, so their bandwidths never move
         samples, validation = widened(samples), widened(validation)
 
@@ -104,61 +110,74 @@ def learn(
             samples = list(map(shuffled, _random.split(key), samples, sizes))
         return batch_of(method, samples, like)
 
-    def proxy(kernel: Kernel) -> Array:
-        return score(method, kernel, fixed).value
+    def batch_at(step: Any) -> Batch:
+        return steady(drawn(_random.fold_in(steps_key, step), samples) if noisy else fixed)
 
-    fixed = drawn(batch_key, samples)
-    schedule = Schedule(
-        lambda step: drawn(_random.fold_in(steps_key, step), samples) if noisy else fixed,
-        options.num_steps,
-        noisy,
-        drawn(batch_key, validation) if validation else None,
-    )
-    if kernel is None:
-        starts, grid, curve = _scan(engine, scan_key, samples, proxy, options.ard)
+    fixed, hill = drawn(batch_key, samples), Hill(engine, options.rules, kernel is None)
+    scan = None if kernel else scanned(method, scan_key, samples, fixed, columns, options.ard)
+    base: Any = scan.base if scan else kernel
+    starts = scan.starts if scan else xp.zeros((1, count_of(options.rules, base)), dtype)
+    low, (still, batch) = scan.low if scan else starts[0], steady((base, fixed))
+    if scan and peaked and not noisy and options.optimizer is None:
+        found, peak = _by_newton(hill, options.steps(100 if options.ard else 30), scan, batch)
     else:
-        starts, grid, curve = jax.tree.map(lambda leaf: leaf[None], kernel), None, None
-    number = _STARTS if kernel is None else 1
-    paths = in_turn(lambda start: ascend(method, start, schedule, dtype), starts, number)
-    if noisy and not validation:  # scores on different batches do not compare
-        before, after = (in_turn(proxy, kernels, number) for kernels in (starts, paths.kernel))
-        kernels, value = choose(after > before, (paths.kernel, after), (starts, before))
-        paths = paths._replace(kernel=kernels, value=value, merit=value)
+        steps = options.steps(100 if kernel else 40 if options.ard else 15)
+        schedule = Schedule(
+            batch_at, steps, noisy, drawn(batch_key, validation) if validation else None
+        )
+        found = _by_steps(method, still, starts, schedule, batch)
+        if peaked and (tracing() or not noisy):
+            # Steps that the caller chose are only finished off if they came near the top.
+            ours = options.optimizer is None and options.num_steps is None
+            wanted = found.converged | ours | noisy
+            peak = summit(hill, _POLISHING_STEPS, still, batch, found.kernel, low, wanted)
+            polished = found._replace(
+                kernel=peak.offsets, value=peak.value, merit=peak.value, converged=peak.converged
+            )
+            found = choose(wanted & (not noisy) & xp.isfinite(peak.value), polished, found)
+    offsets, value = found.kernel, found.value
+    if peaked and tracing():
+        offsets = offsets + (following(hill, peak.offsets, peak.free, base, fixed) - peak.offsets)
+        value = score(method, kernel_at(options.rules, base, offsets), fixed).value
+    best: Any = kernel_at(options.rules, base, offsets)
     if options.ard:
-        paths = paths._replace(kernel=paths.kernel._replace(sigma=paths.kernel.sigma[:, :columns]))
-        paths = paths._replace(sigmas=paths.sigmas[..., :columns])
+        best = best._replace(sigma=best.sigma[:columns])
+    history = stop_gradient(
+        (found.values, scan and found.sigmas, (scan.sigmas, scan.curve) if scan else (None, None))
+    )
+    values, sigmas, curve = history
+    sigmas = sigmas[..., :columns] if options.ard else sigmas
+    return Found(best, value, found.merit, found.converged, values, sigmas, curve)
+
+
+def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Found, Summit]:
+    """Here and in `_by_steps`, the kernel that is found is given by its offsets from the base."""
+    base = stop_gradient(scan.base)
+
+    def climbed(start: tuple[Array, Array, Array]) -> Summit:
+        offsets, height, rival = start
+        found = summit(hill, num_steps, base, batch, offsets, scan.low, rival)
+        return found._replace(values=xp.where(rival, found.values, height))
+
+    peaks = in_turn(climbed, (scan.starts, scan.heights, scan.rivals), STARTS)
+    best = at(peaks, xp.argmax(xp.nan_to_num(peaks.value, nan=-np.inf)))
+    sigmas = base.sigma * xp.exp(peaks.path.reshape(*peaks.values.shape, *base.sigma.shape))
+    return Found(best.offsets, best.value, best.value, best.converged, peaks.values, sigmas), best
+
+
+def _by_steps(
+    method: Method, base: Kernel, starts: Array, schedule: Schedule, batch: Batch
+) -> Found:
+    def climbed(offsets: Array) -> Path:
+        start = kernel_at(method.rules, base, offsets)
+        path = ascend(method, start, schedule, starts.dtype)
+        end = offsets + offsets_of(method.rules, start, path.params, starts.dtype)
+        if schedule.noisy and schedule.validation is None:  # the steps' proxies do not compare
+            before, after = (score(method, kernel, batch).value for kernel in (start, path.kernel))
+            end, value = choose(after > before, (end, after), (offsets, before))
+            path = path._replace(value=value, merit=value)
+        return path._replace(kernel=None, params=end)
+
+    paths = in_turn(climbed, starts, len(starts))
     best = at(paths, xp.argmax(xp.nan_to_num(paths.merit, nan=-np.inf)))
-    return Found(best.kernel, best.value, best.merit, best.converged, paths, (grid, curve))
-
-
-def held_out_mmd2(
-    engine: Engine, samples: Sequence[Sample], kernel: Kernel, options: Settings
-) -> Array:
-    """The unbiased MMD². For a few rows, the ascent's program gives it sooner than a new one."""
-    few = capacity(engine, *samples) <= 2 * BATCH_SIZE and not tracing()
-    if not (few and shared_metric(kernel)):
-        return squared_mmd(engine, samples[0], samples[1], kernel, True)
-    method = Method(engine, options.rules, None)
-    return score(method, kernel, batch_of(method, samples, kernel)).mmd2
-
-
-def _scan(
-    engine: Engine, key: Array, samples: Sequence[Sample], proxy: Any, ard: bool
-) -> tuple[Kernel, Array, Array]:
-    """The best local maxima of the proxy, from the nearest neighbours to the farthest rows."""
-    x, y = samples
-    rows = subsample(engine, key, [x, y], GRID_ROWS)
-    size, scale = rows.mask.sum(), xp.ones((), x.points.dtype)
-    if ard:
-        _, scale = column_scales(engine, sorted_columns(rows), size, [x, y])
-    rows, x, y = (s._replace(points=s.points / scale) for s in (rows, x, y))
-    grid = bandwidths(engine, _SCAN, rows, [x, y], xp.minimum(4 / size, 0.05))
-    kernels = RBF(grid[:, None] * scale if ard else grid)
-    curve = in_turn(proxy, kernels, _SCAN.size)
-    edged = xp.pad(curve, 1, constant_values=-np.inf)
-    peaks = (curve >= edged[:-2]) & (curve >= edged[2:])
-    heights = xp.nan_to_num(curve)
-    chosen = top(heights + peaks * (xp.ptp(heights) + 1), _STARTS)
-    if ard:  # a change in a few features may leave no peak, so also start from a middling width
-        chosen = xp.append(chosen[:-1], xp.abs(xp.log(6 * grid / grid[-1])).argmin())
-    return at(kernels, chosen), grid, curve
+    return Found(best.params, best.value, best.merit, best.converged, paths.values, paths.sigmas)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._arrays import all_finite, stage, tracing
+from jmmd._arrays import all_finite, stage
 from jmmd._devices import Engine, combine, num_devices
 from jmmd._engine.choose import bind, frame_of, is_native, padded
 from jmmd._engine.gram import rows_of
@@ -72,9 +72,7 @@ def begin(method: Method, start: Kernel) -> Position:
 
 
 def score(method: Method, kernel: Kernel, batch: Batch) -> Proxy:
-    if shared_metric(kernel) and not tracing():  # a slope costs less than another program
-        return _slope(*method[:2], kernel, parameters(method.rules, kernel), batch)[0]
-    return _proxy(method.engine, kernel, batch)
+    return proxy_on(method.engine, kernel, batch)
 
 
 def step(
@@ -88,8 +86,13 @@ def step(
     return found.value, gradient, _advance(method, start, at, found.value, gradient, batch, pace)
 
 
-def _proxy(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
+def proxy_on(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
     return proxy(bind(engine, kernel, Frame(batch.probe)), batch.rows)
+
+
+def agreed(engine: Engine, gradient: PyTree) -> PyTree:
+    """The devices' mean, which is the whole gradient whether or not JAX has added theirs up."""
+    return jax.tree.map(lambda g: combine(engine, g) / num_devices(engine), gradient)
 
 
 @functools.partial(stage, static=2)
@@ -97,7 +100,7 @@ def _slope(
     engine: Engine, rules: Rules, start: Kernel, params: PyTree, batch: Batch
 ) -> tuple[Proxy, PyTree]:
     def value(params: PyTree) -> tuple[Array, Proxy]:
-        found = _proxy(engine, moved(rules, start, params), batch)
+        found = proxy_on(engine, moved(rules, start, params), batch)
         return found.value, found
 
     # In tiles, forward mode is then quicker to compile and to run.
@@ -107,7 +110,7 @@ def _slope(
         gradient = jax.tree.map(lambda one: slope * one, ones)
     else:
         gradient, found = jax.grad(value, has_aux=True)(params)
-    return found, jax.tree.map(lambda g: combine(engine, g) / num_devices(engine), gradient)
+    return found, agreed(engine, gradient)
 
 
 @functools.partial(stage, static=1)
@@ -121,7 +124,7 @@ def _advance(
     pace: Any,
 ) -> Position:
     def loss_at(params: PyTree) -> Array:
-        return _loss(_proxy(method.engine, moved(method.rules, start, params), batch).value)
+        return _loss(proxy_on(method.engine, moved(method.rules, start, params), batch).value)
 
     def advanced(rule: str, first: Array, param: Array, update: Array) -> Array:
         update = update * (pace * _RATES[rule] if method.optimizer is None else 1)
@@ -163,4 +166,6 @@ def _names(state: PyTree) -> str:
 def _or_adam(optimizer: Any) -> Any:
     import optax  # here, so that a test does not wait for it
 
-    return optax.with_extra_args_support(optax.adam(1.0) if optimizer is None else optimizer)
+    # With no `eps_root`, a gradient of exactly 0 would make the steps' own derivative NaN.
+    adam = optax.adam(1.0, eps_root=1e-14)
+    return optax.with_extra_args_support(adam if optimizer is None else optimizer)

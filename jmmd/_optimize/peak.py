@@ -1,0 +1,204 @@
+"""The exact top of a hill in a few parameters, and how it moves with the rows.
+
+Parameters are one vector of offsets from a base kernel, in the scales of `parameters`. A peak is
+where the proxy's slope in them is 0, so it moves by the slope's change over the curvature, whatever
+path led there. Every hill is given a top: either the offsets have a range, or a weak spring pulls
+them to 0.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._arrays import jax_settings, stage, stop_gradient, xp
+from jmmd._devices import Engine
+from jmmd._engine.choose import skipped_if
+from jmmd._kernels.base import Kernel
+from jmmd._numerics import choose
+from jmmd._optimize.parameters import Rules, flat, moved, parameters, sizes_of, unflat
+from jmmd._optimize.step import Batch, agreed, proxy_on
+
+WIDEST = 32.0  # the end of a bandwidth's range, in its base
+_SPRING = 3e-4  # in proxy, at an offset of 1
+_WIDE = 0.25  # the (base / sigma)² under which steps are even in that, and not in its log
+_FIRST_CURVATURE = 0.3  # a guess, as a share of the proxy
+_NOISE = 1e-5  # of the proxy: a step that loses less is no worse
+_CONVERGED_GAIN = 2e-4  # of the proxy
+
+
+class Hill(NamedTuple):
+    """The static part of a search for a peak."""
+
+    engine: Engine
+    rules: Rules
+    ranged: bool  # whether the offsets are bandwidths' logs, and have a range
+
+
+class Summit(NamedTuple):
+    offsets: Array
+    value: Array  # its proxy
+    converged: Array
+    free: Array  # which offsets are not held by an end of their range
+    values: Array  # at the start and after each step; the last repeats
+    path: Array  # likewise, the offsets
+
+
+class _Search(NamedTuple):
+    place: Array
+    height: Array
+    value: Array
+    slope: Array
+    curvature: Array  # an estimate, which is always positive definite
+    radius: Array  # the longest step that is trusted
+    step: Array  # the next
+    gain: Array  # that it promises, as a share of the proxy
+    count: Array
+    values: Array
+    path: Array
+
+
+def kernel_at(rules: Rules, base: Kernel, offsets: Array) -> Kernel:
+    origin = parameters(rules, base)
+    return moved(rules, base, unflat(flat(origin, offsets.dtype) + offsets, origin))
+
+
+def offsets_of(rules: Rules, base: Kernel, params: Any, dtype: Any) -> Array:
+    return flat(params, dtype) - flat(parameters(rules, base), dtype)
+
+
+@functools.partial(stage, static=2)
+def summit(
+    hill: Hill, num_steps: int, base: Kernel, batch: Batch, start: Array, low: Array, wanted: Any
+) -> Summit:
+    """Newton's steps, with the curvature from the slopes so far, as in BFGS.
+
+    `low` is the lower end of the range. Unless `wanted` there is no step, and the value is NaN.
+    """
+    base, batch, start, low = stop_gradient((base, batch, start, low))
+    dtype = start.dtype
+    # With wide bandwidths the proxy is linear in 1 / sigma², so one such step reaches the end.
+    placed, offsets_at = (_placed, _offsets_at) if hill.ranged else (jnp.asarray, jnp.asarray)
+    ends = (low, jnp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
+    lowest, highest = map(placed, ends)
+    resolved = 1e-9 if dtype == np.float32 else 1e-16  # the gain that slopes can still tell
+
+    def goes_on(at: _Search) -> Array:
+        return wanted & (at.count <= num_steps) & (at.gain > resolved) & (at.radius > resolved**0.5)
+
+    def held(place: Array, direction: Array) -> Array:
+        return ((place <= lowest) & (direction < 0)) | ((place >= highest) & (direction > 0))
+
+    def advance(at: _Search) -> _Search:
+        place, first = jnp.clip(at.place + at.step, lowest, highest), at.count == 0
+        # Under `vmap` the loop goes on until all have finished.
+        rows = batch._replace(rows=[skipped_if(~goes_on(at), own) for own in batch.rows])
+        (height, value), slope = jax.value_and_grad(
+            lambda place: _height(hill, offsets_at(place), base, rows), has_aux=True
+        )(place)
+        slope, size = agreed(hill.engine, slope), jnp.maximum(abs(height), 1)
+        stride, finite = place - at.place, jnp.isfinite(height) & jnp.isfinite(slope).all()
+        guess = _FIRST_CURVATURE * size * jnp.eye(len(place), dtype=dtype)
+        learned = _updated(at.curvature, stride, at.slope - slope)
+        curvature = jnp.where(
+            first, guess, choose(jnp.isfinite(learned).all(), learned, at.curvature)
+        )
+        better = first | (finite & (height >= at.height - _NOISE * size))
+        radius = jnp.where(better, jnp.minimum(2 * at.radius, 1), abs(stride).max() / 2)
+        place, height, value, slope = choose(better, (place, height, value, slope), at[:4])
+
+        stays = held(place, slope)
+        step = _solved(curvature, slope, stays | held(place, _solved(curvature, slope, stays)))
+        gain = step @ slope / (2 * jnp.maximum(abs(height), 1))
+        step = step * jnp.minimum(radius / abs(step).max(), 1)
+        later = jnp.arange(num_steps + 1) >= at.count
+        history = choose(later, (value, offsets_at(place)[None]), (at.values, at.path))
+        return _Search(
+            place, height, value, slope, curvature, radius, step, gain, at.count + 1, *history
+        )
+
+    place, unknown = jnp.clip(placed(start), lowest, highest), jnp.full((), np.nan, dtype)
+    end = _Search(
+        *(place, unknown, unknown, 0 * place, jnp.eye(len(place), dtype=dtype)),
+        *(jnp.ones((), dtype), 0 * place, jnp.full((), np.inf, dtype), jnp.zeros((), np.int32)),
+        *(jnp.full(num_steps + 1, unknown), jnp.tile(start, (num_steps + 1, 1))),
+    )
+    with jax_settings(hill.engine.precision):
+        end = jax.lax.while_loop(goes_on, advance, end)
+    # The last step is too short to need trying, and gives the peak another digit or two.
+    place = jnp.clip(end.place + jnp.where(end.gain <= resolved, end.step, 0), lowest, highest)
+    free = (lowest < place) & (place < highest)
+    offsets = jnp.where(free, offsets_at(place), jnp.where(place <= lowest, *ends))
+    converged = (end.gain < _CONVERGED_GAIN) & (end.count > 1) | (end.gain <= resolved)
+    return Summit(offsets, end.value, converged, free, end.values, end.path)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def following(hill: Hill, offsets: Array, free: Array, base: Kernel, batch: Batch) -> Array:
+    """The offsets of a peak, with its derivative in the base and the rows."""
+    return offsets
+
+
+@following.defjvp
+def _following_jvp(hill: Hill, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, free, base, batch), offsets = primals, following(hill, *primals)
+
+    def slope(offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
+        found, value = jax.grad(functools.partial(_height, hill), has_aux=True)(
+            offsets, base, batch
+        )
+        return free * agreed(hill.engine, found), value
+
+    def bend(direction: Array) -> Array:
+        return -jax.jvp(lambda at: slope(at, base, batch)[0], [offsets], [free * direction])[1]
+
+    with jax_settings(hill.engine.precision):
+        identity = jnp.eye(len(offsets), dtype=offsets.dtype)
+        _, pushed, value = jax.jvp(
+            functools.partial(slope, offsets), primals[2:], tangents[2:], True
+        )
+        curvature = jnp.nan_to_num(jax.lax.map(bend, identity))
+        # Directions that are flat to within rounding stay where they are.
+        sizes, directions = jnp.linalg.eigh(stop_gradient(curvature))
+        least = 30 * np.finfo(offsets.dtype).eps * jnp.maximum(abs(stop_gradient(value)), 1)
+        curved = (directions * (sizes > least)) @ directions.T
+        solvable = curvature + (1 + 2 * abs(sizes).max()) * (identity - curved)
+        return offsets, free * (curved @ jnp.linalg.inv(solvable) @ pushed)
+
+
+def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
+    """What is climbed, and the proxy itself."""
+    found = proxy_on(hill.engine, kernel_at(hill.rules, base, offsets), batch)
+    if hill.ranged:
+        return found.smooth, found.value
+    sizes = sizes_of(hill.rules, base, parameters(hill.rules, base), offsets.dtype)
+    return found.smooth - _SPRING * xp.sum((offsets / sizes) ** 2), found.value
+
+
+def _placed(offsets: Array) -> Array:
+    return -jnp.logaddexp(-2 * offsets, np.log(_WIDE).item()) / 2 + np.log(_WIDE).item() / 2
+
+
+def _offsets_at(place: Array) -> Array:
+    return -jnp.log(_WIDE * jnp.expm1(-2 * place)) / 2
+
+
+def _updated(curvature: Array, stride: Array, fall: Array) -> Array:
+    """BFGS, with Powell's damping: where the slope falls too little, the curvature only shrinks."""
+    expected = curvature @ stride
+    bend, found = stride @ expected, stride @ fall
+    share = jnp.where(found < 0.2 * bend, 0.8 * bend / (bend - found), 1)
+    fall = share * fall + (1 - share) * expected
+    return (
+        curvature + jnp.outer(fall, fall) / (stride @ fall) - jnp.outer(expected, expected) / bend
+    )
+
+
+def _solved(curvature: Array, slope: Array, stays: Array) -> Array:
+    if len(slope) == 1:
+        return ~stays * slope / curvature[0]
+    apart = jnp.where(stays | stays[:, None], jnp.eye(len(slope), dtype=slope.dtype), curvature)
+    return jnp.linalg.solve(apart, ~stays * slope)
