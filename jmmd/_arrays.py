@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jmmd._pytree import PyTree, is_float
+from jmmd._pytree import PyTree, is_float, is_traced
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
@@ -23,6 +23,11 @@ with jax.core.eval_context():
 def tracing() -> bool:
     """Whether `jit`, `vmap`, `grad` or the like is at work."""
     return get_opaque_trace_state() != _NO_TRACE
+
+
+def in_shard_map() -> bool:
+    """Or in `pmap`, which is one."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 class _Namespace:
@@ -43,8 +48,46 @@ xp: Any = _Namespace()
 @contextlib.contextmanager
 def jax_settings(precision: str = "highest") -> Iterator[None]:
     """What our code assumes of JAX, whatever the caller has set."""
-    with jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
+    with (
+        jax.default_matmul_precision(precision),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),  # `xp` would be NumPy in the body of a compiled function
+        # Options, checks and results move. `transfer_guard`, which sets all three, is far slower.
+        jax.transfer_guard_host_to_device("allow"),
+        jax.transfer_guard_device_to_host("allow"),
+        jax.transfer_guard_device_to_device("allow"),
+    ):
         yield
+
+
+def platform(array: Any = None) -> str:
+    """Where work on this array would run. One that is not committed goes to the default device."""
+    if is_committed(array):
+        return next(iter(array.devices())).platform
+    device = jax.config.values["jax_default_device"]
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def is_committed(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not is_traced(array) and array.committed
+
+
+def is_addressable(array: Any) -> bool:
+    """Whether it is concrete, and no part of it belongs to another process."""
+    return not isinstance(array, jax.Array) or (not is_traced(array) and array.is_fully_addressable)
+
+
+def is_readable(array: Any) -> bool:
+    """Whether it is concrete, and lies whole in host memory or on one device."""
+    if not isinstance(array, jax.Array):
+        return True
+    return is_addressable(array) and len(array.devices()) == 1
+
+
+def on_host(array: Any) -> bool:
+    """Whether NumPy can have it with no copy. Rows on an accelerator are left there."""
+    return not isinstance(array, jax.Array) or (is_readable(array) and platform(array) == "cpu")
 
 
 def stage(function: Callable[..., Any], static: int = 0) -> Callable[..., Any]:

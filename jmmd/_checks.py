@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmmd._arrays import jax_settings
+
 MAX_ARRAY_BYTES = 2**33
+# What a raw key is taken for, if its shape is not that of the default generator's.
+GENERATORS = {(1,): "philox2x32", (2,): "threefry2x32", (4,): "rbg"}
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -32,10 +36,16 @@ def check_share(value: Any, name: str, example: float) -> float:
     return float(value)
 
 
+def is_key(value: Any) -> bool:
+    """Whether it is one random key, typed or raw."""
+    dtype, shape = getattr(value, "dtype", object), getattr(value, "shape", None)
+    typed = isinstance(value, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    return shape == () if typed else dtype == np.uint32 and shape in GENERATORS
+
+
 def check_key(key: Any) -> jax.Array:
-    dtype, shape = getattr(key, "dtype", object), getattr(key, "shape", None)
-    typed = isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == np.uint32 and shape == _raw_key_shape()):
+    if not is_key(key):
+        shape = getattr(key, "shape", None)
         raise TypeError(
             f"key must be one JAX random key, like jax.random.key(0), but is {type(key).__name__}"
             f"{'' if shape is None else list(shape)}. Functions that need a key take it first."
@@ -44,19 +54,19 @@ def check_key(key: Any) -> jax.Array:
 
 
 def keyed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Check the key before Python counts the arguments, which would blame the last one."""
+    """Check the key before Python counts the arguments, which would blame the last one.
+
+    The function runs under `jax_settings`, as whatever draws from the key must.
+    """
 
     @functools.wraps(function)
+    @jax_settings()
     def checked(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
         if args:
             check_key(args[0])
         return function(*args, **options)
 
     return checked
-
-
-def _raw_key_shape() -> tuple[int, ...]:
-    return (4,) if "rbg" in jax.config.values["jax_default_prng_impl"] else (2,)
 
 
 def check_fits(size: float, what: str, remedy: str, limit: int = MAX_ARRAY_BYTES) -> None:

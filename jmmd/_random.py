@@ -7,27 +7,36 @@ import jax
 import numpy as np
 
 from jmmd._arrays import tracing, xp
+from jmmd._checks import GENERATORS
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def split(key: Any, shape: int | tuple[int, ...] = 2) -> Any:
     if not _is_plain(key):
-        return jax.random.split(key, shape)
+        return jax.random.split(typed(key), shape)
     return _threefry(key, np.arange(np.prod(shape))).reshape(*np.atleast_1d(shape), 2)
 
 
 def fold_in(key: Any, number: Any) -> Any:
     if not _is_plain(key):
-        return jax.random.fold_in(key, number)
+        return jax.random.fold_in(typed(key), number)
     return _threefry(key, np.array([number]))[0]
 
 
 def bits(key: Any, shape: tuple[int, ...]) -> Any:
     if not _is_plain(key):
-        return xp.asarray(jax.random.bits(key, shape, np.uint32))
+        return xp.asarray(jax.random.bits(typed(key), shape, np.uint32))
     words = _threefry(key, np.arange(math.prod(shape)))
     return (words[:, 0] ^ words[:, 1]).reshape(shape)
+
+
+def typed(key: Any) -> Any:
+    """A raw key does not say its generator. It is the default one's if it has that shape."""
+    if key.dtype != np.uint32:
+        return key
+    default = jax.random.PRNGKey(0).shape == key.shape
+    return jax.random.wrap_key_data(key, impl=None if default else GENERATORS[key.shape])
 
 
 def _is_plain(key: Any) -> bool:
@@ -37,7 +46,7 @@ def _is_plain(key: Any) -> bool:
         not tracing()
         and settings["jax_default_prng_impl"] == "threefry2x32"
         and settings.get("jax_threefry_partitionable", True)
-        and str(key.dtype) in ("uint32", "key<fry>")
+        and (str(key.dtype), key.shape) in (("uint32", (2,)), ("key<fry>", ()))
     )
 
 

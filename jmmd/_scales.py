@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import jax_settings, stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_key
 from jmmd._designs.selection import subsample
@@ -70,6 +70,7 @@ def median_heuristic(
     return call.run(median_distance, engine, fixed_order() if key is None else check_key(key))
 
 
+@jax_settings()
 def fixed_order() -> Array:
     """What stands in for a key where a subsample is needed and none was given."""
     return jax.random.key(0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, stop_gradient, to_host, tracing, xp
+from jmmd._arrays import each, jax_settings, stop_gradient, to_host, tracing, xp
 from jmmd._checks import check_count
 from jmmd._numerics import mid_ranks
 from jmmd._pytree import is_traced
@@ -25,6 +25,7 @@ _FEWEST_ROWS = 32
 _CAP = 0.999  # of a correlation
 
 
+@jax_settings()
 def time_blocks(
     x: SampleLike, y: SampleLike, *, length: int | None = None
 ) -> tuple[Sample, Sample]:

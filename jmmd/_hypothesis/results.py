@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, xp
+from jmmd._arrays import each, jax_settings, xp
 from jmmd._checks import check_count
 from jmmd._pytree import Frozen, is_traced
 
@@ -36,6 +36,7 @@ class TestResult(Frozen):
     kernel: Any
     rows_left_out: Any = dataclasses.field(default=None, kw_only=True)
 
+    @jax_settings()
     def reject(self, alpha: Any = 0.05) -> Array:
         """Whether `pvalue <= alpha`. A NaN p-value never rejects."""
         if not is_traced(alpha) and not np.all((np.asarray(alpha) > 0) & (np.asarray(alpha) < 1)):

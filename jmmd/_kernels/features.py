@@ -12,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import tracing, xp
+from jmmd._arrays import jax_settings, tracing, xp
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, probe_ranks, unchanged
@@ -248,6 +248,7 @@ def random_features(key: Array, kernel: Kernel, *, dim: int, num_features: int) 
     return RandomFeatures(kernel, frequencies)
 
 
+@jax_settings()
 def nystrom(kernel: Kernel, landmarks: SampleLike) -> Kernel:
     """`kernel` projected on the span of a few rows, with which sums take linear time.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._arrays import stop_gradient
+from jmmd._arrays import jax_settings, stop_gradient
 from jmmd._call import Call, Given
 from jmmd._devices import Engine
 from jmmd._formulas.interface import check_is_kernel
@@ -73,6 +73,7 @@ class Tuner(Frozen):
     def __post_init__(self) -> None:
         check_optimizer(self.optimizer)
 
+    @jax_settings()
     def init(self, kernel: Kernel, *, trainable: PyTree = None) -> TunerState:
         """The state at `kernel`. `trainable` is as for `optimize_kernel`."""
         rules = rules_of(check_is_kernel(kernel), trainable)

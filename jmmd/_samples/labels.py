@@ -1,5 +1,6 @@
 """The labels of groups and strata: numbering them, and what they must allow."""
 
+import contextlib
 import inspect
 import math
 import warnings
@@ -10,13 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jmmd._arrays import is_addressable
 from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample
 from jmmd._text import listed
 
 _LEVEL = 0.05  # that a test must be able to reach
-_PACKAGE = str(Path(__file__).parents[1])
+_OURS = str(Path(__file__).parents[1]), contextlib.__file__  # which wraps some functions
 
 
 class StrataWarning(UserWarning):
@@ -55,7 +57,7 @@ def known(sample: Sample, design: str) -> np.ndarray | None:
     """The labels of the rows that count, if they can be told here."""
     labels = getattr(sample, design)
     given = [a for a in (labels, sample.mask, sample.weights) if a is not None]
-    if labels is None or any(is_traced(a) or not _addressable(a) for a in given):
+    if labels is None or not all(map(is_addressable, given)):
         return None
     kept = np.all([np.ones(len(labels)), *(np.asarray(a) != 0 for a in given[1:])], axis=0)
     return np.asarray(labels)[kept]
@@ -138,10 +140,6 @@ def _fits(labels: Any) -> bool:
     return labels.dtype.kind in "biu" and labels.min() >= -(2**31) and labels.max() < 2**31
 
 
-def _addressable(array: Any) -> bool:
-    return not isinstance(array, jax.Array) or array.is_fully_addressable
-
-
 def _alike(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """In one type that loses nothing."""
     whole = np.result_type(*arrays).kind in "biu"
@@ -153,7 +151,9 @@ def _codes(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _numbered(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return np.split(_codes(arrays), np.cumsum([len(array) for array in arrays])[:-1])
+    codes = _codes([array.ravel() for array in arrays])
+    pieces = np.split(codes, np.cumsum([array.size for array in arrays])[:-1])
+    return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
 
 def _shown(labels: np.ndarray) -> str:
@@ -163,6 +163,6 @@ def _shown(labels: np.ndarray) -> str:
 def _warn(text: str) -> None:
     """From the caller's own line, so that each of their calls is reported."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, StrataWarning, stacklevel=level)

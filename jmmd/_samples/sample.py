@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmmd._arrays import jax_settings, on_host
 from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.label_arrays import DESIGNS, as_labels
 from jmmd._samples.layout import Layout, flattened, is_tree
@@ -50,6 +51,7 @@ class Sample(Frozen):
     strata: Any = None
     _layout: Layout | None = dataclasses.field(default=None, metadata=STATIC)
 
+    @jax_settings()
     def __init__(
         self,
         points: Any,
@@ -176,9 +178,7 @@ def check_mask_and_weights(sample: Sample, name: str) -> None:
 
 def nearby(array: Any) -> Any:
     """A NumPy view of an array in this process's memory. Others are checked where they are."""
-    if isinstance(array, jax.Array) and [d.platform for d in array.devices()] == ["cpu"]:
-        return np.asarray(array)
-    return array
+    return np.asarray(array) if on_host(array) else array
 
 
 def _column_names(table: Any) -> tuple[str, ...] | None:

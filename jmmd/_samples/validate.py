@@ -36,7 +36,7 @@ def validate(
     signed: bool = False,
     relabelled: bool = False,
     designs: Collection[str] = ("groups",),
-    remedy: str = "Give it more.",
+    remedy: str = "",
 ) -> list[Sample]:
     """Samples whose shapes agree and whose concrete values are usable, or an error by name.
 
@@ -58,11 +58,7 @@ def validate(
                 f"{name} has groups, which a stream cannot honour. Give one row for each unit, or "
                 "gather the rows and use mmd2_with_stderr or a test."
             )
-        if (units := known_units(sample)) < min_rows:
-            noun = "row" if sample.groups is None else "unit"
-            raise ValueError(
-                f"{name} has {units} {noun}(s), but needs at least {min_rows}. {remedy}"
-            )
+        check_rows(sample, name, min_rows, remedy)
         if (unweighted or relabelled) and sample.weights is not None:
             raise ValueError(
                 f"{name} has weights. Weighted rows are not exchangeable, so shuffling them would "
@@ -81,6 +77,15 @@ def validate(
         check_relabellings(list(samples.values()), list(map(count_rows, samples.values())))
     return [s._replace(points=s.points[:, None]) if s.points.ndim == 1 else s
             for s in samples.values()]  # fmt: skip
+
+
+def check_rows(sample: Sample, name: str, least: int, remedy: str, shards: int = 1) -> None:
+    """Refuse too few units, in a sample that has so many shards like this one."""
+    if (units := shards * known_units(sample)) < least:
+        noun = "row" if sample.groups is None else "unit"
+        raise ValueError(
+            f"{name} has {units} {noun}(s), but needs at least {least}. {remedy or 'Give it more.'}"
+        )
 
 
 def known_units(sample: Sample) -> int:
@@ -131,7 +136,17 @@ def check_names(named: Mapping[str, Names]) -> None:
             )
 
 
+def check_not_symbolic(sample: Sample, name: str) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape := sample.points.shape)):
+        raise TypeError(
+            f"{name} has the symbolic shape {shape}, but tiles and methods are chosen from the "
+            "numbers of rows and features. Export a fixed shape, and pad to it with "
+            "Sample(points, mask=...)."
+        )
+
+
 def _check_shape(sample: Sample, name: str, any_shape: bool) -> None:
+    check_not_symbolic(sample, name)
     shape = sample.points.shape
     if not shape or 0 in shape:
         raise ValueError(

@@ -95,6 +95,7 @@ class Monitor(Frozen):
     _origin: Any
     _columns: Names = dataclasses.field(metadata=STATIC)
 
+    @jax_settings()
     def update(self, batch: SampleLike) -> tuple[Self, MonitorInfo]:
         """The state after these `(rows, features)`, in order, and a `MonitorInfo`."""
         shape = self._origin.shape[1:]

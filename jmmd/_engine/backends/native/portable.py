@@ -23,6 +23,7 @@ from jmmd._pytree import PyTree
 from jmmd._samples.rows import Rows
 
 
+@jax_settings()
 def in_tiles(request: Request, arrays: Arrays) -> Arrays:
     points = [side.points for side in sides_in(request, arrays)]
     terms = [term for own in terms_in(request, arrays) for term in own]
