@@ -1,6 +1,7 @@
 """Where a computation runs: the `Engine` options, and what its devices share."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jmmd._pytree import PyTree
 
 _BACKENDS = ("auto", "native", "jax")
 _PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+_SAMPLES = ("x", "y", "points", "reference", "a", "b", "samples", "candidates")  # as arguments
 
 
 @jax.tree_util.register_static
@@ -21,15 +23,19 @@ class Engine:
     Args:
         tile_size: Rows per side of a tile of JAX code, which `"auto"` then uses. `None` chooses
             from the device and the shapes.
-        precision: The precision of every matmul. On a GPU or TPU only `"highest"` is float32;
-            `"high"` and `"default"` are quicker there and keep about three digits.
+        precision: The precision of every matmul. On a GPU or TPU `"highest"` is float32, and
+            `"high"` and `"default"` keep about three digits. It may also be a
+            `jax.lax.DotAlgorithmPreset` or its name, such as `"BF16_BF16_F32_X6"`.
         mesh: A `jax.sharding.Mesh` to spread the rows over.
-        axis_name: The axis of `mesh` that holds the rows, needed if it has several. With no
-            mesh, the axis of your own `shard_map`: each device passes its rows, and gets the
-            result for all of them.
+        axis_name: The axis of `mesh` that holds the rows, or a tuple of axes, needed if it has
+            several. With no mesh, those of your own `shard_map` or `pmap`: each device passes its
+            rows, and gets the result for all of them. Replicated rows count once.
         backend: `"auto"` sums built-in kernels in native code on a CPU, if that was built. `"jax"`
             makes no custom call, as `jax.export` for a CPU needs. `"native"` raises for a kernel or
             a sum that native code cannot serve.
+        replicated: The samples that are the same on every device, by the names of their
+            arguments, where JAX's types do not show it. A `Reference` is `"y"`. A dict, such as
+            `{"y": "data"}`, says along which axes.
 
     Examples:
         >>> engine = jmmd.Engine(tile_size=2)
@@ -40,32 +46,92 @@ class Engine:
     tile_size: int | None = None
     precision: Any = "highest"
     mesh: Any = None
-    axis_name: str | None = None
+    axis_name: Any = None
     backend: str = dataclasses.field(default="auto", kw_only=True)
+    replicated: Any = dataclasses.field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
             raise ValueError(f"backend must be one of {_BACKENDS}, but is {self.backend!r}.")
         if self.tile_size is not None:
             check_count(self.tile_size, "tile_size", 1)
-        if isinstance(self.precision, jax.lax.Precision):
-            object.__setattr__(self, "precision", self.precision.name.lower())
-        if self.precision not in _PRECISIONS:
-            raise ValueError(f"precision must be one of {_PRECISIONS}, but is {self.precision!r}.")
-        if self.mesh is None:
-            return
-        if not isinstance(self.mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
-            raise TypeError(
-                f"mesh must be a Mesh, as from jax.make_mesh, but is {self.mesh!r:.80}."
-            )
-        names = self.mesh.axis_names
-        if self.axis_name is None and len(names) == 1:
-            object.__setattr__(self, "axis_name", names[0])
-        if self.axis_name not in names:
+        object.__setattr__(self, "precision", _precision(self.precision))
+        object.__setattr__(self, "axis_name", _axis_name(self.axis_name, self.mesh))
+        object.__setattr__(self, "replicated", _replicated(self.replicated, axes_of(self)))
+
+
+def _precision(given: Any) -> str:
+    """As `jax.default_matmul_precision` spells it."""
+    named = isinstance(given, jax.lax.Precision | jax.lax.DotAlgorithmPreset)
+    name = given.name if named else given
+    if isinstance(name, str) and name.lower() in _PRECISIONS:
+        return name.lower()
+    if isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__:
+        return name
+    raise ValueError(
+        f"precision must be one of {_PRECISIONS} or a jax.lax.DotAlgorithmPreset, such as "
+        f"'BF16_BF16_F32_X6', but is {given!r}."
+    )
+
+
+def _axis_name(given: Any, mesh: Any) -> Any:
+    """None, one name, or a tuple of several."""
+    axes = as_axes(given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis_name must name each axis once, but is {given!r}.")
+    if mesh is not None:
+        if not isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
+            raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, but is {mesh!r:.80}.")
+        names = mesh.axis_names
+        axes = names if given is None and len(names) == 1 else axes
+        if not axes or not set(axes) <= set(names):
             raise ValueError(
-                f"axis_name must say which of the mesh's axes {names} holds the rows, "
-                f"but is {self.axis_name!r}."
+                f"axis_name must say which of the mesh's axes {names} hold the rows, "
+                f"but is {given!r}."
             )
+    return axes if len(axes) > 1 else next(iter(axes), None)
+
+
+def _replicated(given: Any, axes: tuple[Any, ...]) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    """Pairs of a sample's name and the axes along which it is the same."""
+    entries = given.items() if isinstance(given, Mapping) else as_axes(given)
+    pairs: dict[str, Any] = dict(
+        entry if isinstance(entry, tuple) else (str(entry), axes) for entry in entries
+    )
+    for name, own in pairs.items():
+        if str(name).split("[")[0] not in _SAMPLES:
+            raise ValueError(
+                f"replicated must name arguments, among {_SAMPLES}, but has {name!r:.80}. A "
+                "Reference is 'y'."
+            )
+        if not axes or not set(as_axes(own)) <= set(axes):
+            raise ValueError(
+                f"{name} can be replicated only along the axes in axis_name, which are {axes}. "
+                "Give axis_name all the axes that rows are spread over."
+            )
+    return tuple((name, as_axes(own)) for name, own in pairs.items())
+
+
+def as_axes(names: Any) -> tuple[Any, ...]:
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
+def axes_of(engine: Engine) -> tuple[Any, ...]:
+    return as_axes(engine.axis_name)
+
+
+_DEFAULT = Engine()
+
+
+def engine_or_default(engine: Any) -> Engine:
+    if not isinstance(engine, Engine | None):
+        raise TypeError(f"engine must be a jmmd.Engine or None, but is {engine!r:.80}.")
+    return engine or _DEFAULT
+
+
+def along(engine: Engine, axes: Sequence[Any]) -> Engine:
+    """The engine for work on each device, on rows that are spread along these axes."""
+    return dataclasses.replace(engine, mesh=None, axis_name=tuple(axes), replicated=())
 
 
 def num_devices(engine: Engine) -> int:
@@ -98,22 +164,24 @@ def places_here(engine: Engine, share: int) -> Any:
 
 
 def gathered(engine: Engine, values: Any) -> Any:
-    """A number for each row, from all devices in turn."""
+    """An entry for each row, from all devices in turn."""
     values = xp.asarray(values)
     if engine.axis_name is None:
         return values
-    here = xp.arange(num_devices(engine))[:, None] == device_index(engine)
-    return combine(engine, xp.where(here, values, 0)).ravel().astype(values.dtype)
+    devices = xp.arange(num_devices(engine)).reshape(-1, *[1] * values.ndim)
+    found = combine(engine, xp.where(devices == device_index(engine), values, 0))
+    return found.reshape(-1, *values.shape[1:]).astype(values.dtype)
 
 
 def own_share(engine: Engine, values: Any) -> Any:
     """The inverse of `gathered`."""
-    return values.reshape(num_devices(engine), -1)[device_index(engine)]
+    shares = xp.asarray(values).reshape(num_devices(engine), -1, *values.shape[1:])
+    return shares[device_index(engine)]
 
 
 def local(engine: Engine) -> Engine:
     """The engine for work on one device's rows alone."""
-    return dataclasses.replace(engine, mesh=None, axis_name=None)
+    return along(engine, ())
 
 
 def others(engine: Engine, weights: Any) -> Any:

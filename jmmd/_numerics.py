@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import tracing, xp
+from jmmd._arrays import in_shard_map, tracing, xp
 from jmmd._pytree import PyTree, default_float, is_float, is_float_dtype
 
 
@@ -100,7 +100,7 @@ def _any_rule(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool
 def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` for trees. `flag` is one boolean, or one per row."""
     return jax.tree.map(
-        lambda a, b: xp.where(xp.expand_dims(flag, [*range(np.ndim(flag), a.ndim)]), a, b),
+        lambda a, b: xp.where(xp.expand_dims(flag, [*range(np.ndim(flag), np.ndim(a))]), a, b),
         chosen,
         other,
     )
@@ -139,7 +139,7 @@ def vary_alike(tree: PyTree) -> PyTree:
     The gradient of a shared value is otherwise summed over devices where it is used, which could
     be inside a branch that only some of them take.
     """
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not in_shard_map():
         return tree
     zero = sum(jnp.zeros_like(leaf, shape=()) for leaf in jax.tree.leaves(tree) if is_float(leaf))
     return jax.tree.map(lambda leaf: leaf + zero if is_float(leaf) else leaf, tree)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,20 +11,21 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jmmd._devices import Engine
+from jmmd._arrays import in_shard_map
+from jmmd._devices import Engine, as_axes, axes_of
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples import Sample
-from jmmd._samples.buckets import pad
+from jmmd._samples.buckets import extended, pad
 
 
 class PerRow(Frozen):
-    """One value per row of a sample, spread over the devices as those rows are."""
+    """A value or a tree of them for each row of a sample, spread over the devices as it is."""
 
     values: Any
 
     def first(self, size: int) -> Any:
-        """The values without the padding that a mesh needed."""
-        return self.values if len(self.values) == size else _first(self.values, size)
+        """The values without the padding that a mesh or an accelerator needed."""
+        return jax.tree.map(lambda v: v if len(v) == size else _first(v, size), self.values)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -43,6 +45,11 @@ def placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
         if engine.axis_name is None and any(map(_split_axes, leaves)):
             raise ValueError("The input is sharded; pass its mesh as engine=jmmd.Engine(mesh=...).")
         return engine, args
+    if in_shard_map():
+        raise ValueError(
+            "Inside shard_map or pmap the rows are on their devices already, so drop mesh: "
+            f"use jmmd.Engine(axis_name={engine.axis_name!r})."
+        )
     if not mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty:
         return engine, args
     traced_outside_jit = any(map(is_traced, leaves)) and not is_traced(jnp.negative(0))
@@ -58,6 +65,29 @@ def placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
     return dataclasses.replace(engine, mesh=auto), jax.tree.map(retyped, args)
 
 
+def along_stack(engine: Engine, stack: Any) -> Engine | None:
+    """The engine whose axes hold the entries of a stack, if it is sharded so or may be."""
+    context = jax.sharding.get_abstract_mesh()
+    if not isinstance(stack, jax.Array) or context.manual_axes:
+        return None
+    sharding = jax.typeof(stack).sharding if is_traced(stack) else stack.sharding
+    if not isinstance(sharding, NamedSharding):
+        return None
+    mesh = engine.mesh or (context if sharding.mesh.empty else sharding.mesh)
+    axes = as_axes(next(iter(sharding.spec), None))
+    # A traced array does not show how it lies along Auto axes, so take all that divide it.
+    for axis in mesh.auto_axes if is_traced(stack) and not any(sharding.spec[1:]) else ():
+        if len(stack) % _size(mesh, (*axes, axis)) == 0:
+            axes = (*axes, axis)
+    if _size(mesh, axes) == 1:
+        return None
+    return dataclasses.replace(engine, mesh=mesh, axis_name=axes, replicated=())
+
+
+def _size(mesh: Any, axes: Sequence[Any]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
 def _explicit(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
 
@@ -67,18 +97,33 @@ def _split_axes(leaf: Any) -> bool:
 
 
 def on_mesh(engine: Engine, function: Callable[..., Any], args: Any, per_row: bool) -> Any:
-    mesh, axis = engine.mesh, engine.axis_name
-    specs = tuple(P(axis) if isinstance(arg, Sample | PerRow) else P() for arg in args)
+    mesh, axes = engine.mesh, axes_of(engine)
+    specs = tuple(P(axes) if isinstance(arg, Sample | PerRow) else P() for arg in args)
+    args = tuple(divisible(arg, _size(mesh, axes)) for arg in args)
+    return mapped(mesh, function, specs, (P(), P(axes)) if per_row else P(), args)
 
-    def divisible(arg: Any) -> Any:
-        missing = -len(arg.points) % mesh.shape[axis] if isinstance(arg, Sample) else 0
-        return pad(arg, len(arg.points) + missing) if missing else arg
 
-    args = tuple(map(divisible, args))
-    if mesh.axis_types[mesh.axis_names.index(axis)] == AxisType.Explicit:
-        args = tuple(
-            jax.sharding.reshard(arg, NamedSharding(mesh, spec))
-            for arg, spec in zip(args, specs, strict=True)
-        )
-    out_specs = (P(), P(axis)) if per_row else P()
-    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=out_specs)(*args)
+def mapped(
+    mesh: Any, function: Callable[..., Any], specs: Sequence[P], out_specs: Any, args: Any
+) -> Any:
+    """`jax.shard_map`, for arguments that may lie in any way. Only their first axis is split."""
+
+    def resharded(arg: Any, spec: P) -> Any:
+        explicit = tuple(axis for axis in as_axes(next(iter(spec), None)) if axis in typed)
+        return jax.sharding.reshard(arg, NamedSharding(mesh, P(explicit) if explicit else P()))
+
+    if typed := mesh.explicit_axes:
+        args = tuple(map(resharded, args, specs))
+    return jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)(*args)
+
+
+def divisible(arg: Any, devices: int) -> Any:
+    """A `Sample` or `PerRow` with padding, if so many devices could not share it evenly."""
+    rows = len(jax.tree.leaves(arg)[0]) if isinstance(arg, Sample | PerRow) else 0
+    return padded_to(arg, rows + -rows % devices) if rows % devices else arg
+
+
+def padded_to(arg: Sample | PerRow, size: int) -> Any:
+    if isinstance(arg, Sample):
+        return pad(arg, size)
+    return jax.tree.map(lambda values: extended(values, size), arg)

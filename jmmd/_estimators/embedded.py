@@ -38,7 +38,7 @@ def embedded(
         check_forms({"the reference": like, name: form_of(sample)})
     deep = tuple(isinstance(term, Deep) for term in _terms(kernel))
     _, outputs = call.run(_outputs, engine, per_row=True, deep=deep)
-    rows = as_sample({entry: v.first(call.rows[0]) for entry, v in outputs.items()}, name)
+    rows = as_sample(outputs.first(call.rows[0]), name)
     return sample._replace(points=rows.points, _layout=rows._layout, _columns=None)
 
 
@@ -84,7 +84,7 @@ def _outputs(engine: Engine, sample: Sample, kernel: Kernel, deep: tuple[bool, .
     if not all(deep):
         flat = next((term for term in _terms(kernel) if isinstance(term, Flattened)), None)
         found[_RAW] = sample.points if flat is None else flat._apply(sample.points)
-    return None, {entry: PerRow(values) for entry, values in found.items()}
+    return None, PerRow(found)
 
 
 def _through(networks: list[Deep], rows: Rows) -> Sums:

@@ -1,12 +1,15 @@
 """The squared MMD and its root."""
 
+from typing import Any
+
 from jax import Array
 
 from jmmd._call import Call, usable
 from jmmd._devices import Engine
-from jmmd._engine.blocks import XX, XY, YY, discrepancy
+from jmmd._engine.blocks import MMD2, XX, XY, YY, block_weights, discrepancy, from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
+from jmmd._engine.replicas import Replicas, block_sums, spare_the_ring
 from jmmd._estimators.units import block_means, pool_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import nan_unless, safe_sqrt
@@ -46,7 +49,7 @@ def mmd2(
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     call = Call({"x": x, "y": y}, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
-    return call.run(squared_mmd, engine, checks_input=True, unbiased=bool(unbiased))
+    return call.run(squared_mmd, engine, **_rules(kernel), unbiased=bool(unbiased))
 
 
 def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> Array:
@@ -64,10 +67,17 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, checks_input=True)
+    return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, **_rules(kernel))
 
 
-def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool) -> Array:
+def _rules(kernel: Kernel) -> dict[str, Any]:
+    """Running a network on all replicated rows would cost more than the ring."""
+    return {"checks_input": True, "takes_replicas": not kernel._any_shape()}
+
+
+def squared_mmd(
+    engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool, replicas: Replicas = ()
+) -> Array:
     """It checks traced input, since on a small batch that is best left to the sum's own pass."""
     by_units, rows = unbiased and x.groups is not None, rows_of(engine, x, y)
     gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=not by_units))
@@ -75,11 +85,14 @@ def squared_mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: 
         points, parts = pool_of(engine, rows)
         means = block_means(gram, points, parts, gram.table(points, parts, True))
         value = discrepancy(means[XX], means[YY], means[XY])
+    elif spare_the_ring(gram, replicas):
+        sums = block_sums(gram, rows, replicas, list(MMD2), unbiased)
+        value = from_sums(sums, block_weights(engine, rows[0], rows[1], unbiased))
     else:
         value = gram.mmd2(rows[0], rows[1], unbiased)
     value = gram.checked(value, rows, unbiased)
     return value if gram.checks_input else nan_unless(usable(engine, (x, y, kernel)), value)
 
 
-def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
-    return safe_sqrt(squared_mmd(engine, x, y, kernel, False))
+def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, replicas: Replicas = ()) -> Array:
+    return safe_sqrt(squared_mmd(engine, x, y, kernel, False, replicas))

@@ -14,6 +14,7 @@ from jmmd._devices import Engine
 from jmmd._engine.blocks import XX, block_weights, from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
+from jmmd._engine.replicas import Replicas, block_sums
 from jmmd._engine.rounding import LostDigitsError
 from jmmd._estimators.embedded import after_networks, embedded
 from jmmd._estimators.mmd import squared_mmd
@@ -56,19 +57,31 @@ class Reference(Frozen):
         y = as_sample(y, "y")
         self.kernel, self._rows = kernel, _copied(embedded("y", y, kernel, engine))
         self._form = form_of(y) if kernel._any_shape() else None
-        self._own = Call({"y": self._rows}, [after_networks(kernel)], signed=True).run(
-            _own_sums, engine
-        )
+        self._own = own_sums("y", self._rows, after_networks(kernel), engine)
 
     def mmd2(self, x: SampleLike, *, unbiased: bool = False, engine: Engine | None = None) -> Array:
         """`jmmd.mmd2` between `x` and the reference. With groups, U sums all pairs again."""
         named = {"y": self._rows, "x": embedded("x", x, self.kernel, engine, self._form)}
-        kernels, unbiased = [after_networks(self.kernel)], bool(unbiased)
-        call = Call(named, kernels, min_rows=2 if unbiased else 1, signed=not unbiased)
-        if not (unbiased and any(sample.groups is not None for sample in call.samples)):
-            with contextlib.suppress(LostDigitsError):
-                return call.run_as_stored(_against, engine, self._own, unbiased=unbiased)
-        return call.run(squared_mmd, engine, unbiased=unbiased)
+        return against(named, self._own, after_networks(self.kernel), bool(unbiased), engine)
+
+
+def own_sums(name: str, rows: Sample, kernel: Kernel, engine: Engine | None) -> Array:
+    """What `against` takes of a reference."""
+    call = Call({name: rows}, [kernel], signed=True)
+    own, once = call.run(_own_sums, engine), call.counts_rows_once(engine)
+    # Copies of the rows spoil only the sum over distinct pairs.
+    return own if once is True else xp.where(once | (np.arange(len(own)) != 1), own, np.nan)
+
+
+def against(
+    named: dict[str, Sample], own: Array, kernel: Kernel, unbiased: bool, engine: Engine | None
+) -> Array:
+    """MMD² of two samples, of which the first has these `own_sums`."""
+    call = Call(named, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
+    if not (unbiased and any(sample.groups is not None for sample in call.samples)):
+        with contextlib.suppress(LostDigitsError):
+            return call.run_as_stored(_against, engine, own, takes_replicas=True, unbiased=unbiased)
+    return call.run(squared_mmd, engine, takes_replicas=True, unbiased=unbiased)
 
 
 def _copied(sample: Sample) -> Sample:
@@ -84,10 +97,16 @@ def _own_sums(engine: Engine, y: Sample, kernel: Kernel) -> Array:
 
 
 def _against(
-    engine: Engine, own: Array, y: Sample, x: Sample, kernel: Kernel, unbiased: bool
+    engine: Engine,
+    own: Array,
+    y: Sample,
+    x: Sample,
+    kernel: Kernel,
+    unbiased: bool,
+    replicas: Replicas = (),
 ) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, y, x)), rows_of(engine, y, x)
-    xx, xy = gram.mean(rows, [(1, 1), (1, 0)], unbiased)
+    xx, xy = block_sums(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
     yy = stored = own[int(unbiased)] + weights[1] * stop_gradient(own[2] - gram.level)

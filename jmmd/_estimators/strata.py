@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, put_by, stop_gradient, tracing, xp
+from jmmd._arrays import add_by, jax_settings, put_by, stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_count
 from jmmd._designs.selection import take
@@ -92,9 +93,10 @@ def stratified_mmd2(
         named, [kernel], min_rows=2 if unbiased else 1, designs=DESIGNS, signed=not unbiased
     )
     size = None if labels is None else len(labels)
-    with jax.debug_nans(False):  # NaN marks a stratum that dropped out
-        found, shared = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
-    if not tracing() and not shared:
+    with jax.debug_nans(False), jax_settings():  # NaN marks a stratum that dropped out
+        found, present = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
+        found = found._replace(per_stratum=jnp.where(present, found.per_stratum, np.nan))
+    if not tracing() and not jax.device_get(present).any():
         raise ValueError(
             f"No stratum has {1 + bool(unbiased)} or more rows or units in both samples. Spell the "
             "labels alike, or use coarser strata."
@@ -117,7 +119,7 @@ def _check_classes(named: dict[str, SampleLike], size: int) -> None:
 def _stratified(
     engine: Engine, x: Sample, y: Sample, kernel: Kernel, size: Any, unbiased: bool
 ) -> tuple[StratifiedEstimate, Array]:
-    """The estimate, and whether any stratum is in it."""
+    """The estimate, with 0 for a stratum that dropped out, and which strata are in it."""
     samples, strata, labels = [x, y], [x.strata, y.strata], None
 
     def pooled(field: str) -> Array:
@@ -165,8 +167,7 @@ def _stratified(
     ]
     mean = gram.checked(mean, shares, unbiased, anchors)
     values += 0 * mean
-    mean, values = xp.where(present.any(), mean, np.nan), xp.where(present, values, np.nan)
-    return StratifiedEstimate(mean, values, labels), present.any()
+    return StratifiedEstimate(xp.where(present.any(), mean, np.nan), values, labels), present
 
 
 def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: int) -> list[Array]:

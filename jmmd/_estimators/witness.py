@@ -9,6 +9,7 @@ from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
+from jmmd._engine.replicas import Replicas, row_sums
 from jmmd._kernels.base import Kernel
 from jmmd._samples.sample import Sample, SampleLike
 
@@ -66,19 +67,24 @@ def _at_points(named: dict[str, SampleLike], core: Any, kernel: Kernel, engine: 
         raise ValueError(
             "points are only evaluated, so weights and groups mean nothing there; drop them."
         )
-    return call.run(core, engine, per_row=True)[1].first(call.rows[-1])
+    _, found = call.run(core, engine, per_row=True, takes_replicas=not kernel._any_shape())
+    return found.first(call.rows[-1])
 
 
-def _mean_embedding(engine: Engine, x: Sample, points: Sample, kernel: Kernel) -> Any:
+def _mean_embedding(
+    engine: Engine, x: Sample, points: Sample, kernel: Kernel, replicas: Replicas = ()
+) -> Any:
     gram = bind(engine, kernel, frame_of(engine, x, points), levelled=False)
-    (values,) = gram.apply(rows_of(engine, x, points), [(1, 0)])
+    (values,) = row_sums(gram, rows_of(engine, x, points), replicas, [(1, 0)])
     return _per_point(values, points)
 
 
-def _witness(engine: Engine, x: Sample, y: Sample, points: Sample, kernel: Kernel) -> Any:
+def _witness(
+    engine: Engine, x: Sample, y: Sample, points: Sample, kernel: Kernel, replicas: Replicas = ()
+) -> Any:
     gram = bind(engine, kernel, frame_of(engine, x, y, points))
     rows = rows_of(engine, x, y, points)
-    from_x, from_y = gram.apply(rows, [(2, 0), (2, 1)])
+    from_x, from_y = row_sums(gram, rows, replicas, [(2, 0), (2, 1)])
     values = from_x - from_y
     for sign, own in zip((1, -1), rows, strict=False):
         if (offsets := gram.offsets(own.data)) is not None:

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmmd._arrays import is_readable, on_host, to_host
 from jmmd._pytree import default_float, is_traced
 from jmmd._samples.sample import Sample
 
 FLOAT32_REACH = 2.0**11  # a difference this much smaller than its terms has under four digits
 _FLATTENING_REACH = 2.0**16  # and one this much smaller has under three
-_MAX_FETCHED_BYTES = 2**26
 _LOOKED_AT = 256  # rows
+_SKETCHED = 2 * _LOOKED_AT
 _FLOAT64_NOISE = 2.0**-49  # values this close are one value, computed in two ways
 
 
@@ -54,7 +55,8 @@ def shared_centre(samples: list[Sample]) -> np.ndarray | None:
 
 
 def extent_of(samples: list[Sample]) -> Extent:
-    """Of concrete samples with no masked rows, as they will be rounded."""
+    """Of readable samples, as they will be rounded."""
+    samples = list(map(_on_host_or_sketched, samples))
     rows = some_rows(samples)
     centre = np.sort(rows, axis=0)[len(rows) // 2]
     scale = max(abs(rows - centre).max(), np.finfo(float).tiny)
@@ -66,6 +68,24 @@ def extent_of(samples: list[Sample]) -> Extent:
         max(float(abs(end - centre).max()) for end in ends),
         bool(crowded(rows, *origins).any()),
     )
+
+
+def _on_host_or_sketched(sample: Sample) -> Sample:
+    """The rows that count. From an accelerator, only a few of them and each column's ends."""
+    if on_host(sample.points):
+        return without_masked(to_host(sample))
+    given = [np.asarray(array) != 0 for array in (sample.mask, sample.weights) if array is not None]
+    kept = np.all([np.ones(len(sample.points), bool), *given], axis=0)
+    places = np.flatnonzero(kept)
+    with jax.core.eval_context():
+        found = _sketch(sample.points, kept, places[:: len(places) // _SKETCHED + 1])
+    return Sample(to_host(found))
+
+
+@jax.jit
+def _sketch(points: Any, kept: Any, places: Any) -> Any:
+    counted = jnp.where(kept[:, None], points, points[places[0]])
+    return jnp.vstack([counted.min(axis=0), points[places], counted.max(axis=0)])
 
 
 def some_rows(samples: list[Sample]) -> np.ndarray:
@@ -110,7 +130,7 @@ def centred(sample: Sample, centre: np.ndarray | None) -> Sample:
     """Subtract `centre` while every digit is there."""
     if centre is None:
         return sample
-    if not _readable(sample.points):
+    if not is_readable(sample.points):
         return sample._replace(points=sample.points - centre.astype(default_float()))
     points = np.asarray(sample.points)
     moved = np.subtract(points, centre, dtype=float)
@@ -147,19 +167,14 @@ def to_device_precision(sample: Sample, name: str) -> Sample:
     return sample._replace(points=points, weights=weights, _columns=None, _layout=None)
 
 
-def _readable(array: Any) -> bool:
-    """Whether NumPy can read it: from host memory, or from a single device."""
-    return not is_traced(array) and (not isinstance(array, jax.Array) or len(array.devices()) == 1)
-
-
 def _is_rounded(sample: Sample) -> bool:
-    if not _readable(sample.points) or not _readable(sample.mask):
+    if not is_readable(sample.points) or not is_readable(sample.mask):
         return True
     return jnp.issubdtype(sample.points.dtype, jnp.floating) and not loses_digits(sample.points)
 
 
 def loses_digits(points: Any) -> bool:
-    if not _readable(points):
+    if not is_readable(points):
         return False
     if points.dtype.kind in "iu":
         return bool(points.dtype.itemsize >= 4)
@@ -173,15 +188,6 @@ def without_masked(sample: Sample) -> Sample:
         return sample
     kept = np.all([np.asarray(array) != 0 for array in given], axis=0)
     return jax.tree.map(lambda array: np.asarray(array)[kept], sample._replace(mask=None))
-
-
-def on_host(array: Any) -> bool:
-    """Whether NumPy can have it cheaply. A large array on an accelerator is better left there."""
-    if not isinstance(array, jax.Array):
-        return True
-    if is_traced(array) or len(array.devices()) > 1 or not array.is_fully_addressable:
-        return False
-    return array.nbytes <= _MAX_FETCHED_BYTES or next(iter(array.devices())).platform == "cpu"
 
 
 def check_not_blurred(samples: list[Sample], reason: str, share_of_columns: float = 0) -> None:

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, to_host, tracing, xp
+from jmmd._arrays import is_readable, jax_settings, to_host, tracing, xp
 from jmmd._call import Call
+from jmmd._call.shards import is_tracked
 from jmmd._checks import check_count, check_fits
 from jmmd._designs.selection import capacity as room_in
 from jmmd._designs.selection import count, take
-from jmmd._devices import Engine
+from jmmd._devices import Engine, axes_of, engine_or_default
 from jmmd._engine.choose import frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.projection import features_of
@@ -28,7 +29,7 @@ from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, middle
 from jmmd._pytree import STATIC, Frozen, PyTree, default_float
 from jmmd._samples.integers import changes_integers
-from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits, on_host, without_masked
+from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
 from jmmd._streaming.batches import agreed, checked, from_origin, origin_for, rounded
@@ -96,6 +97,7 @@ class Accumulator(Frozen):
             empty = KeptRows(np.zeros((), np.int32), np.zeros((self.capacity, *shape), dtype))
         self._x, self._y, self._columns = empty, empty, None
 
+    @jax_settings()
     def update(
         self, x: SampleLike = None, y: SampleLike = None, *, engine: Engine | None = None
     ) -> Self:
@@ -138,6 +140,7 @@ class Accumulator(Frozen):
             merged = ours._joined("x", sides[0])._joined("y", sides[1])._here()
         return merged._held_in(self._probe.dtype)._named(columns)
 
+    @jax_settings()
     def estimate(self, *, engine: Engine | None = None) -> Estimate:
         """The unbiased MMD² of all rows so far, and its standard error."""
         total = self._here()
@@ -152,10 +155,11 @@ class Accumulator(Frozen):
             samples = (
                 Sample(xp.nan_to_num(s.rows), mask=xp.arange(len(s.rows)) < s.count) for s in sides
             )
-            found = mmd2_with_stderr(next(samples), next(samples), total._kernel, engine=engine)
+            found = mmd2_with_stderr(
+                next(samples), next(samples), total._kernel, engine=_for_kept(engine)
+            )
         else:
-            with jax_settings():
-                found = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
+            found = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
             found = cast(found, total._probe.dtype)
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), found)
 
@@ -219,7 +223,6 @@ class Accumulator(Frozen):
         shift = turn(_features(kernel, probes[0]).origin) - _features(kernel, probes[1]).origin
         return [side.turned(turn, shift) for side in (self._x, self._y)]
 
-    @jax_settings()
     def _with(self, name: str, batch: Sample, engine: Engine | None) -> Self:
         total, dtype = self, self._probe.dtype
         if self.kernel._any_shape() and changes_integers(batch.points):
@@ -245,13 +248,13 @@ class Accumulator(Frozen):
 
     def _needs_float64(self, batch: Sample, rows: Sample) -> bool:
         """Whether float32 might lose digits of these rows, among themselves or beside the probe."""
-        if tracing() or not all(map(on_host, jax.tree.leaves(rows))):
+        if tracing() or not all(map(is_readable, jax.tree.leaves(rows))):
             return False
         if isinstance(self._x, KeptRows):
             return loses_digits(batch.points) or bool(self._origin.any())
         if len(rows.points) < _FEW_ROWS or rows.points.ndim > 2:
             return True
-        both = [without_masked(rows), *[Sample(self._probe)] * bool(self._started)]
+        both = [rows, *[Sample(self._probe)] * bool(self._started)]
         with np.errstate(all="ignore"):
             extent = extent_of(both)
         return extent.crowded or self._kernel._float32_fails(extent)
@@ -269,6 +272,15 @@ class Accumulator(Frozen):
 @jax_settings()
 def _features(kernel: Kernel, probe: Array) -> Any:
     return features_of(for_rows(kernel, None, probe.ndim), Frame(probe))
+
+
+def _for_kept(engine: Engine | None) -> Engine:
+    """`update` has given every device all the rows, which types may not show."""
+    engine = engine_or_default(engine)
+    if engine.mesh is not None or engine.axis_name is None:
+        return engine
+    unknown = [axis for axis in axes_of(engine) if not is_tracked(axis)]
+    return dataclasses.replace(engine, replicated=dict.fromkeys("xy", unknown) if unknown else ())
 
 
 def _here(tree: PyTree) -> PyTree:

@@ -72,6 +72,13 @@ def test_gradients_on_any_mesh(kind, context, sharded, tile_size):
     close(witness, oracle.rbf(2)(Y, x).mean(1) - oracle.rbf(2)(Y, Y).mean(1), atol=1e-6)
 
 
+@pytest.mark.parametrize("kinds", [(AxisType.Explicit,) * 2, (AxisType.Auto, AxisType.Explicit)])
+def test_rows_on_two_axes(kinds):
+    mesh = Mesh(DEVICES.reshape(2, 2), ("data", "fsdp"), kinds)
+    found = jmmd.witness(X, Y, RBF, Y, engine=jmmd.Engine(mesh=mesh, axis_name=("fsdp", "data")))
+    close(found, oracle.rbf(2)(Y, X).mean(1) - oracle.rbf(2)(Y, Y).mean(1), atol=1e-6)
+
+
 def test_an_odd_ring_and_its_lowering_for_accelerators():
     engine = jmmd.Engine(mesh=Mesh(DEVICES[:3], ("rows",)))
     step = jax.jit(

@@ -104,7 +104,11 @@ class NativeGram(TiledGram):
         sources = [[t._replace(weight=t.weighted(scale)) for t in own] for own in self._sources()]
         meet = functools.partial(self._row_sums, sources, True, square=True)
         found = self._blocks(meet, self._sides(samples), pairs)
-        return [Moments(a, b, square) for square, a, b in found]
+        # Under `shard_map`, a shift of 0 must vary between devices as that of the tiles does.
+        return [
+            Moments(a, b, square, xp.zeros_like(square) if i == j else 0.0)
+            for (square, a, b), (i, j) in zip(found, pairs, strict=True)
+        ]
 
     @_unless_centred
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:

@@ -1,0 +1,298 @@
+"""`Call`: it checks what a user passes, and chooses the way to run a core on it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmmd._arrays import in_shard_map, jax_settings, tracing
+from jmmd._call.cleaning import map_samples
+from jmmd._call.float64 import (
+    are_readable,
+    may_take_float64,
+    narrowed,
+    needs_float64,
+    takes_float64,
+)
+from jmmd._call.programs import Rules, bucketed, compiled, in_numpy, runs_on_cpu
+from jmmd._call.shards import dealt, lie_as_said, returned, shards_of, with_one_key
+from jmmd._devices import Engine, along, engine_or_default, num_devices
+from jmmd._engine.meshes import PerRow, placed
+from jmmd._engine.rounding import LostDigitsError
+from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
+from jmmd._formulas.mapped import for_rows
+from jmmd._numerics import nan_unless
+from jmmd._pytree import STATIC, PyTree
+from jmmd._samples.buckets import end_to_end
+from jmmd._samples.integers import with_whole_numbers
+from jmmd._samples.labels import coded
+from jmmd._samples.precision import (
+    centred,
+    check_not_blurred,
+    in_float64,
+    shared_centre,
+    to_device_precision,
+    without_masked,
+)
+from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.validate import check_rows, validate
+
+
+class Given(AbstractKernel):
+    """In a core's result, stands for the caller's own kernel, or for what was learned from it."""
+
+    index: int = dataclasses.field(metadata=STATIC)
+    learned: Any = None
+
+
+class Call:
+    """Checked samples and kernels, centred together where that changes nothing.
+
+    Concrete input of which float32 would keep fewer than three digits is computed in float64.
+
+    Args:
+        named: The samples, under the names that errors give them.
+        kernels: None at all stands for kernels of x - y that the core will choose.
+        whole: Samples that get a result per row, and so must keep their masked rows.
+        joined: Whether the core takes them as one sample, from `end_to_end`.
+        kept: Whether the core's result holds rows or sums, so that the caller sees to their digits.
+        rules: For `validate`.
+    """
+
+    @jax_settings()
+    def __init__(
+        self,
+        named: Mapping[str, SampleLike],
+        kernels: Sequence[Any] = (),
+        *,
+        whole: Collection[str] = (),
+        joined: bool = False,
+        kept: bool = False,
+        **rules: Any,
+    ) -> None:
+        self._given = [check_is_kernel(kernel) for kernel in kernels]
+        any_shape = bool(kernels) and all(kernel._any_shape() for kernel in kernels)
+        self._joined, self._least = joined, rules.get("min_rows", 1)
+        self._names, self._whole, self._signed = list(named), whole, rules.get("signed", False)
+        # Repeating every row leaves a sample's mean embedding alone, and its own distances too.
+        self._copies_matter = not self._signed and (len(named) > 1 or self._least > 1 or kept)
+        # On one shard, only the engine can tell how many rows there are in all.
+        self._remedy, self._on_shard = rules.get("remedy", ""), in_shard_map()
+        rules = rules | {"min_rows": 1} if self._on_shard else rules
+        checked = validate(named, any_shape=any_shape, **rules)
+        checked = (
+            with_whole_numbers(dict(zip(named, checked, strict=True))) if any_shape else checked
+        )
+        self._form = checked[0]._layout, checked[0].points.ndim
+        self._kernels = self.for_rows(list(kernels))
+        for kernel in self._kernels:
+            kernel._check_rows(checked[0].points.shape[1:])
+            kernel._check_values()
+        counted = list(map(without_masked, checked))
+        if (centre := shared_centre(counted)) is not None:
+            shifted = [kernel._shifted(centre) for kernel in self._kernels]
+            centre, self._kernels = (None, self._kernels) if None in shifted else (centre, shifted)
+        counted = [centred(sample, centre) for sample in counted]
+        samples = [
+            centred(sample, centre) if name in whole else own
+            for name, sample, own in zip(named, checked, counted, strict=True)
+        ]
+        self.samples = list(map(to_device_precision, samples, named))
+        self._in_float64, self._unrounded = False, None
+        if any_shape and not kept and not checked[0]._layout and are_readable(counted):
+            check_not_blurred(counted, "a network takes float32", share_of_columns=0.5)
+        elif not (kept or any_shape) and may_take_float64(counted, self._kernels):
+            self._unrounded = dict(zip(named, samples, strict=True))
+            if needs_float64(counted, self._kernels) and not self._widen():
+                check_not_blurred(counted, "the kernel's own code does not take float64")
+
+    def _widen(self) -> bool:
+        """Go over to float64, if that can be done and has not been."""
+        if self._in_float64 or not self._unrounded:
+            return False
+        samples = in_float64(list(self._unrounded.values()))
+        with jax.enable_x64(True):
+            if not all(takes_float64(k, self.samples[0].points.shape[1:]) for k in self._kernels):
+                return False
+            self.samples = list(map(to_device_precision, samples, self._unrounded))
+        self._in_float64 = True
+        return True
+
+    def for_rows(self, tree: PyTree) -> PyTree:
+        """The tree with its kernels in the form that cores get."""
+        if self._form == (None, 2):
+            return tree
+        return map_kernels(lambda kernel: for_rows(kernel, *self._form), tree)
+
+    @property
+    def rows(self) -> list[int]:
+        """The samples' lengths, before any padding. Methods are chosen from these."""
+        return [len(sample.points) for sample in self.samples]
+
+    @property
+    def columns(self) -> int:
+        return int(self.samples[0].points.shape[1])
+
+    def run(
+        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
+    ) -> Any:
+        """`_run`, again in float64 if the core finds that it has lost digits."""
+        try:
+            return self._run(core, engine, *args, **options)
+        except LostDigitsError:
+            if not self._widen():
+                raise
+        return self._run(core, engine, *args, **options)
+
+    def run_as_stored(
+        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
+    ) -> Any:
+        """For a core that takes sums which were stored, and so are no good in float64."""
+        if self._in_float64:
+            raise LostDigitsError("These rows need float64.")
+        return self._run(core, engine, *args, **options)
+
+    def counts_rows_once(self, engine: Engine | None) -> Any:
+        """False if devices hold equal shards which neither types nor the engine call replicated."""
+        engine = engine_or_default(engine)
+        if engine.mesh is not None or engine.axis_name is None:
+            return True
+        samples = coded(self.samples)
+        engine, shards = shards_of(engine, dict(zip(self._names, samples, strict=True)))
+        return lie_as_said(engine, shards, samples, True)
+
+    def _run(
+        self,
+        core: Callable[..., Any],
+        engine: Engine | None,
+        *args: PyTree,
+        per_row: bool = False,
+        checks_input: bool = False,
+        takes_replicas: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`core(engine, *args, *samples, *kernels, **options)`, written for one device's rows.
+
+        The options are static. Samples arrive in one float type, with masked rows replaced by a
+        real one, and no row is on two devices. A bad traced value in any sample or kernel makes
+        every float in the result NaN. The core returns values that all devices agree on.
+
+        Args:
+            args: A `PerRow` among them goes with the first sample.
+            per_row: The core returns a pair, whose second part has a `PerRow` for each sample that
+                is `whole`, or for each sample if none is.
+            checks_input: The core applies `usable` by itself.
+            takes_replicas: If any sample is replicated, the core also gets the keyword `replicas`.
+        """
+        engine = engine_or_default(engine)
+        if self._in_float64 and engine.precision != "highest":  # a preset would round the rows
+            engine = dataclasses.replace(engine, precision="highest")
+        rules = Rules(per_row, self._least, checks_input, self._signed)
+        with (
+            jax_settings(engine.precision),
+            jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext(),
+        ):
+            *given, samples = map_samples(coded, (*args, self.samples))
+            if engine.mesh is None and engine.axis_name is not None:
+                result = self._on_shards(
+                    core, engine, options, rules, given, samples, takes_replicas
+                )
+            else:
+                if engine.mesh is None:
+                    self._check_rows([1] * len(samples))
+                result = self._on_all_rows(core, engine, options, rules, self._args(given, samples))
+            if self._in_float64:
+                result = jax.tree.map(narrowed, result)
+            return map_kernels(self._restored, result)
+
+    def _check_rows(self, shards: Sequence[int]) -> None:
+        if self._on_shard:
+            for name, sample, count in zip(self._names, self.samples, shards, strict=True):
+                check_rows(sample, name, self._least, self._remedy, count)
+
+    def _args(self, given: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
+        return (*given, *([end_to_end(samples)] if self._joined else samples), *self._kernels)
+
+    def _on_all_rows(
+        self, core: Callable[..., Any], engine: Engine, options: Any, rules: Rules, args: Any
+    ) -> Any:
+        readable = engine.mesh is None and not tracing() and are_readable(args)
+        if not (readable and runs_on_cpu(args)):
+            # Results for each row that are no `PerRow` would keep the padding.
+            as_given = tracing() or (self._whole and not rules.per_row)
+            engine, padded = placed(engine, _with_arrays(args if as_given else bucketed(args)))
+            rules = rules._replace(reports_nan=readable)
+            result = compiled(core)(engine, tuple(options.items()), rules, (), *padded)
+            if not readable:
+                return result
+            if not result[1]:
+                return result[0]
+            # The program cannot say why it has no answer. NumPy finds one, or raises.
+        return in_numpy(engine, functools.partial(core, **options), args)
+
+    def _on_shards(
+        self,
+        core: Callable[..., Any],
+        engine: Engine,
+        options: Any,
+        rules: Rules,
+        given: Sequence[PyTree],
+        samples: Sequence[Sample],
+        takes_replicas: bool,
+    ) -> Any:
+        """Inside the caller's `shard_map` or `pmap`."""
+        engine, shards = shards_of(engine, dict(zip(self._names, samples, strict=True)))
+        self._check_rows([num_devices(along(engine, own.split)) for own in shards])
+        sound = lie_as_said(engine, shards, samples, self._copies_matter)
+        shares, replicas = zip(*map(functools.partial(dealt, engine), shards, samples), strict=True)
+        given = [
+            dealt(engine, shards[0], arg)[0] if _is_per_row(arg) else with_one_key(engine, arg)
+            for arg in given
+        ]
+        replicas = replicas if takes_replicas and any(replicas) else ()
+        args = _with_arrays(self._args(given, shares))
+        result = compiled(core)(engine, tuple(options.items()), rules, replicas, *args)
+        if rules.per_row:
+            owners = iter([self._names.index(name) for name in self._whole or self._names])
+
+            def as_given(found: PerRow) -> PerRow:
+                return returned(engine, shards[i := next(owners)], self.rows[i], found)
+
+            result = result[0], jax.tree.map(as_given, result[1], is_leaf=_is_per_row)
+        return nan_unless(sound, result)
+
+    def _restored(self, kernel: AbstractKernel) -> AbstractKernel:
+        """Cores see kernels rounded and centred with the rows. Callers get their own back."""
+        if not isinstance(kernel, Given):
+            parts = kernel._parts()
+            return kernel._replace(**map_kernels(self._restored, vars(kernel))) if parts else kernel
+        given = self._given[kernel.index]
+        if kernel.learned is None:
+            return given
+        learned = jax.tree.map(_as_given, self.for_rows(given), kernel.learned)
+        return jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(learned))
+
+
+def _with_arrays(args: PyTree) -> PyTree:
+    """A Python float and an array of the same value would compile separately."""
+    return jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
+
+
+def _is_per_row(value: Any) -> bool:
+    return isinstance(value, PerRow)
+
+
+def _as_given(old: Any, new: Any) -> Any:
+    """A learned parameter keeps the type of the array that it started as."""
+    if new is None:
+        return old
+    return new.astype(jnp.result_type(old)) if hasattr(old, "dtype") else new
+
+
+def optional(kernel: Any) -> list[Any]:
+    return [] if kernel is None else [kernel]

@@ -1,0 +1,94 @@
+"""Making samples fit for a core, and checking the values that only a program can see."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmmd._arrays import all_finite, stop_gradient, tracing, xp
+from jmmd._designs.selection import take
+from jmmd._designs.units import count_units, with_units
+from jmmd._devices import Engine, largest, total
+from jmmd._engine.choose import frame_of
+from jmmd._formulas.interface import kernels_in
+from jmmd._numerics import cast, choose, flattened_by_rounding, working_dtype
+from jmmd._pytree import PyTree
+from jmmd._samples.sample import Sample
+
+
+def cleaned(engine: Engine, args: PyTree) -> tuple[Any, PyTree]:
+    """The working type, and the arguments in it."""
+    dtype = working_dtype(*(sample.points for sample in _samples_in(args)))
+
+    def clean(arg: Any) -> Any:
+        return clean_sample(engine, arg, dtype) if _is_sample(arg) else cast(arg, dtype)
+
+    args = jax.tree.map(clean, args, is_leaf=_is_sample)
+    return dtype, map_samples(functools.partial(with_units, engine), args)
+
+
+def clean_sample(engine: Engine, sample: Sample, dtype: Any) -> Sample:
+    points, mask, weights = xp.asarray(sample.points, dtype), sample.mask, sample.weights
+    if mask is not None:
+        # A real row, and not zeros, since a kernel need not be finite at 0.
+        filler = take(engine, [sample._replace(points=points)], np.zeros(1, int)).points
+        points = choose(mask, points, stop_gradient(filler))
+    if weights is not None:
+        weights = xp.where(True if mask is None else mask, weights.astype(dtype), 0)
+        weights = weights / largest(engine, xp.abs(weights))
+    return sample._replace(points=points, weights=weights)
+
+
+def has_enough(engine: Engine, args: PyTree, least: int) -> Any:
+    """Whether each sample has `least` units that count. If not, there is no value or gradient."""
+    enough: Any = True
+    for sample in _samples_in(args):
+        if sample.weights is not None:
+            kept = sample.weights != 0
+            sample = sample._replace(mask=kept if sample.mask is None else kept & sample.mask)
+        if sample.mask is not None or (sample.groups is not None and least > 1):
+            rows = sample._replace(weights=None, groups=sample.groups if least > 1 else None)
+            enough &= count_units(engine, rows) >= least
+    return enough
+
+
+def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Any:
+    def in_range(weights: Any) -> Any:
+        return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
+
+    given = (sample.weights for sample in _samples_in(args) if sample.weights is not None)
+    return functools.reduce(operator.and_, map(in_range, given), True)
+
+
+def usable(engine: Engine, args: PyTree) -> Any:
+    """What `Call` checks or mends in concrete rows and parameters, as one traced boolean."""
+    if not tracing():
+        return True
+    samples, kernels = _samples_in(args), kernels_in(args)
+    checks = [kernel._valid() for kernel in kernels]
+    widths = [own for kernel in kernels if (own := kernel._bandwidth()) is not np.inf]
+    for sample in samples if widths else ():
+        least = stop_gradient(functools.reduce(jnp.minimum, widths))
+        checks.append(~flattened_by_rounding(frame_of(engine, sample).probe, least))
+    finite = all_finite([sample.points for sample in samples])
+    return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
+
+
+def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:
+    """Change all samples of the tree together."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_sample)
+    found = iter(change(list(filter(_is_sample, leaves))))
+    return structure.unflatten([next(found) if _is_sample(leaf) else leaf for leaf in leaves])
+
+
+def _samples_in(tree: PyTree) -> list[Sample]:
+    return list(filter(_is_sample, jax.tree.leaves(tree, is_leaf=_is_sample)))
+
+
+def _is_sample(value: Any) -> bool:
+    return isinstance(value, Sample)

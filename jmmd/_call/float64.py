@@ -1,0 +1,61 @@
+"""When concrete input must and can be computed in float64."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmmd._arrays import is_readable, platform, tracing
+from jmmd._formulas.interface import AbstractKernel
+from jmmd._formulas.plans import PROBE_ROWS, Frame
+from jmmd._numerics import cast, working_dtype
+from jmmd._pytree import PyTree, is_traced
+from jmmd._samples.precision import extent_of, loses_digits
+from jmmd._samples.sample import Sample
+
+
+def are_readable(tree: PyTree) -> bool:
+    return all(map(is_readable, jax.tree.leaves(tree)))
+
+
+def may_take_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
+    """Under a transformation, it is only for concrete rows that float32 would round."""
+    if not are_readable(samples):
+        return False
+    if working_dtype(*(sample.points for sample in samples)) != np.float32:
+        return False
+    if tracing():
+        return platform() != "tpu" and any(loses_digits(s.points) for s in samples)
+    return are_readable(kernels)
+
+
+def needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
+    exact = not any(loses_digits(sample.points) for sample in samples)
+    if exact and kernels and all(k._is_bounded() and k._terms() for k in kernels):
+        return False  # nothing is rounded, and such kernels take differences where they must
+    with np.errstate(all="ignore"):
+        extent = extent_of(samples)
+    known = not any(map(is_traced, jax.tree.leaves(kernels)))
+    return extent.crowded or any(
+        k._float32_fails(extent) if known else extent.is_wild for k in kernels
+    )
+
+
+def takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:
+    """Whether it can be traced in float64, which a kernel of one's own need not allow."""
+
+    def tile(kernel: AbstractKernel, rows: Any) -> Any:
+        plan = cast(kernel, rows.dtype)._plan(Frame(rows), True)
+        return plan.tile(plan.embed(rows), plan.embed(rows))
+
+    if kernel._needs_jax():
+        try:
+            jax.eval_shape(tile, kernel, jax.ShapeDtypeStruct((PROBE_ROWS, *shape), np.float64))
+        except (TypeError, ValueError):
+            return False
+    return True
+
+
+def narrowed(array: Any) -> Any:
+    wide = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
+    return array.astype(wide[array.dtype]) if array.dtype in wide else array

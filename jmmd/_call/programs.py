@@ -1,0 +1,113 @@
+"""The two ways to run a core: NumPy round compiled loops on a CPU, and one compiled program."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jmmd._arrays import is_committed, jax_settings, on_host, platform, to_host
+from jmmd._call.cleaning import clean_sample, cleaned, has_enough, usable, weights_in_range
+from jmmd._call.float64 import are_readable
+from jmmd._devices import Engine, along, axes_of
+from jmmd._engine.meshes import PerRow, on_mesh, padded_to
+from jmmd._engine.replicas import Replica, Replicas
+from jmmd._numerics import cast, nan_unless, with_gradient_if
+from jmmd._pytree import PyTree, is_float
+from jmmd._samples.buckets import bucket
+from jmmd._samples.sample import Sample
+
+
+class Rules(NamedTuple):
+    """The static part of `Call.run`."""
+
+    per_row: bool
+    fewest_units: int
+    checks_input: bool
+    signed: bool
+    reports_nan: bool = False  # whether the program also says if its result holds one
+
+
+def runs_on_cpu(args: PyTree) -> bool:
+    """Whether the arguments are in host memory, and the loops would not be sent from there."""
+    leaves = jax.tree.leaves(args)
+    return all(map(on_host, leaves)) and (platform() == "cpu" or any(map(is_committed, leaves)))
+
+
+def in_numpy(engine: Engine, core: Callable[..., Any], args: PyTree) -> PyTree:
+    """Run the core in NumPy. Its loops over tiles are compiled, and run where the input was."""
+    committed = filter(is_committed, jax.tree.leaves(args))
+    device = next((next(iter(array.devices())) for array in committed), None)
+    args = to_host(args)
+    with (
+        jax.default_device(device) if device else contextlib.nullcontext(),
+        np.errstate(all="ignore"),
+    ):
+        dtype, args = cleaned(engine, args)
+        result = to_host(core(engine, *args))
+    result = cast(result, dtype)
+    scalar = device is None and isinstance(result, np.ndarray) and not result.ndim
+    return _on_device(result) if scalar else jax.device_put(result, device)
+
+
+@jax.jit
+def _on_device(scalar: Any) -> Any:
+    """Ten times as quick as `jax.device_put`, which would be a fifth of a small call."""
+    return scalar
+
+
+@functools.cache
+def compiled(core: Callable[..., Any]) -> Callable[..., Any]:
+    def run(engine: Engine, options: Any, rules: Rules, replicas: Replicas, *args: PyTree) -> Any:
+        inner = along(engine, axes_of(engine))
+
+        def on_device(*args: PyTree) -> PyTree:
+            with jax_settings(engine.precision):
+                enough = has_enough(inner, args, rules.fewest_units)
+                dtype, args = cleaned(inner, with_gradient_if(enough, args))
+                held = [r and _cleaned(inner, r, dtype) for r in with_gradient_if(enough, replicas)]
+                result = core(inner, *args, **dict(options), **{"replicas": held} if held else {})
+                sound = enough & weights_in_range(inner, args, rules.signed)
+                if not rules.checks_input:
+                    sound &= usable(inner, args)
+            return nan_unless(sound, result)
+
+        if engine.mesh is not None:
+            return on_mesh(engine, on_device, args, rules.per_row)
+        result = on_device(*args)
+        return (result, _holds_nan(result)) if rules.reports_nan else result
+
+    run.__name__ = core.__name__
+    return jax.jit(run, static_argnums=(0, 1, 2))
+
+
+def _cleaned(engine: Engine, replica: Replica, dtype: Any) -> Replica:
+    return replica._replace(sample=clean_sample(replica.engines(engine)[0], replica.sample, dtype))
+
+
+def _holds_nan(tree: PyTree) -> Any:
+    return sum(jax.numpy.isnan(leaf).any() for leaf in jax.tree.leaves(tree) if is_float(leaf))
+
+
+def bucketed(args: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+    """Concrete rows padded, where they lie, to one of eight lengths in each doubling."""
+
+    def padded(arg: Any, like: Sample) -> Any:
+        if not are_readable(like):
+            return arg
+        size = bucket(len(like.points), 8, 8)
+        here = all(map(on_host, jax.tree.leaves(arg)))
+        return padded_to(arg, size) if here else _padded_on_device(arg, size)
+
+    first = next(arg for arg in args if isinstance(arg, Sample))
+    return tuple(
+        padded(arg, arg if isinstance(arg, Sample) else first)
+        if isinstance(arg, Sample | PerRow)
+        else arg
+        for arg in args
+    )
+
+
+_padded_on_device = jax.jit(padded_to, static_argnums=1)

@@ -1,0 +1,146 @@
+"""Inside the caller's `shard_map` or `pmap`: replicated rows are dealt out, and so count once."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd import _random
+from jmmd._checks import is_key
+from jmmd._designs.selection import hashed
+from jmmd._devices import Engine, along, axes_of, gathered, largest, num_devices, own_share, total
+from jmmd._engine.meshes import PerRow, divisible
+from jmmd._engine.replicas import Replica
+from jmmd._pytree import PyTree, is_float, is_traced
+from jmmd._samples.sample import Sample
+
+Axes = tuple[Any, ...]
+
+
+class Shards(NamedTuple):
+    """How one sample lies on the devices."""
+
+    split: Axes  # along which they hold different rows
+    declared: Axes | None  # along which the caller says that they hold the same
+
+
+def shards_of(engine: Engine, named: Mapping[str, Sample]) -> tuple[Engine, list[Shards]]:
+    """The engine without the axes along which no sample differs, and how each sample lies."""
+    declared, found, used = dict(engine.replicated), [], set()
+    for name, sample in named.items():
+        same = declared.get(name, declared.get(name.split("[")[0]))
+        varying = [axis for axis in axes_of(engine) if _may_vary(sample, axis)]
+        found.append(Shards(tuple(axis for axis in varying if axis not in (same or ())), same))
+        used.update(varying)
+    return along(engine, [axis for axis in axes_of(engine) if axis in used]), found
+
+
+def is_tracked(axis: Any) -> bool:
+    """Whether JAX's types say what varies along it: not in `pmap`, or with `check_vma=False`."""
+    try:
+        return axis in jax.typeof(jax.lax.axis_index(axis)).mat.varying
+    except NameError:
+        raise ValueError(
+            f"No shard_map or pmap round this call has the axis {axis!r}. To spread the rows "
+            "from here, give the Engine a mesh too."
+        ) from None
+
+
+def _may_vary(tree: PyTree, axis: Any) -> bool:
+    tracked, traced = is_tracked(axis), filter(is_traced, jax.tree.leaves(tree))
+    return any(not tracked or axis in jax.typeof(leaf).mat.varying for leaf in traced)
+
+
+def dealt(engine: Engine, shards: Shards, rows: Any) -> tuple[Any, Replica | None]:
+    """This device's share of a `Sample` or `PerRow`, in the rows' order, and all that it holds."""
+    return (rows, None) if shards.split == axes_of(engine) else _dealt(engine, shards.split, rows)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _dealt(engine: Engine, split: Axes, rows: Any) -> tuple[Any, Replica | None]:
+    fetched, alike = _plan(engine, split)
+    rows = divisible(jax.tree.map(functools.partial(gathered, fetched), rows), num_devices(alike))
+    replica = Replica(rows, len(axes_of(engine)) - len(axes_of(alike)))
+    share = jax.tree.map(functools.partial(own_share, alike), rows)
+    return share, replica if num_devices(alike) > 1 else None
+
+
+def returned(engine: Engine, shards: Shards, rows: int, found: PerRow) -> PerRow:
+    """The inverse of `dealt`, for a sample that had so many rows on each device."""
+    if shards.split == axes_of(engine):
+        return found
+    fetched, alike = _plan(engine, shards.split)
+    size = rows * num_devices(fetched)
+    return jax.tree.map(lambda values: own_share(fetched, gathered(alike, values)[:size]), found)
+
+
+def _plan(engine: Engine, split: Axes) -> tuple[Engine, Engine]:
+    """The devices whose rows are first gathered, and those that then hold the same.
+
+    Shares follow the order of the axes, so only leading axes can stay split.
+    """
+    kept = len(list(itertools.takewhile(split.__contains__, axes_of(engine))))
+    return along(engine, split[kept:]), along(engine, axes_of(engine)[kept:])
+
+
+def with_one_key(engine: Engine, arg: Any) -> Any:
+    """In place of a key, the first device's: all must make the same random choices."""
+    if not is_key(arg) or not any(_may_vary(arg, axis) for axis in axes_of(engine)):
+        return arg
+    key = _random.typed(arg)
+    first = gathered(engine, jax.random.key_data(key)[None])[0]
+    return jax.random.wrap_key_data(first, impl=jax.random.key_impl(key))
+
+
+def lie_as_said(
+    engine: Engine, shards: Sequence[Shards], samples: Sequence[Sample], copies_matter: bool
+) -> Any:
+    """Whether declared copies are equal and, if that matters, no others are."""
+    checks = []
+    for (split, declared), sample in zip(shards, samples, strict=True):
+        equal = tuple(axis for axis in declared or () if axis in axes_of(engine))
+        unequal = split if copies_matter and declared != () else ()
+        unequal = tuple(axis for axis in unequal if jax.lax.axis_size(axis) > 1)
+        if equal or unequal:
+            checks.append(_compared(engine, equal, unequal, jax.lax.stop_gradient(sample)))
+    return functools.reduce(operator.and_, checks, True)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compared(engine: Engine, equal: Axes, unequal: Axes, sample: Sample) -> Array:
+    """Whether the shards are all equal along some axes, and along none of the others.
+
+    Constant rows are equal by nature, and pass.
+    """
+    kept = jnp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
+    places = hashed(jnp.arange(len(kept)))
+    rows = sum(hashed(_hashed_rows(leaf) + places) for leaf in jax.tree.leaves(sample))
+    shard = jnp.sum(rows, where=kept, dtype=np.uint32, keepdims=True)
+
+    def same(devices: Engine, values: Array, counted: Any) -> Array:
+        both = jnp.where(counted, jnp.stack([values, ~values]), 0)
+        high, low = largest(devices, both.T)
+        return high <= ~low
+
+    def all_same(axis: Any) -> Array:
+        return total(engine, ~same(along(engine, [axis]), shard, True)[None]) == 0
+
+    checks = [all_same(axis) for axis in equal]
+    if unequal:
+        constant = same(engine, _hashed_rows(sample.points), kept)
+        checks += [constant | ~all_same(axis) for axis in unequal]
+    return functools.reduce(operator.and_, checks)
+
+
+def _hashed_rows(values: Array) -> Array:
+    """32 bits for each row, which differ if the rows do."""
+    if values.dtype.itemsize < 4:
+        values = values.astype(np.float32 if is_float(values) else np.int32)
+    bits = jax.lax.bitcast_convert_type(values, np.uint32).reshape(len(values), -1)
+    return jnp.sum(hashed(bits + hashed(jnp.arange(bits.shape[1]))), axis=1, dtype=np.uint32)

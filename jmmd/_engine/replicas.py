@@ -1,0 +1,94 @@
+"""Sums with a replicated sample. Its rows are at hand on every device, so they need no ring."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._devices import Engine, along, axes_of, combine, device_index, num_devices, own_share
+from jmmd._engine.blocks import Pairs
+from jmmd._engine.choose import bind
+from jmmd._engine.gram import Gram, rows_of
+from jmmd._numerics import vary_alike
+from jmmd._pytree import STATIC, Frozen
+from jmmd._samples.rows import Rows, length
+from jmmd._samples.sample import Sample
+
+
+class Replica(Frozen):
+    """The rows that a device holds of a sample, where a core has only its share of them."""
+
+    sample: Sample
+    split: int = dataclasses.field(metadata=STATIC)  # along so many of the first axes, rows differ
+
+    def engines(self, engine: Engine) -> tuple[Engine, Engine]:
+        """For the devices that hold other rows, and for those that hold the same."""
+        axes = axes_of(engine)
+        return along(engine, axes[: self.split]), along(engine, axes[self.split :])
+
+
+Replicas = Sequence[Replica | None]  # one for each sample, or none at all
+
+
+def spare_the_ring(gram: Gram, replicas: Replicas) -> bool:
+    """Finite features have no ring, and the blocks of a centred kernel must be summed together."""
+    return any(replicas) and not gram.kernel._has_features() and gram.is_centred is False
+
+
+def block_sums(
+    gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs, distinct: bool
+) -> list[Array]:
+    """`gram.mean`."""
+    if not spare_the_ring(gram, replicas):
+        return gram.mean(samples, pairs, distinct)
+
+    def block(i: int, j: int) -> Array:
+        i, j = (i, j) if replicas[j] else (j, i)
+        if (replica := replicas[j]) is None:
+            return gram.mean(samples, [(i, j)], distinct)[0]
+        here, alike, share, whole = _beside(gram, samples[i], replica)
+        if i != j:
+            return combine(alike, here.mean([share, whole], [(0, 1)], distinct)[0])
+        rows = [share, _half_way(alike, whole)]
+        return combine(alike, sum(here.mean(rows, [(0, 0), (0, 1)], distinct)))
+
+    return [block(i, j) for i, j in pairs]
+
+
+def row_sums(gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs) -> list[Array]:
+    """`gram.apply`, for blocks between two samples."""
+    if not spare_the_ring(gram, replicas):
+        return gram.apply(samples, pairs)
+
+    def block(i: int, j: int) -> Array:
+        if replica := replicas[j]:
+            here, _, share, whole = _beside(gram, samples[i], replica)
+            return here.apply([share, whole], [(0, 1)])[0]
+        if replica := replicas[i]:
+            here, alike, share, whole = _beside(gram, samples[j], replica)
+            return own_share(alike, combine(alike, here.apply([whole, share], [(0, 1)])[0]))
+        return gram.apply(samples, [(i, j)])[0]
+
+    return [block(i, j) for i, j in pairs]
+
+
+def _beside(gram: Gram, share: Rows, replica: Replica) -> tuple[Gram, Engine, Rows, Rows]:
+    """The Gram for a share against a replica, the devices that hold the same one, and both rows."""
+    split, alike = replica.engines(gram.engine)
+    (whole,) = rows_of(split, replica.sample)
+    # With no ring, devices may take different branches, and a gradient must not be summed in one.
+    kernel, probe, share, whole = vary_alike((gram.kernel, gram.frame.probe, share, whole))
+    frame = dataclasses.replace(gram.frame, probe=probe, size=0)
+    return bind(split, kernel, frame, gram.levelled), alike, share, whole
+
+
+def _half_way(alike: Engine, whole: Rows) -> Rows:
+    """The shares after this device's, half way round, weighted to stand for both orders."""
+    devices = num_devices(alike)
+    share, hops = length(whole) // devices, np.arange(1, devices // 2 + 1)
+    orders: Any = np.repeat(np.where(2 * hops == devices, 1, 2), share)  # opposites meet twice
+    places = ((device_index(alike) + 1) * share + jnp.arange(len(orders))) % length(whole)
+    return Rows(whole.data[places], whole.weight[places] * orders.astype(whole.weight.dtype))
