@@ -1,7 +1,7 @@
 """Scoring models by their embeddings."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,27 +9,21 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import in_turn, xp
-from jmmd._call import Call
+from jmmd._arrays import in_turn, is_addressable, jax_settings, stacked, to_host, tracing, xp
+from jmmd._call import Call, optional
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import count, one_row_each, shuffle
-from jmmd._devices import Engine
-from jmmd._engine.blocks import XX
-from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import rows_of
-from jmmd._engine.meshes import PerRow
-from jmmd._engine.rounding import LostDigitsError
-from jmmd._estimators.embedded import after_networks, embedded
+from jmmd._devices import Engine, engine_or_default, local
+from jmmd._estimators.candidates import score_stack, scorer, suits_one_program
 from jmmd._estimators.mmd import mmd2, squared_mmd
-from jmmd._estimators.reference import Reference
-from jmmd._estimators.variance import Block, Estimate, blocks, with_stderr
+from jmmd._estimators.variance import Estimate
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import Polynomial
 from jmmd._kernels.radial import RBF
 from jmmd._pytree import STATIC, Frozen
-from jmmd._samples.buckets import unstacked
+from jmmd._samples.buckets import as_stack, entry, unstacked
 from jmmd._samples.sample import Sample, SampleLike, as_sample
-from jmmd._samples.validate import NotFiniteError, form_of
+from jmmd._samples.validate import NotFiniteError
 from jmmd._scales import fixed_order, median_distance
 
 
@@ -78,7 +72,8 @@ def evaluate(
     Args:
         reference: Rows or a `Sample`. It is embedded once, and its own pairs are summed once.
         candidates: A list or dict of samples of any lengths, a stacked `Sample` or array, or a
-            lazy iterable, of which one is held at a time.
+            lazy iterable, of which one is held at a time. A stack compiles once whatever its
+            length, and if it is sharded along its first axis, each device scores its own.
         kernel: By default `RBF` at the reference's median distance.
         unbiased: If false, `value` is the biased MMD², which takes a second pass. With
             `1000 * RBF(10.0)` that is CMMD.
@@ -97,38 +92,63 @@ def evaluate(
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     rows = as_sample(reference, "reference")
+    call = Call({"reference": rows}, optional(kernel), min_rows=2)
     if kernel is None:
-        call = Call({"reference": rows}, min_rows=2)
         kernel = RBF(call.run(median_distance, engine, fixed_order()))
-    form = form_of(rows)
-    rows, rest = embedded("reference", rows, kernel, engine), after_networks(kernel)
-    own = Call({"reference": rows}, [rest], min_rows=2).run(_own_block, engine, per_row=True)
-    biased = None if unbiased else Reference(rows, rest, engine=engine)
-
-    def score(name: str, candidate: SampleLike) -> Estimate:
-        sample = embedded(name, candidate, kernel, engine, form)
-        call = Call({"reference": rows, name: sample}, [rest], min_rows=2)
-        try:
-            found = call.run_as_stored(_score, engine, *own)
-        except LostDigitsError:
-            found = call.run(with_stderr, engine)
-        return found._replace(value=biased.mmd2(sample, engine=engine)) if biased else found
-
+    options = kernel, bool(unbiased), engine_or_default(engine)
     names = tuple(candidates) if isinstance(candidates, Mapping) else None
+    stack = as_stack(candidates, "candidates")
+    if stack is not None and stack.points.size and suits_one_program(rows, stack, kernel):
+        found, skipped = _explained(
+            score_stack(rows, stack, *options), rows, stack, options, skip_nonfinite
+        )
+    else:
+        named = unstacked(candidates if stack is None else stack, "candidates")
+        found, skipped = _one_by_one(scorer(rows, *options), named, skip_nonfinite)
+    labels = tuple(names[place] if names else place for place in skipped)
+    return Evaluation(found.value, found.stderr, kernel, names, labels)
+
+
+def _one_by_one(
+    score: Callable[[str, SampleLike], Estimate],
+    named: Iterable[tuple[str, SampleLike]],
+    skip_nonfinite: bool,
+) -> tuple[Estimate, list[int]]:
+    """The scores, and the places of the candidates that were skipped."""
     scores, skipped = [], []
-    for place, (name, candidate) in enumerate(unstacked(candidates, "candidates")):
+    for place, (name, candidate) in enumerate(named):
         try:
-            # Waiting keeps a lazy iterable from being read far ahead of the device.
-            scores.append(jax.block_until_ready(score(name, candidate)))
+            found = score(name, candidate)
         except NotFiniteError as error:
             if not skip_nonfinite:
                 raise NotFiniteError(f"{error} To score the rest, set skip_nonfinite.") from None
-            scores.append(Estimate(*np.full(2, np.nan, np.float32)))
-            skipped.append(names[place] if names else place)
+            found = Estimate(*np.full(2, np.nan, np.float32))
+            skipped.append(place)
+        # Waiting keeps a lazy iterable from being read far ahead of the device.
+        scores.append(found if tracing() else jax.device_get(found))
     if not scores:
         raise ValueError("candidates is empty (or a used-up iterator); give at least one sample.")
-    found = jax.tree.map(lambda *values: jax.numpy.stack(values), *scores)
-    return Evaluation(found.value, found.stderr, kernel, names, tuple(skipped))
+    with jax_settings():
+        return (stacked(scores) if tracing() else jax.device_put(stacked(scores))), skipped
+
+
+@jax_settings()
+def _explained(
+    found: Estimate, reference: Sample, stack: Sample, options: Any, skip_nonfinite: bool
+) -> tuple[Estimate, list[int]]:
+    """Concrete candidates that got NaN are scored again alone, for their error or their digits."""
+    if tracing() or not all(map(is_addressable, jax.tree.leaves((reference, stack)))):
+        return found, []
+    places = np.flatnonzero(np.isnan(np.asarray(found.value))).tolist()
+    if not places:
+        return found, []
+    (kernel, unbiased, engine), stack = options, to_host(stack)
+    score = scorer(to_host(reference), to_host(kernel), unbiased, local(engine))
+    named = ((f"candidates[{place}]", entry(stack, place)) for place in places)
+    again, skipped = _one_by_one(score, named, skip_nonfinite)
+    found = jax.tree.map(np.array, found)
+    found.value[places], found.stderr[places] = again.value, again.stderr
+    return jax.device_put(found), [places[i] for i in skipped]
 
 
 def kid(x: SampleLike, y: SampleLike, *, engine: Engine | None = None) -> Array:
@@ -171,7 +191,8 @@ def cmmd(x: SampleLike, y: SampleLike, *, engine: Engine | None = None) -> Array
         Jayasumana and others (2024), Rethinking FID: Towards a Better Evaluation Metric for Image
         Generation.
     """
-    return 1000 * mmd2(x, y, RBF(10.0), engine=engine)
+    with jax_settings():
+        return 1000 * mmd2(x, y, RBF(10.0), engine=engine)
 
 
 @keyed
@@ -206,18 +227,6 @@ def kid_subsets(
     remedy = "Lower subset_size."
     call = Call({"x": x, "y": y}, [Polynomial()], unweighted=True, min_rows=size, remedy=remedy)
     return call.run(_kid_subsets, engine, check_key(key), number=number, size=size)
-
-
-def _own_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block, PerRow]:
-    gram = bind(engine, kernel, frame_of(engine, reference))
-    (block,) = blocks(gram, rows_of(engine, reference), [XX])
-    return block._replace(first=None, second=None), PerRow(block.first)
-
-
-def _score(
-    engine: Engine, own: Block, means: PerRow, reference: Sample, candidate: Sample, kernel: Kernel
-) -> Estimate:
-    return with_stderr(engine, reference, candidate, kernel, own._replace(first=means.values))
 
 
 def _kid_subsets(

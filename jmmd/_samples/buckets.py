@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmmd._arrays import tracing
+from jmmd._arrays import jax_settings, tracing
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike, as_sample, namespace
-from jmmd._samples.validate import validate
+from jmmd._samples.validate import check_not_symbolic, validate
 
 
 def bucket(size: int, per_octave: int, least: int = 1) -> int:
@@ -60,6 +60,11 @@ def stack(samples: Iterable[SampleLike]) -> Sample:
     named = {f"samples[{i}]": sample for i, sample in enumerate(samples)}
     if not named:
         raise ValueError("stack got no samples; give it at least one.")
+    return _stacked(named)
+
+
+@jax_settings()
+def _stacked(named: Mapping[str, SampleLike]) -> Sample:
     parts = _completed(validate(named, any_shape=True, designs=DESIGNS))
     for design in DESIGNS:
         if len({getattr(part, design) is None for part in parts}) > 1:
@@ -76,15 +81,28 @@ def unstacked(samples: Any, name: str) -> Iterator[tuple[str, SampleLike]]:
     """Each sample of an iterable, a dict or a stack, under the name that errors give it."""
     if isinstance(samples, Mapping):
         return ((f"{name}[{key!r}]", sample) for key, sample in samples.items())
-    if isinstance(samples, Sample) or hasattr(samples, "shape"):
-        stacked = as_sample(samples, name)
-        if stacked.points.ndim < 3:
-            raise ValueError(
-                f"{name} has shape {stacked.points.shape}, not ({name}, rows, features). "
-                "Give a list of samples, even if there is only one."
-            )
-        samples = (jax.tree.map(itemgetter(i), stacked) for i in range(len(stacked.points)))
+    if (stacked := as_stack(samples, name)) is not None:
+        samples = (entry(stacked, i) for i in range(len(stacked.points)))
     return ((f"{name}[{i}]", sample) for i, sample in enumerate(samples))
+
+
+def as_stack(samples: Any, name: str) -> Sample | None:
+    """The samples as one with a leading batch axis, if that is how they came."""
+    if not (isinstance(samples, Sample) or hasattr(samples, "shape")):
+        return None
+    stacked = as_sample(samples, name)
+    if stacked.points.ndim < 3:
+        raise ValueError(
+            f"{name} has shape {stacked.points.shape}, not ({name}, rows, features). "
+            "Give a list of samples, even if there is only one."
+        )
+    check_not_symbolic(stacked, name)
+    return stacked
+
+
+@jax_settings()
+def entry(stacked: Sample, place: int) -> Sample:
+    return jax.tree.map(itemgetter(place), stacked)
 
 
 def end_to_end(samples: Sequence[Sample]) -> Sample:

@@ -1,0 +1,134 @@
+"""Scoring candidates against one reference: one at a time, or a whole stack in one program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jmmd._arrays import jax_settings, platform, to_host, tracing
+from jmmd._call import Call
+from jmmd._call.float64 import are_readable, needs_float64
+from jmmd._call.programs import runs_on_cpu
+from jmmd._devices import Engine, axes_of, gathered, local
+from jmmd._engine.blocks import XX
+from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.gram import rows_of
+from jmmd._engine.meshes import PerRow, along_stack, mapped, placed
+from jmmd._engine.rounding import LostDigitsError
+from jmmd._estimators.embedded import after_networks, embedded
+from jmmd._estimators.reference import against, own_sums
+from jmmd._estimators.variance import Block, Estimate, blocks, with_stderr
+from jmmd._kernels.base import Kernel
+from jmmd._pytree import is_float
+from jmmd._samples.buckets import unstacked
+from jmmd._samples.integers import changes_integers
+from jmmd._samples.labels import coded
+from jmmd._samples.precision import without_masked
+from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.validate import form_of, validate
+
+_PAIRS_AT_ONCE = 2**22  # an accelerator scores small candidates together, up to so many pairs
+
+
+def scorer(
+    reference: Sample, kernel: Kernel, unbiased: bool, engine: Engine | None
+) -> Callable[[str, SampleLike], Estimate]:
+    """A function of a candidate's name and rows. What the reference alone decides is done here."""
+    form, rest = form_of(reference), after_networks(kernel)
+    rows = embedded("reference", reference, kernel, engine)
+    own, means = Call({"reference": rows}, [rest], min_rows=2).run(_own_block, engine, per_row=True)
+    rows = without_masked(rows)
+    means = PerRow(means.first(len(rows.points)))
+    sums = None if unbiased else own_sums("reference", rows, rest, engine)
+
+    def score(name: str, candidate: SampleLike) -> Estimate:
+        named = {"reference": rows, name: embedded(name, candidate, kernel, engine, form)}
+        call = Call(named, [rest], min_rows=2)
+        try:
+            found = call.run_as_stored(_score, engine, own, means)
+        except LostDigitsError:
+            found = call.run(with_stderr, engine)
+        if sums is None:
+            return found
+        return found._replace(value=against(named, sums, rest, False, engine))
+
+    return score
+
+
+@jax_settings()
+def suits_one_program(reference: Sample, stack: Sample, kernel: Kernel) -> bool:
+    """Whether to score the stack in one program, and not by a `Call` for each candidate.
+
+    A plain call on a CPU compiles nothing for each, and only a `Call` can name a bad candidate
+    under a transformation, or go over to float64.
+    """
+    if not are_readable(stack):
+        return True
+    if not tracing() and runs_on_cpu((reference, stack)):
+        return False
+    if tracing():  # whose result cannot be searched for bad candidates
+        try:
+            validate(dict(unstacked(to_host(stack), "candidates")), any_shape=True, min_rows=2)
+        except ValueError:
+            return False
+    if kernel._any_shape() or not are_readable(reference):
+        return not changes_integers(stack.points)
+    with jax.core.eval_context():
+        pooled = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), stack)
+        reference = reference._replace(points=reference.points.reshape(len(reference.points), -1))
+    return form_of(pooled)[0] != form_of(reference)[0] or not needs_float64(
+        [reference, pooled], [kernel]
+    )
+
+
+@jax_settings()
+def score_stack(
+    reference: Sample, stack: Sample, kernel: Kernel, unbiased: bool, engine: Engine
+) -> Estimate:
+    """Every candidate's score. If they are spread over a mesh, each device scores its own."""
+    args = (*coded([without_masked(reference), stack]), kernel)
+    if (spread := along_stack(engine, stack.points)) is None:
+        return _score_each(engine, unbiased, *args)
+    spread, args = placed(spread, args)
+    return _score_on_mesh(spread, unbiased, *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _score_on_mesh(engine: Engine, unbiased: bool, *args: Any) -> Estimate:
+    def varying(leaf: Any) -> Any:
+        return jax.lax.pcast(leaf, axes_of(engine), to="varying") if is_float(leaf) else leaf
+
+    def on_device(reference: Sample, stack: Sample, kernel: Kernel) -> Estimate:
+        # Devices take different branches, and a gradient must not be summed in one.
+        reference, kernel = jax.tree.map(varying, (reference, kernel))
+        found = _score_each(local(engine), unbiased, reference, stack, kernel)
+        return jax.tree.map(functools.partial(gathered, engine), found)
+
+    specs = jax.P(), jax.P(axes_of(engine)), jax.P()
+    return mapped(engine.mesh, on_device, specs, jax.P(), args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _score_each(
+    engine: Engine, unbiased: bool, reference: Sample, stack: Sample, kernel: Kernel
+) -> Estimate:
+    score = functools.partial(scorer(reference, kernel, unbiased, engine), "candidates")
+    count, rows = stack.points.shape[:2]
+    room = _PAIRS_AT_ONCE // (rows * max(rows, len(reference.points)))
+    alone = platform() == "cpu" or kernel._any_shape() or engine.axis_name is not None
+    # A remainder would be compiled by itself.
+    together = max(size for size in range(1, max(min(room, count), 1) + 1) if count % size == 0)
+    return jax.lax.map(score, stack, batch_size=None if alone or together == 1 else together)
+
+
+def _own_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block, PerRow]:
+    gram = bind(engine, kernel, frame_of(engine, reference))
+    (block,) = blocks(gram, rows_of(engine, reference), [XX])
+    return block._replace(first=None, second=None), PerRow(block.first)
+
+
+def _score(
+    engine: Engine, own: Block, means: PerRow, reference: Sample, candidate: Sample, kernel: Kernel
+) -> Estimate:
+    return with_stderr(engine, reference, candidate, kernel, own._replace(first=means.values))
