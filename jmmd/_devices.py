@@ -12,7 +12,8 @@ from jmmd._pytree import PyTree
 
 _BACKENDS = ("auto", "native", "jax")
 _PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
-_SAMPLES = ("x", "y", "points", "reference", "a", "b", "samples", "candidates")  # as arguments
+# The arguments that take samples.
+_SAMPLES = ("x", "y", "points", "reference", "a", "b", "samples", "control", "candidates")
 
 
 @jax.tree_util.register_static

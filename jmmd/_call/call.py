@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,16 @@ from jmmd._call.float64 import (
     takes_float64,
 )
 from jmmd._call.programs import Rules, bucketed, compiled, in_numpy, runs_on_cpu
-from jmmd._call.shards import dealt, lie_as_said, returned, shards_of, with_one_key
-from jmmd._devices import Engine, along, engine_or_default, num_devices
+from jmmd._call.shards import (
+    dealt,
+    lie_as_said,
+    returned,
+    shard_counts,
+    shards_of,
+    takes_shards,
+    with_one_key,
+)
+from jmmd._devices import Engine, engine_or_default
 from jmmd._engine.meshes import PerRow, placed
 from jmmd._engine.rounding import LostDigitsError
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
@@ -131,8 +140,18 @@ class Call:
 
     @property
     def rows(self) -> list[int]:
-        """The samples' lengths, before any padding. Methods are chosen from these."""
+        """The samples' lengths as given: in the caller's `shard_map`, those on one device."""
         return [len(sample.points) for sample in self.samples]
+
+    def all_rows(self, engine: Engine | None) -> list[int]:
+        """The samples' lengths over all devices, before padding. Methods are chosen from these."""
+        return list(map(operator.mul, self.rows, self.shard_counts(engine)))
+
+    def shard_counts(self, engine: Engine | None) -> list[int]:
+        return shard_counts(engine, self._named(self.samples))
+
+    def _named(self, samples: Sequence[Sample]) -> dict[str, Sample]:
+        return dict(zip(self._names, samples, strict=True))
 
     @property
     def columns(self) -> int:
@@ -160,10 +179,10 @@ class Call:
     def counts_rows_once(self, engine: Engine | None) -> Any:
         """False if devices hold equal shards which neither types nor the engine call replicated."""
         engine = engine_or_default(engine)
-        if engine.mesh is not None or engine.axis_name is None:
+        if not takes_shards(engine):
             return True
         samples = coded(self.samples)
-        engine, shards = shards_of(engine, dict(zip(self._names, samples, strict=True)))
+        engine, shards = shards_of(engine, self._named(samples))
         return lie_as_said(engine, shards, samples, True)
 
     def _run(
@@ -192,28 +211,25 @@ class Call:
         engine = engine_or_default(engine)
         if self._in_float64 and engine.precision != "highest":  # a preset would round the rows
             engine = dataclasses.replace(engine, precision="highest")
+        if self._on_shard and engine.mesh is None:
+            counts = self.shard_counts(engine)
+            for name, sample, count in zip(self._names, self.samples, counts, strict=True):
+                check_rows(sample, name, self._least, self._remedy, count)
         rules = Rules(per_row, self._least, checks_input, self._signed)
         with (
             jax_settings(engine.precision),
             jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext(),
         ):
             *given, samples = map_samples(coded, (*args, self.samples))
-            if engine.mesh is None and engine.axis_name is not None:
+            if takes_shards(engine):
                 result = self._on_shards(
                     core, engine, options, rules, given, samples, takes_replicas
                 )
             else:
-                if engine.mesh is None:
-                    self._check_rows([1] * len(samples))
                 result = self._on_all_rows(core, engine, options, rules, self._args(given, samples))
             if self._in_float64:
                 result = jax.tree.map(narrowed, result)
             return map_kernels(self._restored, result)
-
-    def _check_rows(self, shards: Sequence[int]) -> None:
-        if self._on_shard:
-            for name, sample, count in zip(self._names, self.samples, shards, strict=True):
-                check_rows(sample, name, self._least, self._remedy, count)
 
     def _args(self, given: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
         return (*given, *([end_to_end(samples)] if self._joined else samples), *self._kernels)
@@ -246,8 +262,7 @@ class Call:
         takes_replicas: bool,
     ) -> Any:
         """Inside the caller's `shard_map` or `pmap`."""
-        engine, shards = shards_of(engine, dict(zip(self._names, samples, strict=True)))
-        self._check_rows([num_devices(along(engine, own.split)) for own in shards])
+        engine, shards = shards_of(engine, self._named(samples))
         sound = lie_as_said(engine, shards, samples, self._copies_matter)
         shares, replicas = zip(*map(functools.partial(dealt, engine), shards, samples), strict=True)
         given = [

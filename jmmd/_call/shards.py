@@ -14,7 +14,17 @@ from jax import Array
 from jmmd import _random
 from jmmd._checks import is_key
 from jmmd._designs.selection import hashed
-from jmmd._devices import Engine, along, axes_of, gathered, largest, num_devices, own_share, total
+from jmmd._devices import (
+    Engine,
+    along,
+    axes_of,
+    engine_or_default,
+    gathered,
+    largest,
+    num_devices,
+    own_share,
+    total,
+)
 from jmmd._engine.meshes import PerRow, divisible
 from jmmd._engine.replicas import Replica
 from jmmd._pytree import PyTree, is_float, is_traced
@@ -41,6 +51,19 @@ def shards_of(engine: Engine, named: Mapping[str, Sample]) -> tuple[Engine, list
     return along(engine, [axis for axis in axes_of(engine) if axis in used]), found
 
 
+def shard_counts(engine: Engine | None, named: Mapping[str, Sample]) -> list[int]:
+    """How many different shards each sample has. It is 1 outside the caller's `shard_map`."""
+    engine = engine_or_default(engine)
+    if not takes_shards(engine):
+        return [1] * len(named)
+    return [num_devices(along(engine, own.split)) for own in shards_of(engine, named)[1]]
+
+
+def takes_shards(engine: Engine) -> bool:
+    """Whether it is for a call inside the caller's `shard_map` or `pmap`."""
+    return engine.mesh is None and engine.axis_name is not None
+
+
 def is_tracked(axis: Any) -> bool:
     """Whether JAX's types say what varies along it: not in `pmap`, or with `check_vma=False`."""
     try:
@@ -64,7 +87,7 @@ def dealt(engine: Engine, shards: Shards, rows: Any) -> tuple[Any, Replica | Non
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _dealt(engine: Engine, split: Axes, rows: Any) -> tuple[Any, Replica | None]:
-    fetched, alike = _plan(engine, split)
+    fetched, alike = _plan(engine, split, len(jax.tree.leaves(rows)[0]))
     rows = divisible(jax.tree.map(functools.partial(gathered, fetched), rows), num_devices(alike))
     replica = Replica(rows, len(axes_of(engine)) - len(axes_of(alike)))
     share = jax.tree.map(functools.partial(own_share, alike), rows)
@@ -75,17 +98,20 @@ def returned(engine: Engine, shards: Shards, rows: int, found: PerRow) -> PerRow
     """The inverse of `dealt`, for a sample that had so many rows on each device."""
     if shards.split == axes_of(engine):
         return found
-    fetched, alike = _plan(engine, shards.split)
+    fetched, alike = _plan(engine, shards.split, rows)
     size = rows * num_devices(fetched)
     return jax.tree.map(lambda values: own_share(fetched, gathered(alike, values)[:size]), found)
 
 
-def _plan(engine: Engine, split: Axes) -> tuple[Engine, Engine]:
+def _plan(engine: Engine, split: Axes, rows: int) -> tuple[Engine, Engine]:
     """The devices whose rows are first gathered, and those that then hold the same.
 
-    Shares follow the order of the axes, so only leading axes can stay split.
+    Shares follow the order of the axes, so only leading axes can stay split, and only if no
+    padding would come between their shards.
     """
     kept = len(list(itertools.takewhile(split.__contains__, axes_of(engine))))
+    if rows * num_devices(along(engine, split)) % num_devices(engine):
+        kept = 0
     return along(engine, split[kept:]), along(engine, axes_of(engine)[kept:])
 
 

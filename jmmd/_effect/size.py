@@ -83,7 +83,7 @@ def effect_size(
     call = _call(x, y, min_rows=FOLDS)
     check_columns(call.columns, "mmd_interval")
     check_strata(dict(zip("xy", call.samples, strict=True)))
-    rows = 1 << sum(call.rows).bit_length()
+    rows = 1 << sum(call.all_rows(engine)).bit_length()
     found, scores = call.run(
         _effect_size, engine, check_key(key), per_row=True, alpha=alpha, rows=rows
     )

@@ -96,9 +96,10 @@ def relative_test(
     remedy = "Its level is not assured below that; compare the error bars of evaluate instead."
     rules = {"unweighted": True, "min_rows": RELATIVE_ROWS, "remedy": remedy}
     call = Call(named, optional(kernel), whole=["a", "b"] if paired else [], **rules)  # type: ignore
-    if paired and call.rows[1] != call.rows[2]:
+    _, in_a, in_b = call.all_rows(engine)
+    if paired and in_a != in_b:
         raise ValueError(
-            f"a has {call.rows[1]} rows and b has {call.rows[2]}, so they cannot be paired. Give "
+            f"a has {in_a} rows and b has {in_b}, so they cannot be paired. Give "
             "both a row for each seed, and mask any that is missing."
         )
     if paired and any(sample.groups is not None for sample in call.samples[1:]):

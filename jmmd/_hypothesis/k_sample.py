@@ -92,8 +92,10 @@ def k_sample_test(
     elif control is not None:
         named, control = named | {"control": control}, number
     call = Call(named, optional(kernel), min_rows=2, joined=True, relabelled=True)
-    shape = Shape(tuple(call.rows), all(map(is_plain, call.samples)), number, control, size)
-    features = 0 if kernel else num_features(sum(call.rows))
+    shape = Shape(
+        tuple(call.all_rows(engine)), all(map(is_plain, call.samples)), number, control, size
+    )
+    features = 0 if kernel else num_features(sum(shape.lengths))
     return call.run(_k_sample_test, engine, check_key(key), shape=shape, features=features)
 
 

@@ -7,6 +7,7 @@ from jax import Array
 
 from jmmd._arrays import xp
 from jmmd._call import Given
+from jmmd._call.shards import shard_counts
 from jmmd._designs.selection import arrange, capacity, count
 from jmmd._devices import Engine, gathered, total
 from jmmd._engine.blocks import discrepancy
@@ -20,9 +21,11 @@ from jmmd._scales import median_distance
 _ROUNDING = 32  # in epsilons of the terms: statistics closer than this are tied
 
 
-def is_one_against_many(x: Sample, y: Sample) -> bool:
-    plain = all(s.groups is None and s.strata is None and s.points.ndim for s in (x, y))
-    return plain and min(sizes := [count_rows(x), count_rows(y)]) == 1 and max(sizes) > 1
+def is_one_against_many(named: dict[str, Sample], engine: Engine | None) -> bool:
+    if not all(s.groups is None and s.strata is None and s.points.ndim for s in named.values()):
+        return False
+    sizes = np.multiply(list(map(count_rows, named.values())), shard_counts(engine, named))
+    return bool(sizes.min() == 1 < sizes.max())
 
 
 def one_against_many(

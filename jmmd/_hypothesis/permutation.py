@@ -58,9 +58,9 @@ def permutation_test(
     """
     size = check_permutations(num_permutations)
     named = {"x": as_sample(x, "x"), "y": as_sample(y, "y")}
-    if is_one_against_many(*named.values()):
+    if is_one_against_many(named, engine):
         call = Call(named, optional(kernel), relabelled=True)
-        return call.run(one_against_many, engine, check_key(key), rows=sum(call.rows))
+        return call.run(one_against_many, engine, check_key(key), rows=sum(call.all_rows(engine)))
     call = Call(named, optional(kernel), min_rows=2, relabelled=True, designs=DESIGNS)
     return call.run(_permutation_test, engine, check_key(key), size=size)
 

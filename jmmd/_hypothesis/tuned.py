@@ -118,20 +118,20 @@ def tuned_test(
     call = Call({"x": x, "y": y}, optional(kernel), relabelled=True)
     fraction = (0.6 if ard else 0.5) if train_fraction is None else train_fraction
     remedy = "Use two_sample_test, which needs no split."
-    training = holdout(call, fraction, "train_fraction", remedy)
+    training = holdout(call, engine, fraction, "train_fraction", remedy)
     if trainable is not None and kernel is None:
         raise ValueError("trainable says which parts of a kernel may move. Give it with a kernel.")
     options = search_settings(key, kernel, ard, optimizer, num_steps, batch_size, trainable)
-    rows, judging = training.share(max(call.rows)), None
+    rows, judging = training.share(max(call.all_rows(engine))), None
     if validation_fraction is not None:
         judging = holdout(
-            call, validation_fraction, "validation_fraction", "Leave it out.", training
+            call, engine, validation_fraction, "validation_fraction", "Leave it out.", training
         )
         rows -= judging.share(rows)
     repeatable = not ard or call.columns <= MAX_COLUMNS
     if kernel is not None:  # the tuning that is repeated moves sigma
         repeatable = shared_metric(kernel) and moves_sigma(options.rules, kernel)
-    search = Search(bool(ard), num_features(sum(call.rows)))
+    search = Search(bool(ard), num_features(sum(call.all_rows(engine))))
     return call.run(
         _tuned_test,
         engine,

@@ -118,7 +118,7 @@ def two_sample_test(
     size = check_permutations(num_permutations)
     call = Call({"x": x, "y": y}, min_rows=2, relabelled=True, designs=DESIGNS)
     check_columns(call.columns, "fuse_test")
-    features = num_features(sum(call.rows))
+    features = num_features(sum(call.all_rows(engine)))
     return call.run(_two_sample_test, engine, check_key(key), size=size, features=features)
 
 

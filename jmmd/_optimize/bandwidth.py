@@ -113,7 +113,7 @@ def optimize_bandwidth(
     """
     call = Call({"x": x, "y": y}, min_rows=2)
     options = search_settings(key, None, ard, optimizer, num_steps, batch_size).for_rows(
-        max(call.rows)
+        max(call.all_rows(engine))
     )
     return call.run(_optimize, engine, fixed_order() if key is None else key, options=options)
 
@@ -168,9 +168,9 @@ def optimize_kernel(
     """
     call = Call({"x": x, "y": y}, [kernel], min_rows=2)
     options = search_settings(key, kernel, False, optimizer, num_steps, batch_size, trainable)
-    rows, aside = max(call.rows), None
+    rows, aside = max(call.all_rows(engine)), None
     if validation_fraction is not None:
-        aside = holdout(call, validation_fraction, "validation_fraction", "Leave it out.")
+        aside = holdout(call, engine, validation_fraction, "validation_fraction", "Leave it out.")
         rows -= aside.share(rows)
     key = fixed_order() if key is None else key
     return call.run(_optimize, engine, key, options=options.for_rows(rows), aside=aside)

@@ -34,13 +34,19 @@ class Holdout(NamedTuple):
 
 
 def holdout(
-    call: Call, fraction: float, name: str, remedy: str, of: Holdout | None = None
+    call: Call,
+    engine: Engine | None,
+    fraction: float,
+    name: str,
+    remedy: str,
+    of: Holdout | None = None,
 ) -> Holdout:
     """Check that both parts of both samples, or `of` a share of them, have two rows."""
     found = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
     noun = "training " * bool(of) + ("unit" if grouped else "row")
-    for side, rows in zip("xy", map(known_units, call.samples), strict=True):
+    for side, sample, shards in zip("xy", call.samples, call.shard_counts(engine), strict=True):
+        rows = shards * known_units(sample)
         if of is not None:
             rows = int(rows * of.fraction) if grouped else of.share(rows)
         # A share of units may be rounded either way.

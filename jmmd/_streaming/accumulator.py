@@ -13,7 +13,7 @@ from jax import Array
 
 from jmmd._arrays import is_readable, jax_settings, to_host, tracing, xp
 from jmmd._call import Call
-from jmmd._call.shards import is_tracked
+from jmmd._call.shards import is_tracked, takes_shards
 from jmmd._checks import check_count, check_fits
 from jmmd._designs.selection import capacity as room_in
 from jmmd._designs.selection import count, take
@@ -277,7 +277,7 @@ def _features(kernel: Kernel, probe: Array) -> Any:
 def _for_kept(engine: Engine | None) -> Engine:
     """`update` has given every device all the rows, which types may not show."""
     engine = engine_or_default(engine)
-    if engine.mesh is not None or engine.axis_name is None:
+    if not takes_shards(engine):
         return engine
     unknown = [axis for axis in axes_of(engine) if not is_tracked(axis)]
     return dataclasses.replace(engine, replicated=dict.fromkeys("xy", unknown) if unknown else ())
