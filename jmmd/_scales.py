@@ -100,15 +100,22 @@ def bandwidths(
     engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Any
 ) -> Array:
     """The grid for `rows`, a subsample of `samples`, of whose pairs `near_share` count as near."""
-    scale = _typical_scale(engine, rows, samples)
-    values, weights = _distances(rows, scale, distances.l1 if grid.l1 else distances.summed_squares)
-    found = _quantiles(values, weights, [near_share, _FAR_SHARE])
-    near, far = scale * xp.where(xp.any(weights > 0), found if grid.l1 else xp.sqrt(found), 1)
+    near, far = distance_quantiles(engine, rows, samples, [near_share, _FAR_SHARE], grid.l1)
     far = xp.minimum(far, _WIDEST_RANGE * near)
     low, high, steps = near / 2, grid.reach * far, np.linspace(0, 1, grid.size, dtype=near.dtype)
     if grid.crowding is None:
         return low + (high - low) * steps
     return low * (high / low) ** steps**grid.crowding
+
+
+def distance_quantiles(
+    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any], l1: bool = False
+) -> Array:
+    """Of the positive distances between `rows`, a subsample of `samples`."""
+    scale = _typical_scale(engine, rows, samples)
+    values, weights = _distances(rows, scale, distances.l1 if l1 else distances.summed_squares)
+    found = _quantiles(values, weights, shares)
+    return scale * xp.where(xp.any(weights > 0), found if l1 else xp.sqrt(found), 1)
 
 
 def sorted_columns(rows: Sample) -> Array:

@@ -16,8 +16,9 @@ from jmmd._numerics import mid_ranks, quotient
 
 _CHANCE = 2.3  # standard errors, for one comparison
 # Ratios that leave a test's level alone: of a sample's mean size or noise to the other samples',
-# and of the noise in their difference to what relabelling gives it.
-_HARMLESS, _HARMLESS_NOISE = 1.25, 1.04
+# and of the noise in their difference to what relabelling gives it. Small counts tie
+# with a round number, and rounding would then decide.
+_HARMLESS, _HARMLESS_NOISE = 1.2501, 1.0401
 _CLASSES, _UNITS_PER_CLASS = 4, 4
 
 
@@ -47,7 +48,7 @@ def evened(
     classes = xp.clip(fewest // _UNITS_PER_CLASS, 1, _CLASSES)
     share = (mid_ranks(size, alone | ~alone.any()) + 1) / 2
     classed = alone & alone_classed & ~alone_thinned & (sides == 2)
-    size_class = xp.where(classed, (share * classes).astype(np.int32), 0)
+    size_class = xp.where(classed, (share * classes - 1e-4).astype(np.int32), 0)
 
     rank = numbers([part, permute(bits, xp.cumsum(kept) - 1, kept.sum())], kept)
     first = xp.searchsorted(put_by(part, rank, rows), part) == rank

@@ -2,8 +2,8 @@
 
 Units are dealt into four folds, and a model is fitted to each two of them. A row's score is the
 mean of the three models that lack its fold. How to blend a model's witnesses, and where to cut the
-score, is learned from what those three say of the other rows that they lack. So nothing about a
-row's score has seen its label.
+score, is learned from what those three say of the other rows that they lack. So whether a row
+is past its cut owes nothing to its label. The score that is reported also has the row's `novelty`.
 """
 
 import itertools
@@ -18,6 +18,7 @@ from jmmd._arrays import add_by, in_turn, scan, top, xp
 from jmmd._designs.selection import capacity, count, draw_permutations, permute, subsample, take
 from jmmd._devices import Engine, local
 from jmmd._effect.dictionary import Dictionary, dictionary
+from jmmd._effect.novelty import Signs, novelty, novelty_share, signs
 from jmmd._effect.shares import Sides, least_gap
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.rows import over_rows
@@ -54,7 +55,11 @@ class Fit(NamedTuple):
     points: Array
     weight: Array
     in_y: Array
-    fold: Array
+    slice: Array
+
+    @property
+    def fold(self) -> Array:
+        return self.slice % FOLDS
 
     def balanced(self, folds: Any) -> Array:
         """Weights for the rows of some folds, which add up to 1/2 in either sample."""
@@ -89,7 +94,7 @@ class Witnesses(NamedTuple):
 def scored(engine: Engine, key: Array, x: Sample, y: Sample, rows: int) -> tuple[Array, Array]:
     """For this device's rows of x and then y: the score, and whether it is past its fold's cut.
 
-    The samples have weights, and their folds as `strata`. `rows` is their length before padding.
+    The samples have weights, and their slices as `strata`. `rows` is their length before padding.
     """
     head_key, *keys = _random.split(key, 3)
     head = subsample(engine, head_key, [s._replace(weights=None) for s in (x, y)], RANK_ROWS)
@@ -103,29 +108,36 @@ def scored(engine: Engine, key: Array, x: Sample, y: Sample, rows: int) -> tuple
     size = int(np.clip(_FIT_ENTRIES // features.size, _ANCHORS[0], _FIT_ROWS))
     fit = _drawn(engine, keys, x, y, size)
     anchors = _drawn(engine, keys, x, y, min(size, int(np.clip(_ANCHOR_BUDGET // rows, *_ANCHORS))))
-    points, fold = xp.concatenate([x.points, y.points]), xp.concatenate([x.strata, y.strata])
+    points, slices = xp.concatenate([x.points, y.points]), xp.concatenate([x.strata, y.strata])
     wide, here = extended(fit.points, width, 1), local(engine)
     witnesses = Witnesses(
         features, *_ridges(fit, features(wide)), *_embeddings(here, anchors, sigmas)
     )
-    inner = over_rows(here, Partial(_each_model, witnesses), Rows(wide, None)).a
+    placed = Sample(anchors.points)._replace(weights=anchors.weight, strata=anchors.slice)
+    marks = signs(here, near, placed, anchors.in_y, width)
+    visit = Partial(_each_model, witnesses, marks)
+    inner, usual = over_rows(here, visit, Rows((wide, fit.slice), None)).a
     blends, offsets, cuts = in_turn(lambda fold: _blend(fit, inner, fold), xp.arange(FOLDS), FOLDS)
     shares = xp.asarray(~_FITTED.T / (FOLDS - 1), points.dtype)[..., None] * blends[:, None]
-    visit, rows_here = (
-        Partial(_blended, witnesses, shares),
-        Rows((extended(points, width, 1), fold), None),
-    )
-    scores = xp.round((over_rows(here, visit, rows_here).a + offsets[fold]) / _ROUNDING) * _ROUNDING
-    return scores, scores > cuts[fold]
+    visit = Partial(_blended, witnesses, marks, shares)
+    scores, marked = over_rows(here, visit, Rows((extended(points, width, 1), slices), None)).a
+    scores = _rounded(scores + offsets[slices % FOLDS])
+    new = novelty(marked, usual, fit.weight > 0)
+    share = novelty_share(engine, x.weights, y.weights, new, scores)
+    return _rounded(scores + share * new), scores > cuts[slices % FOLDS]
 
 
-def _each_model(witnesses: Witnesses, rows: Rows) -> Sums:
-    return Sums(None, witnesses(rows.data))
+def _rounded(scores: Array) -> Array:
+    return xp.round(scores / _ROUNDING) * _ROUNDING
 
 
-def _blended(witnesses: Witnesses, shares: Array, rows: Rows) -> Sums:
-    points, fold = rows.data
-    return Sums(None, xp.sum(witnesses(points) * shares[fold], axis=(1, 2)))
+def _each_model(witnesses: Witnesses, marks: Signs, rows: Rows) -> Sums:
+    return Sums(None, (witnesses(rows.data[0]), marks(*rows.data)))
+
+
+def _blended(witnesses: Witnesses, marks: Signs, shares: Array, rows: Rows) -> Sums:
+    each, marked = _each_model(witnesses, marks, rows).a
+    return Sums(None, (xp.sum(each * shares[rows.data[1] % FOLDS], axis=(1, 2)), marked))
 
 
 def _drawn(engine: Engine, keys: Any, x: Sample, y: Sample, size: int) -> Fit:

@@ -13,6 +13,7 @@ from jmmd._checks import check_key, check_share, keyed
 from jmmd._designs.selection import lined_up
 from jmmd._designs.units import by_sample, count_units, kept_rows, numbers, pooled_labels, sides_of
 from jmmd._devices import Engine
+from jmmd._effect.novelty import SLICES
 from jmmd._effect.scores import FOLDS, scored
 from jmmd._effect.shares import Sides, column_share, least_gap, ordered
 from jmmd._engine.meshes import PerRow
@@ -111,7 +112,7 @@ def _effect_size(
     sides, together = _design(engine, x, y)
     weight = sides.x + sides.y
     rank, _ = lined_up(fold_key, together, sides_of(engine, [x, y]), weight > 0)
-    per_row = (by_sample(engine, values, [x, y]) for values in (weight, rank % FOLDS))
+    per_row = (by_sample(engine, values, [x, y]) for values in (weight, rank % SLICES))
     a, b = (
         sample._replace(mask=own > 0, weights=own, strata=fold)
         for sample, own, fold in zip((x, y), *per_row, strict=True)

@@ -8,6 +8,9 @@ higher degrees, leaves
     proxy(r) = Σ weight (z² - 1) / sqrt(Σ weight²)
 
 in which only the z-scores depend on the labelling. They are computed once.
+
+The series is short of two things that narrow bandwidths see. Across correlated columns they see a
+column move against its neighbours, and within one column they see repeated values.
 """
 
 from typing import Any
@@ -16,10 +19,21 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import scan, xp
-from jmmd._hypothesis.members import Scores
+from jmmd._hypothesis.members import Scores, precision_of
 
 # Long climbs win on changes in a few columns, and lose on changes spread over many.
 _STOPS = np.array([0, 3, 12])
+_CORRELATED = 1.25  # a column's variance, over what the other columns leave of it
+
+
+def beyond_the_series(scores: Scores, rows: Any) -> Array:
+    """Each labelling's largest squared z-score of each kind, or 0 where the rows have none."""
+    squared, z = scores.squared, scores.location
+    precision = precision_of(scores, rows)
+    own = xp.diag(precision)[:, None]
+    against = (precision @ z) ** 2 / own * (own > _CORRELATED)
+    kinds = against[:, None], squared.residuals, xp.concatenate([squared.ties, squared.repeats], 1)
+    return xp.stack([kind.max(axis=(0, 1)) for kind in kinds])
 
 
 def climbed(scores: Scores) -> Array:

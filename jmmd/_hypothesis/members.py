@@ -30,6 +30,7 @@ _FARTHEST = 1e15  # in spreads; cells are clipped here, so that they can be squa
 _OFF_CENTRE = 16  # spreads from 0, past which a column is centred
 _CONSTANT = 1e-4  # a feature with less than this share of its square as variance is all rounding
 _STILL = 1e-9  # likewise for the variance of its sum over labellings
+_RIDGE = 1e-3
 
 
 class Scores(NamedTuple):
@@ -120,6 +121,13 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
     elif design.unit is not None:  # a value that is fixed within units repeats by their size
         squared = squared._replace(repeats=0 * squared.repeats)
     return Scores(squared, z.smooth[:, 0], correlation, pairs)
+
+
+def precision_of(scores: Scores, rows: Any) -> Array:
+    """The inverse of the normal scores' correlation, which was taken from so many rows."""
+    columns, dtype = len(scores.correlation), scores.location.dtype
+    ridge = xp.asarray(_RIDGE + columns / rows, dtype) * xp.eye(columns, dtype=dtype)
+    return xp.linalg.inv(scores.correlation + ridge)
 
 
 def _deviance(design: Design, gap: Array, marked: Array) -> Array:

@@ -16,7 +16,7 @@ from jmmd._devices import Engine
 from jmmd._estimators.mmd import squared_mmd
 from jmmd._formulas import distances
 from jmmd._formulas.family import shared_metric
-from jmmd._hypothesis.climb import climbed
+from jmmd._hypothesis.climb import beyond_the_series, climbed
 from jmmd._hypothesis.members import (
     MAX_COLUMNS,
     column_scores,
@@ -188,7 +188,8 @@ def _best(engine: Engine, key: Array, pool: Pool, kernel: Any, search: Search) -
     scores = []
     if search.ard:
         pool, head, _ = scaled_pool(engine, pool)
-        proxies = climbed(column_scores(engine, pool, head, search.features > 0))
+        columns = column_scores(engine, pool, head, search.features > 0)
+        proxies = xp.concatenate([climbed(columns), beyond_the_series(columns, head.size)])
         scores.append(surprise(proxies, np.full(len(proxies), tied_squares(proxies))))
     grid = _GRID._replace(l1=shared_metric(kernel) is distances.l1)
     sigmas = bandwidths(engine, grid, pool.head(engine, GRID_ROWS), [pool.rows], _NEAR_SHARE)

@@ -20,6 +20,7 @@ from jmmd._hypothesis.members import (
     column_scores,
     kernel_statistics,
     num_features,
+    precision_of,
     scaled_pool,
 )
 from jmmd._hypothesis.results import (
@@ -63,7 +64,6 @@ _COLUMN_WEIGHTS = {
     "repeats": 0.05,
     "tails": 0.1,
 }
-_RIDGE = 1e-3
 _SHARPNESS = 1.5  # 1 is the harmonic mean of the p-values, and infinity their minimum
 
 
@@ -169,10 +169,9 @@ def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]
         "tails": squared.tails,
     }
     largest = {name: values.max(axis=1) for name, values in own.items()}
-    ridge = xp.asarray(_RIDGE + len(z) / rows, z.dtype) * xp.eye(len(z), dtype=z.dtype)
     overall = {name: values.max(axis=0)[None] for name, values in largest.items()} | {
         "pairs": squared.pairs.max(axis=0, initial=0)[None],
-        "joint location": xp.sum(z * (xp.linalg.inv(scores.correlation + ridge) @ z), axis=0)[None],
+        "joint location": xp.sum(z * (precision_of(scores, rows) @ z), axis=0)[None],
         "residuals": squared.residuals.max(axis=0),
     }
     handicapped = [

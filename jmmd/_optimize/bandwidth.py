@@ -24,7 +24,7 @@ _SIGNAL, _VALIDATED_SIGNAL, _CLEAR_SIGNAL = 1.6, 1.3, 2.2
 
 
 class History(Frozen):
-    """The optimiser's path. The last three fields are `None` for `optimize_kernel`.
+    """The optimiser's path, which has no gradient. `optimize_kernel` fills the first field only.
 
     Attributes:
         power_proxy: `(starts, num_steps + 1)`: at each start and after each step, on that step's
@@ -80,20 +80,22 @@ def optimize_bandwidth(
 
         sigma = argmax power_proxy(x, y, RBF(sigma))
 
-    It scans sigma across the data's own distances, then climbs `power_proxy` in log sigma from the
-    best peaks. The result scales with the data's unit. Do not test on the same rows: `tuned_test`
-    does that safely.
+    It scans sigma across the data's own distances, then climbs `power_proxy` from the best peaks.
+    The result scales with the data's unit. Do not test on the same rows: `tuned_test` does that
+    safely.
 
-    Gradients flow through the ascent to the rows. In a loss, pass the rows through
-    `jax.lax.stop_gradient` first, or the step will also try to move the bandwidth.
+    The result's `kernel` and `power_proxy` have the derivative of the peak itself, whatever the
+    steps that found it. With minibatches that is the peak of one fixed batch. To hold the bandwidth
+    still in a loss, pass the rows through `jax.lax.stop_gradient` first.
 
     Args:
         x: Rows or a `Sample`.
         y: Likewise.
         ard: Learn one sigma per feature. The result then scales with each column's unit.
         optimizer: Any optax optimiser. It sees 3 + log(sigma / start), and moves that by at most 1
-            in a step. The default is Adam.
-        num_steps: The most steps from each start: by default 15, or 40 with `ard`.
+            in a step. By default the steps are Newton's, or Adam's on fresh minibatches.
+        num_steps: The most steps from each start: by default 30 of Newton's, or 15 of an
+            optimiser's. With `ard` they are 100 and 40.
         batch_size: Rows per side in each step, 1024 by default. Giving it needs a `key`.
         key: Draws a fresh minibatch for each step, if a sample is larger than a batch. With no key,
             all steps use one batch, in the fixed order of `jax.random.key(0)`.
@@ -140,6 +142,10 @@ def optimize_kernel(
     freely. Landmarks, random frequencies and batch statistics stay. The ascent is local, so start
     sigma near the data's distances. A step that gives NaN is never the result.
 
+    Newton's steps finish the ascent, unless your own `optimizer` or `num_steps` left it far from
+    the top, and the result has the derivative of that peak. A network has no single peak. With one,
+    with validation rows or with over 1024 parameters, the derivative is that of the steps taken.
+
     Args:
         x: Rows or a `Sample`.
         y: Likewise.
@@ -149,9 +155,9 @@ def optimize_kernel(
         validation_fraction: The share of each sample, drawn by `key`, that is only used to judge
             the steps. The result is the best kernel there, and ten steps with no better one end
             the ascent. Give it for a `Deep` kernel, which can otherwise fit any noise.
-        optimizer: As for `optimize_bandwidth`.
-        num_steps: Likewise.
-        batch_size: Likewise.
+        optimizer: As for `optimize_bandwidth`. The default is Adam.
+        num_steps: The most steps of the optimiser.
+        batch_size: As for `optimize_bandwidth`.
         key: Likewise.
         engine: How the sums are run.
 

@@ -137,7 +137,8 @@ def learn(
             found = choose(wanted & (not noisy) & xp.isfinite(peak.value), polished, found)
     offsets, value = found.kernel, found.value
     if peaked and tracing():
-        offsets = offsets + (following(hill, peak.offsets, peak.free, base, fixed) - peak.offsets)
+        moving = (still, _scaled(fixed, still.sigma / base.sigma)) if scan else (base, fixed)
+        offsets = offsets + (following(hill, peak.offsets, peak.free, *moving) - peak.offsets)
         value = score(method, kernel_at(options.rules, base, offsets), fixed).value
     best: Any = kernel_at(options.rules, base, offsets)
     if options.ard:
@@ -148,6 +149,11 @@ def learn(
     values, sigmas, curve = history
     sigmas = sigmas[..., :columns] if options.ard else sigmas
     return Found(best, value, found.merit, found.converged, values, sigmas, curve)
+
+
+def _scaled(batch: Batch, factor: Array) -> Batch:
+    """A change of unit then cancels in the rows, before a flat peak can magnify its rounding."""
+    return Batch(batch.probe * factor, [own._replace(data=own.data * factor) for own in batch.rows])
 
 
 def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Found, Summit]:

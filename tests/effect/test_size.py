@@ -40,6 +40,14 @@ def test_changes_that_no_column_shows():
         assert found.changed_share > 0.1 and not found.feature_shares.any()
 
 
+def test_a_few_rows_of_a_new_kind_come_first():
+    rng = np.random.default_rng(0)
+    kinds = np.r_[rng.integers(1, 40, 1160), [0] * 40]
+    rows = rng.normal(size=(40, 30))[kinds] + 0.5 * rng.normal(size=(1200, 30))
+    scores = jmmd.effect_size(KEY, rows[:600], rows[600:]).scores_y
+    assert np.mean(np.argsort(scores)[-40:] >= 560) > 0.9
+
+
 def test_shifts_count_ties_and_constant_data_has_no_effect():
     x, y = (np.round(rows) for rows in normals(60, 50, 2))
     close(jmmd.effect_size(KEY, x, y).feature_shifts, dominance(x, y), atol=1e-6)

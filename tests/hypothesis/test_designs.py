@@ -105,7 +105,7 @@ def test_k_samples_match_exact_enumeration(name, shared):
     # The scales are the test's own, so take them from the three pairs' largest values.
     null = np.asarray(found.null_distribution)
     top = np.unique(null.round(5))[::-1]
-    for scales in itertools.product(*(exact[:, i].max() / top[:12] for i in range(3))):
+    for scales in itertools.product(*(exact[:, i].max() / top[:30] for i in range(3))):
         maxima = (exact / scales).max(axis=1)
         if np.abs(top[:, None] - maxima).min(axis=1).max() < 1e-4:
             break

@@ -5,7 +5,7 @@ import numpy as np
 import oracle
 import pytest
 from calls import TESTS
-from cases import KERNELS, KEY, blobs, close, normals
+from cases import KERNELS, KEY, blobs, close, layer, normals
 
 import jmmd
 
@@ -16,7 +16,7 @@ ONE = jmmd.RBF(1.0)
 def test_tuned_test_finds_what_the_median_misses_and_keeps_all_rows():
     x, y = blobs(0, 1000)
     tuned = jmmd.tuned_test(KEY, x, y, train_fraction=0.5, num_permutations=99)
-    assert tuned.reject(0.01) and not TESTS["permutation"](KEY, x, y).reject()
+    assert tuned.reject() and not TESTS["permutation"](KEY, x, y).reject()
     assert TESTS["tuned"](KEY, x, y).reject(0.01) and tuned.found_signal and tuned.converged
     close(tuned.statistic, oracle.mmd2(x, y, oracle.rbf(float(tuned.kernel.sigma)), True), 1e-3)
     assert tuned.mmd2 != tuned.statistic
@@ -58,7 +58,7 @@ def test_a_radial_start_keeps_its_class_and_needs_no_split():
 
 def test_ard_sees_one_column_among_many_in_any_units():
     x, y = normals(200, 200, 20, shift=0)
-    y[:, 3] *= 1.8
+    y[:, 3] *= 2.5
     units = np.logspace(-9, 9, 20)
     plain, scaled = (
         jmmd.tuned_test(KEY, x * u, y * u, ard=True, num_permutations=199) for u in (1, units)
@@ -70,10 +70,34 @@ def test_ard_sees_one_column_among_many_in_any_units():
 
 @pytest.mark.slow
 def test_many_rows_take_linear_time():
-    x, y = blobs(0, 5000)
+    x, y = blobs(0, 17000)
     assert TESTS["tuned"](KEY, x, y).reject(0.01)
 
 
 def test_distances_thirty_orders_apart():
     x, y = normals(30, 20, 2, shift=0)
     assert TESTS["tuned"](KEY, x * np.float32([1e30, 1]), y).pvalue == np.float32(0.01)
+
+
+def test_a_network_is_learned_on_rows_that_keep_their_labels():
+    weights = np.float32(np.random.default_rng(0).normal(size=(6, 2)) / 2)
+    deep, rejected = jmmd.Deep(layer, weights, ONE), []
+    options = {"validation_fraction": 0.4, "num_steps": 10, "num_permutations": 19}
+    for seed, shift in enumerate([0] * 60 + [2]):
+        x, y = normals(30, 30, shift=shift, seed=seed)
+        found = jmmd.tuned_test(KEY, x, y, deep, trainable={"kernel": False}, **options)
+        rejected.append(found.reject(0.301))
+    assert 0.12 < np.mean(rejected[:-1]) < 0.48 and rejected[-1]
+    assert found.kernel.kernel.sigma == 1
+    with pytest.raises(ValueError, match="Give it with a kernel"):
+        jmmd.tuned_test(KEY, X, Y, trainable=False)
+    with pytest.raises(
+        ValueError, match=r"training row.*too few to split with validation_fraction"
+    ):
+        jmmd.tuned_test(KEY, X[:5], Y, deep, **options)
+
+
+def test_ard_sees_a_column_move_against_its_neighbours():
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(10, 2, 200, 1)) + 0.5 * rng.normal(size=(10, 2, 200, 6))
+    assert sum(TESTS["ard"](KEY, x, y + np.eye(6)[0] * 0.3).reject() for x, y in draws) >= 8

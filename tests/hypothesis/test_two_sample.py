@@ -29,7 +29,7 @@ def test_two_sample_test_names_the_column_whatever_the_units():
 
 @pytest.mark.slow
 def test_two_sample_test_takes_linear_time_on_many_rows():
-    x, y = normals(6000, 6000, 2, shift=[0, 0.15])
+    x, y = normals(17000, 17000, 2, shift=[0, 0.15])
     found = TESTS["two_sample"](KEY, x, y)
     assert found.linear_time and found.reject()
     assert (found.feature_pvalues <= 0.05).tolist() == [False, True]
@@ -66,7 +66,6 @@ def test_faults_of_pipelines_that_no_bandwidth_sees(fault):
 
 
 def test_bundles_of_sorted_rows_hold_the_level_and_the_power(monkeypatch):
-    monkeypatch.setattr("jmmd._hypothesis.members._LEAST_BUNDLES", 32)
     monkeypatch.setattr("jmmd._hypothesis.members.EXACT_ROWS", 100)
     monkeypatch.setattr("jmmd._hypothesis.members._FEATURE_RANGE", (16, 16))
 

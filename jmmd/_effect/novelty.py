@@ -1,0 +1,96 @@
+"""How new each row looks: far from the rows of x, and among neighbours that are of y.
+
+A few new rows of an embedding are too few to fit a witness to, but distances show them. Columns
+are in units of their range here, since a spread would magnify those that are nearly constant. Each
+row is measured against the rows of the other slices, so x and y are treated alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import xp
+from jmmd._devices import Engine, total
+from jmmd._engine.choose import bind, frame_of
+from jmmd._formulas.plans import Frame
+from jmmd._kernels.radial import RBF, RationalQuadratic
+from jmmd._numerics import normal_quantile, quotient
+from jmmd._samples import Sample
+from jmmd._samples.buckets import extended, padded_length
+from jmmd._samples.rows import Rows, lengthened
+from jmmd._scales import distance_quantiles
+
+SLICES = 16
+# A sum of (1 + r² / reach)^-power is a soft distance to the nearest row. The reach is a share of
+# the median r².
+_POWER, _REACH = 16.0, 0.05
+_NEAR_SHARE, _VOTE_WIDTH = 0.02, 8**-0.5  # of the pairs; and a bandwidth, in their distance
+_USUAL = 1.0  # the normal score up to which a row is not new at all
+_MOST = 0.2  # the weight with which the newest row gains about 1
+
+
+class Signs(NamedTuple):
+    """A map from rows and their slices to the two signs that they are new."""
+
+    ranges: Array
+    closeness: Partial
+    votes: Partial
+    noise: Partial
+
+    def __call__(self, rows: Array, slices: Array) -> Array:
+        closeness, votes, noise = (
+            xp.take_along_axis(sums(rows / self.ranges), slices[:, None], axis=1)
+            for sums in self[1:]
+        )
+        return xp.concatenate([-closeness, quotient(votes, xp.sqrt(noise))], axis=1)
+
+
+def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int) -> Signs:
+    """For rows padded to `width`. `anchors` have weights, and their slices as `strata`."""
+    ranges = xp.ptp(anchors.points, axis=0)
+    ranges = xp.where(ranges > 0, ranges, 1)
+    head, points = head._replace(points=head.points / ranges), anchors.points / ranges
+    near, median = distance_quantiles(engine, head, [head], [_NEAR_SHARE, 0.5])
+    others = anchors.weights[:, None] * (anchors.strata[:, None] != xp.arange(SLICES))
+    x, y = (
+        quotient(own, own.sum(axis=0)) for own in (others * ~in_y[:, None], others * in_y[:, None])
+    )
+    frame = Frame(frame_of(engine, Sample(points)).probe)
+
+    def against(kernel: RBF | RationalQuadratic, weights: Array) -> Partial:
+        rows = lengthened(Rows(points, weights), padded_length(len(points), 1, 64))
+        return bind(engine, kernel, frame, levelled=False).against(*rows[:2])
+
+    soft = RationalQuadratic(median * (_REACH / 2 / _POWER) ** 0.5, alpha=_POWER)
+    return Signs(
+        extended(ranges, width, fill=1),
+        against(soft, len(points) * x),
+        against(RBF(_VOTE_WIDTH * near), y - x),
+        against(RBF(_VOTE_WIDTH * near / 2**0.5), (y - x) ** 2),
+    )
+
+
+def novelty(found: Array, among: Array, kept: Array) -> Array:
+    """From each row's signs: how far their normal scores, `among` some rows', pass the usual."""
+    shares = (xp.minimum(xp.arange(len(among) + 1), kept.sum()) + 1) / (kept.sum() + 2)
+    excess = xp.maximum(normal_quantile(shares.astype(found.dtype)) - _USUAL, 0)
+    ordered = xp.sort(xp.where(kept[:, None], among, np.inf), axis=0)
+    first, second = (excess[xp.searchsorted(ordered[:, i], found[:, i])] for i in range(2))
+    return first + second
+
+
+def novelty_share(engine: Engine, x: Array, y: Array, new: Array, scores: Array) -> Array:
+    """Its weight beside the scores, which is high unless they part the samples more clearly.
+
+    `x` and `y` are the samples' weights on this device.
+    """
+    signed = xp.concatenate([-x, y])
+
+    def z(values: Array) -> Array:
+        values = values - total(engine, abs(signed) * values) / 2
+        variance = total(engine, abs(signed) * values**2) / 2 * total(engine, signed**2)
+        return quotient(total(engine, signed * values), xp.sqrt(variance))
+
+    return _MOST * (1 + xp.tanh(0.75 * (z(new) - xp.maximum(z(scores), 0)))) / 2
