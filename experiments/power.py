@@ -37,7 +37,7 @@ KERNEL_TESTS = ["two_sample", "fuse", "agg", "tuned", "ard", "median", "cross"]
 SUITES = {
     "problems": Suite(PROBLEMS, 200, KERNEL_TESTS),
     "unseen": Suite(UNSEEN, 200, KERNEL_TESTS[:3]),
-    "real": Suite(REAL, 100, ["two_sample", "ks", "boosted"]),
+    "real": Suite(REAL, 100, ["two_sample", "ks", "boosted", "ard", "split"]),
     "other": Suite(OTHER, 100, ["two_sample", "ks", "boosted"]),
     "nulls": Suite(NULLS, 1000, KERNEL_TESTS),
 }
@@ -74,6 +74,7 @@ TESTS = {
     # The steps only learn the kernel that is reported, and leave the p-value alone.
     "tuned": functools.partial(jmmd.tuned_test, num_steps=0, num_permutations=199),
     "ard": functools.partial(jmmd.tuned_test, ard=True, num_steps=0, num_permutations=199),
+    "split": functools.partial(jmmd.tuned_test, ard=True, train_fraction=0.6, num_permutations=199),
     "median": functools.partial(jmmd.permutation_test, num_permutations=199),
     "cross": jmmd.cross_test,
     "ks": ks,

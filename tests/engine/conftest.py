@@ -16,7 +16,7 @@ SUMS = (
     "matrix",
 )
 BACK_ENDS = {
-    "native": [gram.NativeGram],
+    "native": [gram.NativeGram, gram.NativeFamily],
     "tiles": [tiles.TiledGram, tiles.TiledFamilies],
     "features": [features.FeatureGram, features.FeatureMaps],
     "sorted": [sorted.SortedGram],

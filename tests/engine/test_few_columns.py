@@ -80,9 +80,10 @@ def test_waves_that_do_not_fit_give_way(served):
 
 
 def test_sorted_permutations_are_those_of_the_tiles(served):
-    x, y = np.random.default_rng(0).normal(size=(2, 2100)).round(2)
+    x, y = np.random.default_rng(0).normal(size=(2, 4100)).round(2)
+    engine = jmmd.Engine(backend="jax")  # and ten rows make no bundles
     sorted_, tiled = (
-        jmmd.permutation_test(KEY, x, y[:2000], kernel, num_permutations=39)
+        jmmd.permutation_test(KEY, x, y[:10], kernel, num_permutations=39, engine=engine)
         for kernel in (jmmd.Matern(1.0), 1.0 * jmmd.Matern(1.0))
     )
     same_trees(sorted_._replace(kernel=None), tiled._replace(kernel=None), 1e-3, 1e-8)

@@ -277,7 +277,10 @@ def test_what_other_platforms_run_gives_the_same(name, monkeypatch):
     [
         ("this Cauchy kernel", lambda: jmmd.mmd2(X, Y, Cauchy(1.0), engine=NATIVE)),
         ("this Product kernel", lambda: jmmd.mmd2(X, Y, RBF * RBF, engine=NATIVE)),
-        ("under permutations", lambda: jmmd.permutation_test(KEY, X, Y, engine=NATIVE)),
+        (
+            "fill no bundles",
+            lambda: jmmd.permutation_test(KEY, np.arange(3e3), [1, 2], engine=NATIVE),
+        ),
         ("backend must be one of", lambda: jmmd.Engine(backend="c++")),
     ],
 )
