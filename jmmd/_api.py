@@ -3,16 +3,21 @@
 from jmmd._devices import Engine
 from jmmd._effect.size import EffectSize, effect_size
 from jmmd._estimators.blocks import block_mmd2
+from jmmd._estimators.dependence import hsic
 from jmmd._estimators.intervals import Interval, RowsNeeded, mmd_interval, rows_needed
 from jmmd._estimators.mmd import mmd, mmd2
+from jmmd._estimators.normal import Normal
 from jmmd._estimators.pairwise import pairwise_mmd2
 from jmmd._estimators.reference import Reference
+from jmmd._estimators.stein import ksd2
 from jmmd._estimators.strata import StratifiedEstimate, stratified_mmd2
 from jmmd._estimators.variance import Estimate, mmd2_with_stderr, power_proxy
 from jmmd._estimators.witness import mean_embedding, witness
 from jmmd._evaluate import Evaluation, SubsetEstimate, cmmd, evaluate, kid, kid_subsets
 from jmmd._hypothesis.aggregated import AggregatedTestResult, aggregated_test, fuse_test
 from jmmd._hypothesis.asymptotic import cross_test, relative_test
+from jmmd._hypothesis.fit import goodness_of_fit_test
+from jmmd._hypothesis.independence import IndependenceTestResult, independence_test
 from jmmd._hypothesis.k_sample import KSampleTestResult, k_sample_test
 from jmmd._hypothesis.permutation import permutation_test
 from jmmd._hypothesis.results import TestResult, TunedTestResult
@@ -23,6 +28,8 @@ from jmmd._kernels.check import KernelCheck, check_kernel
 from jmmd._kernels.deep import Deep
 from jmmd._kernels.features import Linear, Polynomial, nystrom, random_features
 from jmmd._kernels.radial import IMQ, RBF, Energy, Laplace, Matern, RationalQuadratic
+from jmmd._objectives.balancing import Balance, balance
+from jmmd._objectives.thinning import thin
 from jmmd._optimize.bandwidth import History, Optimization, optimize_bandwidth, optimize_kernel
 from jmmd._optimize.tuner import Tuner, TunerInfo, TunerState
 from jmmd._samples.buckets import stack
@@ -39,6 +46,7 @@ __all__ = [
     "RBF",
     "Accumulator",
     "AggregatedTestResult",
+    "Balance",
     "Deep",
     "EffectSize",
     "EncodedTables",
@@ -47,6 +55,7 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "History",
+    "IndependenceTestResult",
     "Interval",
     "KSampleTestResult",
     "Kernel",
@@ -56,6 +65,7 @@ __all__ = [
     "Matern",
     "Monitor",
     "MonitorInfo",
+    "Normal",
     "Optimization",
     "Polynomial",
     "RationalQuadratic",
@@ -71,6 +81,7 @@ __all__ = [
     "TunerState",
     "TwoSampleTestResult",
     "aggregated_test",
+    "balance",
     "block_mmd2",
     "check_kernel",
     "cmmd",
@@ -79,9 +90,13 @@ __all__ = [
     "encode_tables",
     "evaluate",
     "fuse_test",
+    "goodness_of_fit_test",
+    "hsic",
+    "independence_test",
     "k_sample_test",
     "kid",
     "kid_subsets",
+    "ksd2",
     "load",
     "mean_embedding",
     "median_heuristic",
@@ -102,6 +117,7 @@ __all__ = [
     "save",
     "stack",
     "stratified_mmd2",
+    "thin",
     "time_blocks",
     "tuned_test",
     "two_sample_test",

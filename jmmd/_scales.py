@@ -96,6 +96,14 @@ def median_of(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     return scale * xp.where(xp.any(weights > 0), median, 1)
 
 
+def column_bandwidths(engine: Engine, key: Array, *samples: Sample) -> Array:
+    """The median distance in units of each column's spread, times that spread."""
+    rows, *whole = stop_gradient((subsample(engine, key, samples, GRID_ROWS), *samples))
+    _, spreads = column_scales(engine, sorted_columns(rows), rows.mask.sum(), whole)
+    rows, *whole = (sample._replace(points=sample.points / spreads) for sample in (rows, *whole))
+    return spreads * median_of(engine, rows, whole)
+
+
 def bandwidths(
     engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Any
 ) -> Array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -27,9 +28,9 @@ _CAP = 0.999  # of a correlation
 
 @jax_settings()
 def time_blocks(
-    x: SampleLike, y: SampleLike, *, length: int | None = None
-) -> tuple[Sample, Sample]:
-    """Two series as samples whose groups are runs of consecutive rows.
+    x: SampleLike, y: SampleLike | None = None, *, length: int | None = None, chains: bool = False
+) -> Any:
+    """One or two series as samples whose groups are runs of consecutive rows.
 
         length = max(n^(1/3), 10 R),  R = max of s 2r / (1 - r²)
 
@@ -41,12 +42,14 @@ def time_blocks(
 
     Args:
         x: Rows in the order of time, evenly spaced. Mask the gaps.
-        y: Likewise, from another stretch of time.
+        y: Likewise, from another stretch of time, if there is a second series.
         length: Rows in a block, if you know better. No row is then masked.
+        chains: Each series is `(chains, draws, features)` or `(chains, draws)`. The chains are laid
+            end to end, and no block spans two.
 
     Returns:
-        The two samples, for any estimator or test. A series too short for six blocks is refused,
-        and under a transformation comes back as NaN.
+        A `Sample`, or a pair of them, for any estimator or test. A series too short for six blocks
+        is refused, and under a transformation comes back as NaN.
 
     Examples:
         >>> x, y = jmmd.time_blocks(np.arange(7.0), np.arange(6.0), length=3)
@@ -57,13 +60,18 @@ def time_blocks(
         Carlstein (1986), The Use of Subseries Values for Estimating the Variance of a General
         Statistic from a Stationary Sequence.
     """
-    first, second = in_blocks({"x": x, "y": y}, length)
-    return first, second
+    found = in_blocks({"x": x} if y is None else {"x": x, "y": y}, length, chains)
+    return found[0] if y is None else tuple(found)
 
 
-def in_blocks(named: Mapping[str, SampleLike], length: int | None = None) -> list[Sample]:
+def in_blocks(
+    named: Mapping[str, SampleLike], length: int | None = None, chains: bool = False
+) -> list[Sample]:
     """`time_blocks`, for any number of series."""
     samples = [as_sample(sample, name) for name, sample in named.items()]
+    draws = [_draws(sample, name, chains) for name, sample in zip(named, samples, strict=True)]
+    if chains:
+        samples = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), samples)
     checked = validate(dict(zip(named, samples, strict=True)), any_shape=True, designs=DESIGNS)
     if any(sample.groups is not None for sample in samples):
         raise ValueError(
@@ -72,25 +80,25 @@ def in_blocks(named: Mapping[str, SampleLike], length: int | None = None) -> lis
         )
     rows = [len(sample.points) for sample in samples]
     if length is None:
-        size, gap, enough = _chosen(checked, min(rows))
+        size, gap, enough = _chosen(checked, draws)
     else:
         size, gap, enough = check_count(length, "length", 1), 0, True
-        if min(rows) < 2 * size:
+        if _fewest_blocks(checked, draws, size) < 2:
             raise ValueError(
                 f"A series has {min(rows)} rows, too few for two blocks of {size}. Lower length."
             )
 
-    def cut(sample: Sample, start: int) -> Sample:
-        places = xp.arange(len(sample.points))
-        block = xp.minimum(places // size, len(places) // size - 1)
+    def cut(sample: Sample, start: int, draws: int) -> Sample:
+        chain, places = divmod(xp.arange(len(sample.points)), draws)
+        block = xp.maximum(xp.minimum(places // size, draws // size - 1), 0)
         if is_traced(gap) or gap:
             kept = (block == 0) | (places - block * size >= gap)
             sample = sample._replace(mask=kept if sample.mask is None else kept & sample.mask)
         if is_traced(enough):
             sample = sample._replace(points=xp.where(enough, sample.points, np.nan))
-        return sample._replace(groups=start + block)
+        return sample._replace(groups=start + chain * draws + block)
 
-    return list(map(cut, samples, itertools.accumulate([0, *rows])))
+    return list(map(cut, samples, itertools.accumulate([0, *rows]), draws))
 
 
 def neighbours_alike(rows: np.ndarray, margin: float) -> Array:
@@ -98,8 +106,26 @@ def neighbours_alike(rows: np.ndarray, margin: float) -> Array:
     return _correlation(_features(Sample(rows)), margin).reshape(2, -1).max(axis=0)
 
 
-def _chosen(samples: list[Sample], rows: int) -> tuple[Any, Any, Any]:
+def _draws(sample: Sample, name: str, chains: bool) -> int:
+    """The rows in one unbroken run."""
+    shapes = {array.shape[:2] for array in jax.tree.leaves(sample)}
+    if chains and (len(shapes) > 1 or sample.points.ndim < 2):
+        raise ValueError(
+            f"With chains=True, {name} must be (chains, draws, features) and its mask (chains, "
+            f"draws), but its shape is {sample.points.shape}. For one series, leave chains out."
+        )
+    return (*sample.points.shape, 0)[int(chains)]
+
+
+def _fewest_blocks(samples: list[Sample], draws: list[int], size: Any) -> Any:
+    """A chain that is shorter than a block is one."""
+    both = zip(samples, draws, strict=True)
+    return xp.stack([len(s.points) // run * xp.maximum(run // size, 1) for s, run in both]).min()
+
+
+def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Any, Any, Any]:
     """The length, the gap, and whether the shortest series is long enough for them."""
+    rows = min(len(sample.points) for sample in samples)
     if rows < _FEWEST_ROWS:
         raise ValueError(
             f"A series has {rows} rows, and it takes {_FEWEST_ROWS} to judge dependence. "
@@ -108,7 +134,7 @@ def _chosen(samples: list[Sample], rows: int) -> tuple[Any, Any, Any]:
     bare = [sample._replace(strata=None) for sample in samples]
     reach = xp.stack([_reach(s) for s in (bare if tracing() else to_host(bare))]).max()
     size = xp.maximum(xp.ceil(_LENGTH * reach), round(rows ** (1 / 3))).astype(int)
-    enough = rows // size >= _FEWEST_BLOCKS
+    enough = _fewest_blocks(samples, draws, size) >= _FEWEST_BLOCKS
     if not tracing() and not enough:
         raise ValueError(
             f"Rows stay alike for so long that blocks need {size:,} of them, and each series "

@@ -92,6 +92,7 @@ struct Layout {
   Numbers groups;  // source, number of terms
   Numbers blocks;  // first side, second side
   bool distinct, own_levels, checks_steps, apart;
+  std::int64_t second_source;  // the first of a product's second factor, or 0
 };
 
 // A result's name is that of the operand which it is the gradient in, with a d before it; and a
@@ -140,6 +141,9 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
     group.scales = buffers.get(scales, entry, problem.features[group.source]);
     group.scales_gradient = buffers.get("d" + scales, entry, problem.features[group.source]);
     problem.groups.push_back(group);
+    if (group.source == layout.second_source && !problem.second_factor) {
+      problem.second_factor = terms * (group.source > 0);
+    }
     terms = group.end_term;
   }
   require(terms && terms == int(problem.terms.size()), "number of terms");
@@ -173,15 +177,18 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.total = buffers.get("total", entry, 1);
   require(!problem.blocks.empty() && !problem.total == !problem.factors, "list of blocks");
   require(!layout.apart || !(problem.total || problem.pulls_back()), "result for terms apart");
+  require(!layout.second_source || (problem.second_factor && !layout.apart), "product");
   return problem;
 }
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
                   Numbers blocks, bool distinct, bool own_levels, bool checks_steps, bool apart,
-                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
+                  std::int64_t second_source, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
-    const Layout layout = {terms, groups, blocks, distinct, own_levels, checks_steps, apart};
+    const Layout layout = {terms,      groups,       blocks, distinct,
+                           own_levels, checks_steps, apart,  second_source};
     const Pool pool = {threads.num_threads(),
                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     // A large batch keeps all threads busy with an entry each.
@@ -204,7 +211,7 @@ ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms
 #pragma GCC visibility push(default)
 
 // The number is also in jmmd/_native.py. It rises with each change to what a call means.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_2, jmmd::handle,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_3, jmmd::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<std::string_view>("names")
@@ -215,6 +222,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_2, jmmd::handle,
                                   .Attr<bool>("own_levels")
                                   .Attr<bool>("checks_steps")
                                   .Attr<bool>("apart")
+                                  .Attr<std::int64_t>("second_source")
                                   .RemainingArgs()
                                   .RemainingRets());
 

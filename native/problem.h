@@ -67,6 +67,9 @@ struct Problem {
   // 1, or the number of terms if each is a kernel of its own. `sums`, `square` and `table` then
   // have a first axis of members, and there are no gradients.
   Index members = 1;
+  // If not 0, k is the sum of the terms before this one, times the sum of the rest. Each source
+  // belongs to one factor.
+  int second_factor = 0;
 
   const Real* factors = nullptr;  // for each block
   const Real* square_cotangent = nullptr;

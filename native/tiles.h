@@ -57,7 +57,7 @@ class Worker {
   }
 
  private:
-  enum Scratch { kZeros, kValues, kCoefficients, kFixedChunks };  // then each group's slopes
+  enum Scratch { kZeros, kValues, kFactor, kCoefficients, kFixedChunks };  // then groups' slopes
 
   const Problem& problem_;
   const Packed& packed_;
@@ -193,16 +193,42 @@ class Worker {
       Real *distances = entries(i, chunk.column, chunk.top), *slopes = scratch(kFixedChunks + i);
       if (is_centred(group.form)) clear_diagonal(chunk, distances);
       const int last = std::min(group.end_term, end);
+      const int first = in_second_factor(group.first_term) ? problem_.second_factor : member;
+      Real* values = scratch(in_second_factor(group.first_term) ? kFactor : kValues);
       for (int number = std::max(group.first_term, member); number < last; ++number) {
         const Term& term = packed_.terms[number];
         with_profile(term.profile, [&](auto kind) {
           add_term<decltype(kind)::value, What>(
-              term, distances, chunk.size(), scratch(number > member ? kValues : kZeros),
-              scratch(kValues), number > group.first_term ? slopes : scratch(kZeros), slopes,
+              term, distances, chunk.size(), number > first ? values : scratch(kZeros), values,
+              number > group.first_term ? slopes : scratch(kZeros), slopes,
               parameter_slopes_.get() + (What == Wanted::kParameterSlopes ? number : 0));
         });
       }
     }
+    if (problem_.second_factor) multiply_factors<What>(chunk);
+  }
+
+  bool in_second_factor(int term) const {
+    return problem_.second_factor && term >= problem_.second_factor;
+  }
+
+  // The product rule: each factor's slopes are multiplied by the other's values.
+  template <Wanted What>
+  void multiply_factors(const Chunk& chunk) {
+    const auto multiply = [&](Real* entries, int term) {
+      const Real* other = scratch(in_second_factor(term) ? kValues : kFactor);
+      update(entries, chunk.height, [&](Index row, int v, Vec entry) {
+        return entry * load(other + row * kPanel + v * kLanes);
+      });
+    };
+    for (std::size_t i = 0; i < strips_.size() && What != Wanted::kValues; ++i) {
+      multiply(scratch(kFixedChunks + i), packed_.groups[i].first_term);
+    }
+    for (std::size_t i = 0; i < packed_.terms.size() && What == Wanted::kParameterSlopes; ++i) {
+      ParameterSlopes& slopes = parameter_slopes_.get()[i];
+      for (Real* own : {slopes.by_weight, slopes.by_log_q, slopes.by_shape}) multiply(own, i);
+    }
+    multiply(scratch(kValues), 0);
   }
 
   // How many ordered pairs each of the tile's pairs stands for.

@@ -117,3 +117,32 @@ def relabellings(side, unit, stratum):
     ]
     parts = np.array([part for block in blocks.values() for part in block])
     return [np.concatenate(labels) @ parts for labels in itertools.product(*choices)]
+
+
+def hsic(x, y, gram_x, gram_y, unbiased=False, w=None):
+    kx, ky, n = gram_x(x, x), gram_y(y, y), len(x)
+    if unbiased:
+        kx, ky = (k - np.diag(np.diag(k)) for k in (kx, ky))
+        rest = kx.sum() * ky.sum() / (n - 1) / (n - 2) - 2 * (kx @ ky).sum() / (n - 2)
+        return (np.sum(kx * ky) + rest) / n / (n - 3)
+    w = np.full(n, 1 / n) if w is None else w / np.sum(w)
+    centring = np.diag(w) - np.outer(w, w)
+    return np.trace(kx @ centring @ ky @ centring)
+
+
+def stein(x, scores, gram, step=1e-4):
+    """The Stein kernel's matrix, by finite differences of k."""
+    x, scores = rows(x), rows(scores)
+    found = gram(x, x) * (scores @ scores.T)
+    for j, bump in enumerate(step * np.eye(x.shape[1])):
+        slope = (gram(x + bump, x) - gram(x - bump, x)) / (2 * step)
+        bend = (gram(x + bump, x) - 2 * gram(x, x) + gram(x - bump, x)) / step**2
+        found += slope * (scores[:, j] - scores[:, j, None]) - bend
+    return found
+
+
+def normal_nodes(mean, std, order=30):
+    """Gauss-Hermite rows and weights for a normal in two columns."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(order)
+    grid = np.array(list(itertools.product(nodes, nodes)))
+    return mean + std * grid, np.outer(weights, weights).ravel() / weights.sum() ** 2

@@ -27,6 +27,7 @@ LAYERS = [
     "_scales",
     "_series",
     "_estimators",
+    "_objectives",
     "_optimize",
     "_evaluate",
     "_hypothesis",

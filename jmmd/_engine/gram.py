@@ -33,6 +33,14 @@ class Moments(NamedTuple):
     shift: Any = 0.0  # to add to the sum within a sample, see `FeatureGram._with_excess`
 
 
+class Products(NamedTuple):
+    """Weighted sums of two kernels k and l, on rows that go together."""
+
+    both: Array  # of k l, over all pairs
+    rows: list[Array]  # for each row, of k and of l over the others
+    squares: list[Any]  # of k² and of l² over all pairs, or None twice
+
+
 class Quadratic(NamedTuple):
     """Sums under centred labels v, for K that is 0 within units. The first axis is the kernel."""
 
@@ -150,6 +158,14 @@ class Gram(abc.ABC):
     @abc.abstractmethod
     def against(self, anchors: Array, weights: Array) -> Partial:
         """`apply` as a function of one tile of `widened` rows, for few anchors and many weights."""
+
+    @abc.abstractmethod
+    def columns(self, points: Array) -> Partial:
+        """The function from a row's place to k between it and each row, as `apply` takes k."""
+
+    @abc.abstractmethod
+    def products(self, other: "Gram", rows: Rows, distinct: bool, squares: bool) -> Products:
+        """With another kernel. The rows' `data` is a pair, with the points that each one takes."""
 
     @abc.abstractmethod
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:

@@ -10,6 +10,7 @@ from jmmd._engine.blocks import MMD2, XX, XY, YY, block_weights, discrepancy, fr
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.replicas import Replicas, block_sums, spare_the_ring
+from jmmd._estimators.normal import Normal, Spread, from_normal, with_kernel
 from jmmd._estimators.units import block_means, pool_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import nan_unless, safe_sqrt
@@ -30,7 +31,7 @@ def mmd2(
 
     Args:
         x: `(m, d)` rows, `(m,)` numbers or a `Sample`.
-        y: Likewise, with any number of rows.
+        y: Likewise, with any number of rows; or a `Normal`.
         kernel: A `Kernel`.
         unbiased: Leave i = j out of the first two means. This needs two rows a side. With
             groups it leaves out every pair within a unit, and needs two units.
@@ -48,7 +49,11 @@ def mmd2(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    call = Call({"x": x, "y": y}, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
+    rules: Any = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
+    if isinstance(y, Normal):
+        call = Call({"x": x}, with_kernel(y, kernel), **rules)
+        return call.run(from_normal, engine, unbiased=bool(unbiased))
+    call = Call({"x": x, "y": y}, [kernel], **rules)
     return call.run(squared_mmd, engine, **_rules(kernel), unbiased=bool(unbiased))
 
 
@@ -67,6 +72,8 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
+    if isinstance(y, Normal):
+        return Call({"x": x}, with_kernel(y, kernel), signed=True).run(_mmd_from_normal, engine)
     return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, **_rules(kernel))
 
 
@@ -96,3 +103,7 @@ def squared_mmd(
 
 def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, replicas: Replicas = ()) -> Array:
     return safe_sqrt(squared_mmd(engine, x, y, kernel, False, replicas))
+
+
+def _mmd_from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: Spread) -> Array:
+    return safe_sqrt(from_normal(engine, x, kernel, normal, False))

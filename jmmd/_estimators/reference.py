@@ -17,7 +17,8 @@ from jmmd._engine.gram import rows_of
 from jmmd._engine.replicas import Replicas, block_sums
 from jmmd._engine.rounding import LostDigitsError
 from jmmd._estimators.embedded import after_networks, embedded
-from jmmd._estimators.mmd import squared_mmd
+from jmmd._estimators.mmd import mmd2, squared_mmd
+from jmmd._estimators.normal import Normal, with_kernel
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import any_in_batch
 from jmmd._pytree import STATIC, Frozen
@@ -35,7 +36,7 @@ class Reference(Frozen):
     the `Reference` inside the function that you differentiate.
 
     Args:
-        y: Rows or a `Sample`.
+        y: Rows, a `Sample` or a `Normal`.
         kernel: A `Kernel`.
         engine: How its own pairs are summed.
 
@@ -54,6 +55,9 @@ class Reference(Frozen):
     _form: Any = dataclasses.field(default=None, metadata=STATIC)  # of its rows, before networks
 
     def __init__(self, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> None:
+        if isinstance(y, Normal):  # whose own term costs nothing
+            self.kernel, self._rows, self._own = with_kernel(y, kernel)[0], y, None
+            return
         y = as_sample(y, "y")
         self.kernel, self._rows = kernel, _copied(embedded("y", y, kernel, engine))
         self._form = form_of(y) if kernel._any_shape() else None
@@ -61,6 +65,8 @@ class Reference(Frozen):
 
     def mmd2(self, x: SampleLike, *, unbiased: bool = False, engine: Engine | None = None) -> Array:
         """`jmmd.mmd2` between `x` and the reference. With groups, U sums all pairs again."""
+        if isinstance(self._rows, Normal):
+            return mmd2(x, self._rows, self.kernel, unbiased=unbiased, engine=engine)
         named = {"y": self._rows, "x": embedded("x", x, self.kernel, engine, self._form)}
         return against(named, self._own, after_networks(self.kernel), bool(unbiased), engine)
 

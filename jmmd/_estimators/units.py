@@ -9,7 +9,7 @@ from jax import Array
 from jmmd._arrays import add_by, tracing, xp
 from jmmd._designs.selection import permute, steady_permutation
 from jmmd._designs.units import Parts, numbers, parts_of
-from jmmd._devices import Engine, gathered, others
+from jmmd._devices import Engine, distinct_share, gathered, others
 from jmmd._engine.gram import Gram
 from jmmd._numerics import quotient
 from jmmd._samples.buckets import bucket
@@ -63,6 +63,15 @@ def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
         sums = sums - (own + own.T)
     weights = pair_weights(parts)
     return xp.where(weights > 0, quotient(sums, weights), np.nan)
+
+
+def own_mean(gram: Gram, rows: Rows, unbiased: bool) -> Array:
+    """The mean of a kernel with no `offsets` over one sample's pairs, or those of two units."""
+    if unbiased and rows.unit is not None:
+        points, parts = pool_of(gram.engine, [rows])
+        return block_means(gram, points, parts, gram.table(points, parts, True))[0, 0]
+    weight = distinct_share(gram.engine, rows.weight) if unbiased else 1
+    return gram.mean([rows], [(0, 0)], unbiased)[0] / weight
 
 
 def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:

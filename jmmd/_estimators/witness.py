@@ -10,6 +10,7 @@ from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
 from jmmd._engine.replicas import Replicas, row_sums
+from jmmd._estimators.normal import Normal, Spread, with_kernel
 from jmmd._kernels.base import Kernel
 from jmmd._samples.sample import Sample, SampleLike
 
@@ -31,7 +32,7 @@ def mean_embedding(
     References:
         Muandet and others (2017), Kernel Mean Embedding of Distributions: A Review and Beyond.
     """
-    return _at_points({"x": x, "points": points}, _mean_embedding, kernel, engine)
+    return _at_points({"x": x, "points": points}, _mean_embedding, [kernel], engine)
 
 
 def witness(
@@ -46,7 +47,8 @@ def witness(
 
         f(t) = mean k(x_i, t) - mean k(y_j, t)
 
-    It is not normalised: its mean over `x` less its mean over `y` is `mmd2`.
+    It is not normalised: its mean over `x` less its mean over `y` is `mmd2`. `y` may be a
+    `Normal`.
 
     Returns:
         One value for each of `points`, and 0 for a masked one.
@@ -58,16 +60,18 @@ def witness(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    return _at_points({"x": x, "y": y, "points": points}, _witness, kernel, engine)
+    if isinstance(y, Normal):
+        return _at_points({"x": x, "points": points}, _from_normal, with_kernel(y, kernel), engine)
+    return _at_points({"x": x, "y": y, "points": points}, _witness, [kernel], engine)
 
 
-def _at_points(named: dict[str, SampleLike], core: Any, kernel: Kernel, engine: Any) -> Array:
-    call = Call(named, [kernel], whole=["points"], signed=True)
+def _at_points(named: dict[str, SampleLike], core: Any, kernels: list[Any], engine: Any) -> Array:
+    call = Call(named, kernels, whole=["points"], signed=True)
     if call.samples[-1].weights is not None or call.samples[-1].groups is not None:
         raise ValueError(
             "points are only evaluated, so weights and groups mean nothing there; drop them."
         )
-    _, found = call.run(core, engine, per_row=True, takes_replicas=not kernel._any_shape())
+    _, found = call.run(core, engine, per_row=True, takes_replicas=not kernels[0]._any_shape())
     return found.first(call.rows[-1])
 
 
@@ -90,6 +94,14 @@ def _witness(
         if (offsets := gram.offsets(own.data)) is not None:
             values += sign * total(engine, own.weight * offsets)
     return _per_point(values, points)
+
+
+def _from_normal(
+    engine: Engine, x: Sample, points: Sample, kernel: Kernel, y: Spread, replicas: Replicas = ()
+) -> Any:
+    gram = bind(engine, kernel, frame := frame_of(engine, x, points))
+    (from_x,) = row_sums(gram, rows_of(engine, x, points), replicas, [(1, 0)])
+    return _per_point(from_x - y.embedding(kernel, frame.probe, points.points), points)
 
 
 def _per_point(values: Array, points: Sample) -> tuple[None, PerRow]:

@@ -1,17 +1,20 @@
 """What tests return, and how statistics under many labellings become p-values."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, jax_settings, xp
+from jmmd._arrays import each, jax_settings, joined, xp
 from jmmd._checks import check_count
+from jmmd._numerics import log_sum_exp
 from jmmd._pytree import Frozen, is_traced
 
 _TIED_SCORES = 1e-3
+_SHARPNESS = 1.5  # 1 is the harmonic mean of the p-values, and infinity their minimum
 
 
 class TestResult(Frozen):
@@ -102,6 +105,21 @@ def _surprise(statistics: Array, tolerance: Array) -> Array:
 def tied_squares(like: Array) -> Any:
     """Squared z-scores are of order 1, and closer than this they are tied."""
     return np.sqrt(np.finfo(like.dtype).eps)
+
+
+def fused(
+    members: Mapping[str, tuple[Array, Any]], weights: Mapping[str, float]
+) -> tuple[Array, Array]:
+    """Each member's `surprise`, and a soft maximum over them, under every labelling.
+
+    `members` has statistics and their tolerances by kind. Those of a kind split its weight evenly.
+    """
+    both = ((values, xp.broadcast_to(tied, len(values))) for values, tied in members.values())
+    scores = surprise(*joined(both))
+    sizes = [len(values) for values, _ in members.values()]
+    shares = np.repeat([weights[name] for name in members], sizes) / np.repeat(sizes, sizes)
+    weighted = scores + np.log(shares).astype(scores.dtype)[:, None]
+    return scores, log_sum_exp(_SHARPNESS * weighted) / _SHARPNESS
 
 
 def ranked_scores(scores: Array) -> tuple[Array, Array, Array]:

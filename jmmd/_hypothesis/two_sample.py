@@ -4,11 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import joined, xp
+from jmmd._arrays import xp
 from jmmd._call import Call
 from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
@@ -25,13 +24,12 @@ from jmmd._hypothesis.members import (
 )
 from jmmd._hypothesis.results import (
     check_permutations,
+    fused,
     pvalue,
     ranked_scores,
-    surprise,
     tied_squares,
 )
 from jmmd._kernels.radial import RBF, Laplace, Radial
-from jmmd._numerics import log_sum_exp
 from jmmd._pytree import STATIC
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
@@ -64,7 +62,6 @@ _COLUMN_WEIGHTS = {
     "repeats": 0.05,
     "tails": 0.1,
 }
-_SHARPNESS = 1.5  # 1 is the harmonic mean of the p-values, and infinity their minimum
 
 
 class TwoSampleTestResult(AggregatedTestResult):
@@ -137,16 +134,9 @@ def _two_sample_test(
     members = {
         "mmd2": (found.mmd2, found.tolerance),
         "density": (abs(found.density), found.density_tolerance),
-        **{name: (values, np.full(len(values), tied)) for name, values in overall.items()},
+        **{name: (values, tied) for name, values in overall.items()},
     }
-    scores = surprise(*joined(members.values()))
-    shares = [
-        _WEIGHTS[name] / len(values)
-        for name, (values, _) in members.items()
-        for _ in range(len(values))
-    ]
-    weighted = scores + np.log(shares).astype(scores.dtype)[:, None]
-    combined = log_sum_exp(_SHARPNESS * weighted) / _SHARPNESS
+    scores, combined = fused(members, _WEIGHTS)
     return TwoSampleTestResult(
         *ranked_scores(combined),
         chosen_from(own_units, scores[: len(kernels), 0].argmax(), scores.dtype),

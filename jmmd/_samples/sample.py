@@ -97,9 +97,11 @@ def as_array(values: Any, name: str) -> Any:
     if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
         raise TypeError(f"{name} is a NumPy masked array; pass Sample(points, mask=rows_to_keep).")
     if isinstance(values, Frozen):
-        raise TypeError(
-            f"{name} must be an array, not {type(values).__name__}. Tests take a key first."
-        )
+        kind, remedy = type(values).__name__, "Tests take a key first."
+        if kind == "Normal":
+            remedy = "It can be y in mmd2, mmd, witness and Reference. To test, use its score in "
+            remedy += "goodness_of_fit_test."
+        raise TypeError(f"{name} must be an array, not {kind}. {remedy}")
     if isinstance(values, jax.Array) and jnp.issubdtype(values.dtype, jax.dtypes.prng_key):
         raise TypeError(f"{name} is a random key. Functions that need a key take it first.")
     if not isinstance(values, jax.Array):

@@ -17,7 +17,7 @@ from jmmd._designs.units import Parts
 from jmmd._devices import Engine, combine, distinct_share, largest, total
 from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import Pairs
-from jmmd._engine.gram import Gram, Labelling, Moments, Quadratic, Tables
+from jmmd._engine.gram import Gram, Labelling, Moments, Products, Quadratic, Tables
 from jmmd._engine.projection import Features, by_cells, project
 from jmmd._engine.rounding import Rounding, of_features
 from jmmd._engine.rows import embedded_rows, over_rows
@@ -25,10 +25,12 @@ from jmmd._engine.sums import Binned, Sums
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
 
+_FACTORS = (0, 1), (0, 0), (1, 1)  # of the sums in `Products`
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FeatureGram(TiledGram):
-    """`within_strata`, `against` and `matrix` take tiles."""
+    """`within_strata`, `against`, `columns` and `matrix` take tiles."""
 
     features: Features
 
@@ -75,6 +77,24 @@ class FeatureGram(TiledGram):
             return Moments(a, self._over(samples[j], _along, mean_a).a, square)
 
         return [block(i, j) for i, j in pairs]
+
+    def products(self, other: Gram, rows: Rows, distinct: bool, squares: bool) -> Products:
+        if not isinstance(other, FeatureGram):
+            return super().products(other, rows, distinct, squares)
+        grams, weight, maps = (self, other), rows.weight, [self.features, other.features]
+        data = [gram.widened(points) for gram, points in zip(grams, rows.data, strict=True)]
+        visit = Partial(_outer_products, maps, [None] * squares)
+        (means, outer), norms, _ = over_rows(self.engine, visit, Rows(data, weight))
+        own = [distinct * weight * norm for norm in norms]
+        sums = [
+            gram._over(Rows(points, None), _along, mean).a - itself
+            for gram, points, mean, itself in zip(grams, rows.data, means, own, strict=True)
+        ]
+        both, *each = (
+            xp.sum(matrix**2) - total(self.engine, own[i] * own[j])
+            for matrix, (i, j) in zip(outer, _FACTORS, strict=False)
+        )
+        return Products(both, sums, each or [None, None])
 
     def own(self, points: Array) -> Array:
         origin = self.features.origin * self.levelled
@@ -233,3 +253,10 @@ def _squares(features: Features, rows: Rows) -> Sums:
 
 def _norms(features: Features, rows: Rows) -> Sums:
     return Sums(None, jnp.linalg.norm(stop_gradient(features(rows.data)), axis=1))
+
+
+def _outer_products(maps: list[Features], squares: list[None], rows: Rows) -> Sums:
+    """Only whether `squares` is empty matters."""
+    phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
+    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if squares else 1]]
+    return Sums(([rows.weight @ own for own in phi], outer), [xp.sum(own**2, 1) for own in phi])

@@ -20,6 +20,7 @@ from jmmd._engine.gram import (
     Gram,
     Labelling,
     Moments,
+    Products,
     Quadratic,
     Strata,
     Tables,
@@ -106,6 +107,18 @@ class TiledGram(Gram):
 
     def against(self, anchors: Array, weights: Array) -> Partial:
         return Partial(_against, self.plan, self._embed(anchors), weights)
+
+    def columns(self, points: Array) -> Partial:
+        return Partial(_column, self.plan.tile, self._embed(points))
+
+    def products(self, other: Any, rows: Rows, distinct: bool, squares: bool) -> Products:
+        data = self._embed(rows.data[0]), other._embed(rows.data[1])
+        visit = Partial(_products, [self.plan.tile, other.plan.tile])
+        found = over_pairs(
+            self.engine, visit, [Rows(data, rows.weight)], [(0, 0)], distinct=distinct
+        )
+        (both, *own), sums, _ = found[0]
+        return Products(both, sums, own if squares else [None, None])
 
     def matrix(self, a: Array, b: Array) -> Array:
         return whole_tile(self.plan.tile, self._embed(a), self._embed(b))
@@ -235,6 +248,16 @@ def _plan(kernel: AbstractKernel, frame: Frame, levelled: bool) -> Plan:
 
 def _against(plan: Plan, anchors: PyTree, weights: Array, rows: Array) -> Array:
     return plan.tile(plan.embed(rows), anchors) @ weights
+
+
+def _column(tile: Partial, rows: PyTree, place: Array) -> Array:
+    return tile(jax.tree.map(lambda leaf: leaf[place][None], rows), rows)[0]
+
+
+def _products(tiles: list[Partial], a: Rows, b: Rows, off_diagonal: Any) -> Sums:
+    both = [off_diagonal(tile(*rows)) for tile, *rows in zip(tiles, a.data, b.data, strict=True)]
+    totals = [a.weight @ (both[i] * both[j] @ b.weight) for i, j in ((0, 1), (0, 0), (1, 1))]
+    return Sums(totals, [k @ b.weight for k in both], [a.weight @ k for k in both])
 
 
 def _own(tile: Partial, rows: Rows) -> Sums:

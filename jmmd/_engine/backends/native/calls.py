@@ -74,6 +74,7 @@ def _call(request: Request, results: Sequence[str], arrays: Arrays) -> Arrays:
         own_levels=request.own_levels,
         checks_steps=request.checks_steps,
         apart=request.apart,
+        second_source=np.int64(request.second_source),
     )
     # Under `shard_map`, a custom call does not say that its results vary as its operands do.
     return vary_alike((dict(zip(results, found, strict=True)), arrays["parameters"]))[0]

@@ -19,7 +19,7 @@ from jmmd._engine.backends.native.layout import SIDES, Request, Side, kernel_arr
 from jmmd._engine.backends.native.primitives import Arrays
 from jmmd._engine.backends.tiles import TiledGram, celled_rows
 from jmmd._engine.blocks import MMD2, Pairs, block_weights
-from jmmd._engine.gram import Gram, Moments, Strata, Tables, sizes_of, unit_of
+from jmmd._engine.gram import Gram, Moments, Products, Strata, Tables, sizes_of, unit_of
 from jmmd._engine.loops.ring import circulate
 from jmmd._engine.rows import embedded_rows
 from jmmd._engine.sums import Sums, added, both_orders
@@ -48,7 +48,7 @@ def _unless_centred(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NativeGram(TiledGram):
-    """Tiles give `quadratic`, `against`, `own`, `matrix`, the level, and centred polynomials."""
+    """Tiles give `quadratic`, `against`, `columns`, `own`, `matrix` and centred polynomials."""
 
     formulas: list[Formula]  # the kernel's
 
@@ -123,6 +123,34 @@ class NativeGram(TiledGram):
         found = self._tabled(sources, points, parts, True, ("table", "square"))
         return _as_tables(unit * found["table"][None], found["square"], level, parts)
 
+    def products(self, other: Gram, rows: Rows, distinct: bool, squares: bool) -> Products:
+        if not isinstance(other, NativeGram):
+            return super().products(other, rows, distinct, squares)
+        here = functools.partial(self._products, other, rows, distinct, squares)
+        if not (self._has_polynomials or other._has_polynomials):
+            return here()
+        in_tiles = functools.partial(self._tiles().products, other, rows, distinct, squares)
+        return cond(any_in_batch(self.is_centred | other.is_centred), in_tiles, here)
+
+    def _products(self, other: "NativeGram", rows: Rows, distinct: bool, squares: bool) -> Products:
+        sources = self._sources(), other._sources()
+        matrices = self._matrices(rows.data[0]), other._matrices(rows.data[1])
+
+        def summed(meet: Callable[[list[Side]], Sums], points: list[Array]) -> Sums:
+            return self._blocks(meet, [Side(points, rows.weight)], [(0, 0)])[0]
+
+        def product(sides: list[Side]) -> Sums:
+            both, second = sources[0] + sources[1], len(sources[0])
+            found = self._call(both, sides, distinct, ("total",), factors=[1], second=second)
+            return Sums(found["total"])
+
+        each = [
+            summed(functools.partial(self._row_sums, terms, distinct, square=squares), points)
+            for terms, points in zip(sources, matrices, strict=True)
+        ]
+        both = summed(product, matrices[0] + matrices[1]).total
+        return Products(both, [own.a for own in each], [own.total for own in each])
+
     def against(self, anchors: Array, weights: Array) -> Partial:
         self._allow_tiles("the rows' scores")
         return super().against(anchors, weights)
@@ -171,6 +199,7 @@ class NativeGram(TiledGram):
         factors: Sequence[Any] = (),
         blocks: Pairs = (),
         cells: int = 0,
+        second: int = 0,
     ) -> Arrays:
         """On this device's rows. With no `blocks`, it sums the one that the sides make."""
         dtype = self.frame.probe.dtype
@@ -188,6 +217,7 @@ class NativeGram(TiledGram):
             cells,
             self.checks_input and own_levels,
             isinstance(self, NativeFamily),
+            second,
         )
         sides = [side._replace(points=side.points[: len(sources)]) for side in sides]
         return native_sums(request, arrays, sides)

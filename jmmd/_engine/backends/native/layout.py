@@ -49,6 +49,7 @@ class Request(NamedTuple):
     cells: int
     checks_steps: bool  # whether rows that `flattened_by_rounding` finds give NaN
     apart: bool  # whether each term is a kernel, along a first axis of the results
+    second_source: int  # if not 0, the terms of the sources from here on multiply the others
 
 
 def kernel_arrays(

@@ -16,7 +16,7 @@ from jmmd._engine.backends.tiles import apart, block_sums, table_visit
 from jmmd._engine.loops.tiles import over_pairs
 from jmmd._engine.sums import Sums
 from jmmd._formulas.planning import plan_of, with_levels
-from jmmd._formulas.plans import Frame, Plan, probe_ranks, sum_plan
+from jmmd._formulas.plans import Frame, Plan, probe_ranks, product_plan, sum_plan
 from jmmd._formulas.terms import Term
 from jmmd._numerics import flattened_by_rounding, nan_unless
 from jmmd._pytree import PyTree
@@ -85,11 +85,18 @@ def _plan(request: Request, sources: list[list[Term]], first: Side) -> tuple[Pla
             plan_of(with_levels(terms, frame, True) if request.own_levels else terms, frame)
         )
 
+    cut = request.second_source
+    factors = [slice(cut), slice(cut, None)] if cut else [slice(None)]
+
     def embed(matrices: list[Array]) -> PyTree:
         found = [plan.embed(points) for plan, points in zip(plans, matrices, strict=True)]
-        return found if len(plans) > 1 else found[0]
+        own = [found[part] if len(found[part]) > 1 else found[part][0] for part in factors]
+        return own if cut else own[0]
 
-    return sum_plan(plans), embed
+    sums = [sum_plan(plans[part]) for part in factors]
+    if cut:  # of the factors less their levels
+        return product_plan(*(plan._replace(level=0.0) for plan in sums)), embed
+    return sums[0], embed
 
 
 def _sums(tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:

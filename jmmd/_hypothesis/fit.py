@@ -1,0 +1,189 @@
+"""The test of whether a sample comes from a density, of which only the score is known."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd import _random
+from jmmd._arrays import stop_gradient, xp
+from jmmd._call import Given
+from jmmd._checks import check_count, check_fits, check_key, keyed
+from jmmd._designs.selection import capacity, draw_permutations, permute, shuffle
+from jmmd._designs.units import Parts, count_units, kept_rows, numbers, parts_of
+from jmmd._devices import Engine, gathered, own_share, total
+from jmmd._engine.gram import rows_of
+from jmmd._engine.projection import Features, by_cells
+from jmmd._estimators.stein import Score, points_of, scores_usable, stein_gram, with_scores
+from jmmd._hypothesis.results import TestResult, fused, ranked, ranked_scores, tied_squares
+from jmmd._hypothesis.statistics import forms_of
+from jmmd._kernels.base import Kernel
+from jmmd._kernels.radial import RBF
+from jmmd._numerics import nan_unless, quotient, safe_sqrt
+from jmmd._samples.sample import Sample, SampleLike
+from jmmd._scales import column_bandwidths
+
+_FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
+_BUNDLES = 256
+_KERNEL_ROWS = 8192  # of the default kernels. The features take all rows
+_WIDTHS = 0.15, 0.3, 0.6, 1.2  # in median distances
+_MAX_PAIRS = 512
+# How the level is shared. For each kind of feature: its largest column, and all columns together.
+_WEIGHTS = {
+    "kernels": 0.3,
+    "location": 0.1,
+    "all locations": 0.13,
+    "spread": 0.09,
+    "all spreads": 0.1,
+    "peak": 0.06,
+    "all peaks": 0.07,
+    "skew": 0.04,
+    "pairs": 0.11,
+}
+
+
+@keyed
+def goodness_of_fit_test(
+    key: Array,
+    x: SampleLike,
+    score: Score,
+    kernel: Kernel | None = None,
+    *,
+    num_draws: int = 1999,
+    engine: Engine | None = None,
+) -> TestResult:
+    """A test of whether a sample comes from the density that has this score.
+
+    With a `kernel`, the statistic is the unbiased `ksd2`. By default it combines four bandwidths
+    with each column's location, spread and shape and with pairs of columns, and no column's unit
+    matters. The null comes from random signs, one for each row or unit, so the level is
+    approximate. Pass Markov chains through `time_blocks` first.
+
+    The density must be smooth, and fall to 0 at the edge of its support. The test is blind to the
+    weights of modes that lie far apart, and so to a missing mode.
+
+    Args:
+        key: A JAX random key.
+        x: Rows or a `Sample` with no weights or strata. It needs six rows or units.
+        score: A function of one row, such as `jax.grad(log_density)`, or its values at the rows.
+        kernel: As for `ksd2`.
+        num_draws: Of the signs. The smallest possible p-value is one over this plus one.
+        engine: How the sums are run.
+
+    Returns:
+        A `TestResult`, whose `kernel` is the one given, if any.
+
+    Examples:
+        >>> x, key = np.random.default_rng(0).normal(size=(200, 2)), jax.random.key(0)
+        >>> [bool(jmmd.goodness_of_fit_test(key, s * x, lambda row: -row).reject()) for s in (1, 2)]
+        [False, True]
+
+    References:
+        Chwialkowski, Strathmann and Gretton (2016), A Kernel Test of Goodness of Fit; Hall (1992),
+        On the Removal of Skewness by Transformation.
+    """
+    size = check_count(num_draws, "num_draws", 19, " for a p-value to reach 0.05")
+    call = with_scores(x, score, kernel, min_rows=_FEWEST_UNITS, unweighted=True)
+    each = 16.0 * (_BUNDLES + _MAX_PAIRS + 2 * call.columns)
+    check_fits(each * size, f"{size:,} draws", "Lower num_draws")
+    return call.run(_fit_test, engine, check_key(key), checks_input=True, size=size)
+
+
+def _fit_test(engine: Engine, key: Array, scored: Sample, *kernels: Any, size: int) -> TestResult:
+    deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
+    given, scored = kernels[0] if len(kernels) > 1 else None, _dealt(engine, deal_key, scored)
+    signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(scored.points.dtype)
+    signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
+    if given is not None:
+        outcome = ranked(*_discrepancies(engine, given, scored, signs))
+    else:
+        scored = stop_gradient(scored)
+        sigma, few = column_bandwidths(engine, scale_key, points_of(scored)), scored
+        if capacity(engine, scored) > _KERNEL_ROWS:
+            few = shuffle(engine, rows_key, scored, _KERNEL_ROWS)
+        few = few._replace(points=few.points * xp.concatenate([1 / sigma, sigma]))
+        found = [_discrepancies(engine, RBF(width), few, signs) for width in _WIDTHS]
+        members = {"kernels": tuple(map(xp.stack, zip(*found, strict=True)))}
+        members |= _feature_members(engine, scored, sigma, signs)
+        outcome = ranked_scores(fused(members, _WEIGHTS)[1])  # type: ignore[arg-type]
+    statistic, pvalue, null = nan_unless(scores_usable(engine, scored, given), outcome)
+    return TestResult(statistic, pvalue, null, None if given is None else Given(0))
+
+
+def _dealt(engine: Engine, key: Array, scored: Sample) -> Sample:
+    """With `strata` that put its units at random into bundles, each of which gets one sign."""
+    kept = gathered(engine, kept_rows(scored))
+    unit = xp.cumsum(kept) - 1
+    if scored.groups is not None:
+        unit = numbers([gathered(engine, scored.groups)], kept)
+    bundle = permute(draw_permutations(key), unit, count_units(engine, scored)) % _BUNDLES
+    return scored._replace(strata=own_share(engine, bundle))
+
+
+def _parts(engine: Engine, scored: Sample) -> Parts:
+    cell, weight = (gathered(engine, v) for v in (scored.strata, rows_of(engine, scored)[0].weight))
+    unit = None if scored.groups is None else gathered(engine, scored.groups)
+    return parts_of(cell, weight, unit, _BUNDLES)
+
+
+def _discrepancies(
+    engine: Engine, kernel: Any, scored: Sample, signs: Array
+) -> tuple[Array, Array]:
+    """The unbiased KSD² under each draw of the signs, and its rounding."""
+    table = stein_gram(engine, kernel, scored).table(scored.points, _parts(engine, scored), True)
+    units = count_units(engine, scored).astype(table.dtype)
+    table = table * (units / (units - 1))
+    return forms_of(table, signs)[0], 16 * np.finfo(table.dtype).eps * abs(table).sum()
+
+
+def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array) -> dict[str, Any]:
+    points, weight = points_of(scored).points, rows_of(engine, scored)[0].weight[:, None]
+    mean, columns = total(engine, weight * points), points.shape[1]
+    spread = sigma * safe_sqrt(total(engine, weight * ((points - mean) / sigma) ** 2))
+    # Each unit moves the mean too, which takes its share from the derivative in its rows.
+    slope = 1 - 1 / count_units(engine, scored).astype(points.dtype)
+    pairs = _neighbours(columns)
+    phi = Partial(_features, mean, xp.where(spread > 0, spread, sigma), slope, pairs)
+    features = Features(phi, xp.zeros(4 * columns + pairs.shape[1], points.dtype))
+    sums = by_cells(engine, features, scored.points, _parts(engine, scored))[0].T
+    used = xp.arange(_BUNDLES) < count_units(engine, scored)
+    location, spreads, peak, skew, products = xp.split(sums, columns * np.arange(1, 5))
+
+    def squared(sums: Array) -> Array:
+        return _z_scores(sums, used, signs) ** 2
+
+    kinds = {"location": location, "spread": spreads, "peak": peak, "skew": skew, "pairs": products}
+    found = {name: squared(own).max(axis=0, initial=0)[None] for name, own in kinds.items()} | {
+        "all locations": squared(location).sum(axis=0)[None],
+        "all spreads": squared(spreads.sum(axis=0)[None]),
+        "all peaks": squared(peak.sum(axis=0)[None]),
+    }
+    return {name: (values, tied_squares(values)) for name, values in found.items()}
+
+
+def _neighbours(columns: int) -> np.ndarray:
+    """Pairs of columns, the nearest first. Choosing them by the rows would break the level."""
+    first, gap = np.meshgrid(np.arange(columns), np.arange(1, min(columns, _MAX_PAIRS) + 1))
+    return np.stack([first, first + gap])[:, first + gap < columns][:, :_MAX_PAIRS]
+
+
+def _features(mean: Array, spread: Array, slope: Array, pairs: Array, rows: Array) -> Array:
+    """g' + g s, which has mean 0 under the density, for a few g of each standardised column."""
+    points, scores = xp.split(rows, 2, axis=1)
+    z, s = (points - mean) / spread, scores * spread
+    step, bump = xp.tanh(2 * z), xp.exp(-(z**2) / 2)
+    singles = s, slope + z * s, slope * 2 * (1 - step**2) + step * s, bump * (s - slope * z)
+    both = z[:, pairs[0]] * s[:, pairs[1]] + z[:, pairs[1]] * s[:, pairs[0]]
+    return xp.concatenate([*singles, both], axis=1)
+
+
+def _z_scores(sums: Array, used: Array, signs: Array) -> Array:
+    """From each feature's sum in each bundle. Signs give no skew, so the observed one loses its."""
+    sums = quotient(sums, abs(sums).max(axis=1, keepdims=True))
+    z = quotient(sums @ signs, xp.linalg.norm(sums, axis=1, keepdims=True))
+    centred = used * (sums - sums.sum(axis=1, keepdims=True) / used.sum(dtype=sums.dtype))
+    skew = quotient(xp.sum(centred**3, axis=1), xp.sum(centred**2, axis=1) ** 1.5)[:, None]
+    return xp.where(
+        xp.arange(z.shape[1]) == 0, z + skew * (2 * z**2 + 1) / 6 + skew**2 * z**3 / 27, z
+    )

@@ -1,0 +1,1 @@
+"""Choosing and weighting rows so that an MMD is small."""
