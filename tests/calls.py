@@ -46,6 +46,12 @@ CALLS = {
     "evaluate": lambda x, y, **e: jmmd.evaluate(x, [y, y + 1], **e),
     "kid_cmmd": lambda x, y, **e: (jmmd.kid(x, y, **e), jmmd.cmmd(x, y, **e)),
     "kid_subsets": lambda x, y, **e: jmmd.kid_subsets(KEY, x, y, num_subsets=3, subset_size=9, **e),
+    "hsic": lambda x, y, **e: jmmd.hsic(x, x, RBF, jmmd.IMQ(1.0), normalize=True, **e),
+    "independence_test": lambda x, y, **e: jmmd.independence_test(KEY, x, x, **FEW, **e),
+    "normal": lambda x, y, **e: jmmd.mmd2(x, jmmd.Normal(0.0, 1.0), RBF, **e),
+    "ksd2": lambda x, y, **e: jmmd.ksd2(x, jax.lax.neg, RBF, **e),
+    "fit_test": lambda x, y, **e: jmmd.goodness_of_fit_test(KEY, x, jax.lax.neg, num_draws=19, **e),
+    "balance": lambda x, y, **e: jmmd.balance(x, y, **e).mmd2_after,
     "nystrom": lambda x, y, **e: jmmd.mmd2(x, y, jmmd.nystrom(RBF, y[:4]), **e),
 }
 FAMILY = [jmmd.RBF(1.0), jmmd.Linear(), jmmd.RBF(3.0), jmmd.Energy(), jmmd.IMQ(2.0)]

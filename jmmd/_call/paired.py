@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jmmd._arrays import jax_settings
@@ -18,11 +19,9 @@ from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike, as_sample, namespace
 
-Shapes = tuple[tuple[int, ...], ...]  # of a row of each sample
-
 
 class Paired(Call):
-    """Each sample is checked and centred on its own. The core gets one, with their rows joined.
+    """Each sample is checked and centred on its own. The core gets both, with one design.
 
     Args:
         named: The samples, under the names that errors give them.
@@ -48,28 +47,35 @@ class Paired(Call):
         vars(self).update(vars(self._calls[0]))
         self._given = [kernel for call in self._calls for kernel in call._given]
         self._kernels = [kernel for call in self._calls for kernel in call._kernels]
+        self._names = list(named)[: 1 if self._on_shard else 2]
         self._whole = self._names if whole else ()
-        self.shapes: Shapes = tuple(call.samples[0].points.shape[1:] for call in self._calls)
-        self._join()
+        self.shapes = [call.samples[0].points.shape[1:] for call in self._calls]
+        self._gather()
 
     def _widen(self) -> bool:
         widened = [call._widen() for call in self._calls]
-        self._join()
+        self._gather()
         return any(widened)
 
-    def _join(self) -> None:
+    def _gather(self) -> None:
+        """In the caller's `shard_map` they are one sample, which lies on the devices in one way."""
         self._in_float64 = any(call._in_float64 for call in self._calls)
-        sides = [call.samples[0] for call in self._calls]
-        with jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext():
-            flat = [side.points.reshape(len(side.points), -1) for side in sides]
-            self.samples = [sides[0]._replace(points=namespace(*flat).concatenate(flat, axis=1))]
+        self.samples = [call.samples[0] for call in self._calls]
+        if self._on_shard:
+            with jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext():
+                self.samples = [side_by_side(self.samples)]
+
+    def _args(self, given: Sequence[Any], samples: Sequence[Sample]) -> tuple[Any, ...]:
+        if self._on_shard:
+            parts = jnp.split(samples[0].points, [math.prod(self.shapes[0])], axis=1)
+            both = zip(parts, self.shapes, strict=True)
+            samples = [samples[0]._replace(points=own.reshape(-1, *shape)) for own, shape in both]
+        return super()._args(given, samples)
 
 
-def unpaired(rows: Sample, shapes: Shapes) -> list[Sample]:
-    """The two samples that a core's rows were joined from."""
-    cut = math.prod(shapes[0])
-    both = zip((rows.points[:, :cut], rows.points[:, cut:]), shapes, strict=True)
-    return [rows._replace(points=points.reshape(-1, *shape)) for points, shape in both]
+def side_by_side(samples: Sequence[Sample]) -> Sample:
+    flat = [sample.points.reshape(len(sample.points), -1) for sample in samples]
+    return samples[0]._replace(points=namespace(*flat).concatenate(flat, axis=1))
 
 
 def each_usable(engine: Engine, samples: Sequence[Sample], kernels: Sequence[Any]) -> Any:

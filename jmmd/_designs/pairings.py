@@ -24,11 +24,12 @@ ROOM = 33  # bundles, with the one that stays
 class Pairings(NamedTuple):
     """Rows by turn and then by bundle, and the pairings. The first is the observed one."""
 
-    rows: Sample
+    samples: list[Sample]
     chosen: Array  # `(ROOM², pairings)`: whether a bundle of x meets a bundle of y
 
 
-def pairings(engine: Engine, key: Array, rows: Sample, size: int) -> Pairings:
+def pairings(engine: Engine, key: Array, samples: list[Sample], size: int) -> Pairings:
+    rows = samples[0]
     check_fits(32.0 * ROOM**2 * size, f"{size:,} permutations", "Lower num_permutations")
     (deal_key, key), n = _random.split(key), count(engine, rows)
     bundles = n // xp.maximum(-(-n // (ROOM - 1)), 1)
@@ -41,13 +42,16 @@ def pairings(engine: Engine, key: Array, rows: Sample, size: int) -> Pairings:
         return xp.where((turn < turns) & (bundle <= bundles), rank, n)
 
     bits, room = draw_permutations(deal_key), share * num_devices(engine)
-    dealt = arrange(engine, [rows], lambda at: permute(bits, rank_at(at), n), room, room)
+    dealt = [
+        arrange(engine, [own], lambda at: permute(bits, rank_at(at), n), room, room)
+        for own in samples
+    ]
     luck = (_random.bits(key, (size + 1, ROOM)) >> 1).astype(np.int32)
     luck = xp.where(xp.arange(size + 1)[:, None] == 0, 0, luck)
     partner = xp.argsort(xp.where(xp.arange(ROOM) < bundles, luck, 2**31 - 1), stable=True)
     chosen = (partner[..., None] == xp.arange(ROOM)).reshape(size + 1, -1).T
     kept = rank_at(places_here(engine, share)) < n
-    return Pairings(dealt._replace(mask=kept), chosen.astype(rows.points.dtype))
+    return Pairings([own._replace(mask=kept) for own in dealt], chosen.astype(rows.points.dtype))
 
 
 def crossed(engine: Engine, left: Array, right: Array) -> Array:

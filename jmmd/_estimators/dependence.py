@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jmmd._arrays import stop_gradient, xp
-from jmmd._call.paired import Paired, Shapes, each_usable, unpaired
+from jmmd._call.paired import Paired, each_usable
 from jmmd._designs.selection import count
 from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind, frame_of
@@ -61,17 +61,18 @@ def hsic(
             "The unbiased HSIC takes no weights or groups. Use the biased one, which does, or keep "
             "one row of each unit."
         )
-    options = {"shapes": call.shapes, "unbiased": bool(unbiased), "normalize": bool(normalize)}
-    return call.run(_hsic, engine, checks_input=True, **options)  # type: ignore[arg-type]
+    return call.run(
+        _hsic, engine, checks_input=True, unbiased=bool(unbiased), normalize=bool(normalize)
+    )
 
 
 def _hsic(
-    engine: Engine, both: Sample, *kernels: Kernel, shapes: Shapes, unbiased: bool, normalize: bool
+    engine: Engine, x: Sample, y: Sample, *kernels: Kernel, unbiased: bool, normalize: bool
 ) -> Array:
-    sides, weight = unpaired(both, shapes), rows_of(engine, both)[0].weight
+    sides, weight = [x, y], rows_of(engine, x)[0].weight
     (first, size_x), (second, size_y) = map(_of_unit_size, [engine] * 2, kernels, sides)
     rows = Rows([side.points for side in sides], weight)
-    found, n = first.products(second, rows, unbiased, normalize), count(engine, both) * 1.0
+    found, n = first.products(second, rows, unbiased, normalize), count(engine, x) * 1.0
 
     def centred(products: Array, a: Array, b: Array) -> Array:
         mean_a, mean_b = total(engine, weight * a), total(engine, weight * b)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._arrays import jax_settings
+from jmmd._arrays import jax_settings, xp
 from jmmd._call import optional
-from jmmd._call.paired import Paired, each_usable, unpaired
+from jmmd._call.paired import Paired, each_usable, side_by_side
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
 from jmmd._estimators.units import own_mean
+from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.stein import Stein, check_smooth
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import Linear
@@ -56,14 +57,15 @@ def ksd2(
         Liu, Lee and Jordan (2016), A Kernelized Stein Discrepancy for Goodness-of-Fit Tests; Gorham
         and Mackey (2017), Measuring Sample Quality with Kernels.
     """
-    check_smooth(kernel)
-    call = with_scores(x, score, kernel, min_rows=2 if unbiased else 1, signed=not unbiased)
+    call = with_scores(
+        x, score, check_is_kernel(kernel), min_rows=2 if unbiased else 1, signed=not unbiased
+    )
     return call.run(_ksd2, engine, checks_input=True, unbiased=bool(unbiased))
 
 
 @jax_settings()
 def with_scores(x: SampleLike, score: Score, kernel: Kernel | None, **rules: Any) -> Paired:
-    """A call whose core gets the rows with their scores, the kernel if any, and one to ignore."""
+    """A call whose core gets the rows, their scores, the kernel if any, and one to ignore."""
     if kernel is not None:
         check_smooth(kernel)
     x = as_sample(x, "x")
@@ -84,12 +86,9 @@ def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
     return bind(engine, Stein(kernel), frame_of(engine, scored), levelled=False)  # type: ignore
 
 
-def points_of(scored: Sample) -> Sample:
-    return unpaired(scored, ((scored.points.shape[1] // 2,),) * 2)[0]
-
-
-def scores_usable(engine: Engine, scored: Sample, kernel: Kernel | None) -> Any:
-    return each_usable(engine, [points_of(scored), scored], [kernel, None])
+def in_units(scored: Sample, sigma: Array) -> Sample:
+    """Rows and scores, from `side_by_side`, with each column measured in its sigma."""
+    return scored._replace(points=scored.points * xp.concatenate([1 / sigma, sigma]))
 
 
 def _at_rows(score: Callable[[Array], Array], x: Sample) -> Array:
@@ -100,6 +99,9 @@ def _at_rows(score: Callable[[Array], Array], x: Sample) -> Array:
     return jax.vmap(score)(points)
 
 
-def _ksd2(engine: Engine, scored: Sample, kernel: Kernel, _: Kernel, unbiased: bool) -> Array:
+def _ksd2(
+    engine: Engine, x: Sample, scores: Sample, kernel: Kernel, _: Kernel, unbiased: bool
+) -> Array:
+    scored = side_by_side([x, scores])
     value = own_mean(stein_gram(engine, kernel, scored), rows_of(engine, scored)[0], unbiased)
-    return nan_unless(scores_usable(engine, scored, kernel), value)
+    return nan_unless(each_usable(engine, [x, scores], [kernel, None]), value)

@@ -9,13 +9,14 @@ from jax.tree_util import Partial
 from jmmd import _random
 from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Given
+from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_count, check_fits, check_key, keyed
 from jmmd._designs.selection import capacity, draw_permutations, permute, shuffle
 from jmmd._designs.units import Parts, count_units, kept_rows, numbers, parts_of
 from jmmd._devices import Engine, gathered, own_share, total
 from jmmd._engine.gram import rows_of
 from jmmd._engine.projection import Features, by_cells
-from jmmd._estimators.stein import Score, points_of, scores_usable, stein_gram, with_scores
+from jmmd._estimators.stein import Score, in_units, stein_gram, with_scores
 from jmmd._hypothesis.results import TestResult, fused, ranked, ranked_scores, tied_squares
 from jmmd._hypothesis.statistics import forms_of
 from jmmd._kernels.base import Kernel
@@ -85,29 +86,32 @@ def goodness_of_fit_test(
     """
     size = check_count(num_draws, "num_draws", 19, " for a p-value to reach 0.05")
     call = with_scores(x, score, kernel, min_rows=_FEWEST_UNITS, unweighted=True)
-    each = 16.0 * (_BUNDLES + _MAX_PAIRS + 2 * call.columns)
+    each = 16.0 * (_BUNDLES + _MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
     return call.run(_fit_test, engine, check_key(key), checks_input=True, size=size)
 
 
-def _fit_test(engine: Engine, key: Array, scored: Sample, *kernels: Any, size: int) -> TestResult:
+def _fit_test(
+    engine: Engine, key: Array, x: Sample, scores: Sample, *kernels: Any, size: int
+) -> TestResult:
     deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
-    given, scored = kernels[0] if len(kernels) > 1 else None, _dealt(engine, deal_key, scored)
+    given = kernels[0] if len(kernels) > 1 else None
+    scored = _dealt(engine, deal_key, side_by_side([x, scores]))
     signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(scored.points.dtype)
     signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
     if given is not None:
         outcome = ranked(*_discrepancies(engine, given, scored, signs))
     else:
         scored = stop_gradient(scored)
-        sigma, few = column_bandwidths(engine, scale_key, points_of(scored)), scored
+        sigma, few = column_bandwidths(engine, scale_key, x), scored
         if capacity(engine, scored) > _KERNEL_ROWS:
             few = shuffle(engine, rows_key, scored, _KERNEL_ROWS)
-        few = few._replace(points=few.points * xp.concatenate([1 / sigma, sigma]))
+        few = in_units(few, sigma)
         found = [_discrepancies(engine, RBF(width), few, signs) for width in _WIDTHS]
         members = {"kernels": tuple(map(xp.stack, zip(*found, strict=True)))}
         members |= _feature_members(engine, scored, sigma, signs)
         outcome = ranked_scores(fused(members, _WEIGHTS)[1])  # type: ignore[arg-type]
-    statistic, pvalue, null = nan_unless(scores_usable(engine, scored, given), outcome)
+    statistic, pvalue, null = nan_unless(each_usable(engine, [x, scores], [given, None]), outcome)
     return TestResult(statistic, pvalue, null, None if given is None else Given(0))
 
 
@@ -138,7 +142,7 @@ def _discrepancies(
 
 
 def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array) -> dict[str, Any]:
-    points, weight = points_of(scored).points, rows_of(engine, scored)[0].weight[:, None]
+    points, weight = scored.points[:, : len(sigma)], rows_of(engine, scored)[0].weight[:, None]
     mean, columns = total(engine, weight * points), points.shape[1]
     spread = sigma * safe_sqrt(total(engine, weight * ((points - mean) / sigma) ** 2))
     # Each unit moves the mean too, which takes its share from the derivative in its rows.

@@ -8,7 +8,7 @@ from jax import Array
 from jmmd import _random
 from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Given, optional
-from jmmd._call.paired import Paired, Shapes, each_usable, unpaired
+from jmmd._call.paired import Paired, each_usable
 from jmmd._checks import check_key, keyed
 from jmmd._designs.pairings import pairings
 from jmmd._designs.selection import count
@@ -110,7 +110,6 @@ def independence_test(
         engine,
         check_key(key),
         checks_input=True,
-        shapes=call.shapes,
         given=tuple(kernel is not None for kernel in kernels),
         exact=call.all_rows(engine)[0] <= _EXACT_ROWS,
         size=size,
@@ -120,17 +119,17 @@ def independence_test(
 def _independence_test(
     engine: Engine,
     key: Array,
-    both: Sample,
+    first: Sample,
+    second: Sample,
     *found: Kernel,
-    shapes: Shapes,
     given: tuple[bool, bool],
     exact: bool,
     size: int,
 ) -> IndependenceTestResult:
     (key, *keys), places = _random.split(key, 3), [0, len(found) - 1]
     kernels = [found[i] if own else None for i, own in zip(places, given, strict=True)]
-    rows, chosen = pairings(engine, key, both, size)
-    raw = list(map(variable, [engine] * 2, keys, unpaired(rows, shapes)))
+    dealt, chosen = pairings(engine, key, [first, second], size)
+    raw = list(map(variable, [engine] * 2, keys, dealt))
     x, y = (
         stop_gradient(own).mapped(lambda points: points.reshape(len(points), -1)).normal_scores()
         for own in raw
@@ -143,7 +142,7 @@ def _independence_test(
 
     columns, tied = column_products(engine, x, y, chosen), tied_squares(chosen)
     if found:
-        pairs = count(engine, rows).astype(chosen.dtype) ** 2
+        pairs = count(engine, dealt[0]).astype(chosen.dtype) ** 2
         values, rounding = criteria(engine, side(0, _WIDTH), side(1, _WIDTH), chosen, exact)
         outcome = ranked(values / pairs, rounding / pairs)
     else:
@@ -156,7 +155,7 @@ def _independence_test(
     handicapped = [v + 2 * math.log(_WEIGHTS[name] / _COUNTS[name]) for name, v in columns.items()]
     by_column = xp.stack(handicapped).max(axis=0)
     named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
-    sound = each_usable(engine, unpaired(both, shapes), kernels)
+    sound = each_usable(engine, [first, second], kernels)
     statistic, overall, null, named = nan_unless(sound, (*outcome, named))
     shown = tuple(Given(i) if own else None for i, own in zip(places, given, strict=True))
     return IndependenceTestResult(statistic, overall, null, shown, named)

@@ -160,5 +160,5 @@ def _projected(engine: Engine, values: Array, kept: Array, least: Any) -> Array:
     weight = rows / size + stretch(size, xp.sum((ordered - mean) ** 2 * (k <= size))) * (
         values - mean
     )
-    weight = kept * xp.maximum(weight, 0) * (values >= ordered[size.astype(int) - 1])
+    weight = kept * xp.maximum(weight, 0)
     return weight / total(engine, weight)

@@ -12,13 +12,14 @@ from jax.tree_util import Partial
 from jmmd import _random
 from jmmd._arrays import stage, stop_gradient, xp
 from jmmd._call import Call, optional, usable
+from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import capacity, shuffle
 from jmmd._designs.units import kept_rows
 from jmmd._devices import Engine, gathered, places_here
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
-from jmmd._estimators.stein import Score, points_of, scores_usable, stein_gram, with_scores
+from jmmd._estimators.stein import Score, in_units, stein_gram, with_scores
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import IMQ, RBF
 from jmmd._samples.sample import Sample, SampleLike, count_rows
@@ -95,14 +96,13 @@ def _from_sample(
 
 
 def _from_density(
-    engine: Engine, key: Array, scored: Sample, *kernels: Any, size: int, most: int
+    engine: Engine, key: Array, x: Sample, scores: Sample, *kernels: Any, size: int, most: int
 ) -> Array:
-    (scale_key, key), (scored, kernels) = _random.split(key), stop_gradient((scored, kernels))
+    (scale_key, key), (x, scores, kernels) = _random.split(key), stop_gradient((x, scores, kernels))
     given = kernels[0] if len(kernels) > 1 else None
-    sound, few = scores_usable(engine, scored, given), _candidates(engine, key, scored, most)
-    if given is None:
-        sigma = column_bandwidths(engine, scale_key, points_of(scored))
-        few = few._replace(points=few.points * xp.concatenate([1 / sigma, sigma]))
+    few = _candidates(engine, key, side_by_side([x, scores]), most)
+    few = few if given else in_units(few, column_bandwidths(engine, scale_key, x))
+    sound = each_usable(engine, [x, scores], [given, None])
     return _indices(
         stein_gram(engine, given or IMQ(1.0), few), few, 0 * few.points[:, 0], size, sound
     )

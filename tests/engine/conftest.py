@@ -10,6 +10,7 @@ SUMS = (
     "within_strata",
     "against",
     "moments",
+    "products",
     "quadratic",
     "table",
     "tables",

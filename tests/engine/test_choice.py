@@ -43,6 +43,12 @@ SERVED = {
     "evaluate": "pairs.moments",
     "kid_cmmd": "pairs.mmd2",
     "kid_subsets": "pairs.mmd2",
+    "hsic": "pairs.products",
+    "independence_test": "tiles.matrix",
+    "normal": "pairs.mean",
+    "ksd2": "tiles.mean",
+    "fit_test": "tiles.table",
+    "balance": "pairs.apply pairs.mmd2",
     "nystrom": "features.mmd2 features.mean",
 }
 
@@ -58,7 +64,7 @@ def test_each_function(name, backend, served):
     engine = jmmd.Engine(backend=backend)
     traced(lambda x, y: CALLS[name](x, y, engine=engine), (113, 6), (109, 6))
     expected = set(SERVED[name].replace("pairs", "tiles" if backend == "jax" else "native").split())
-    if backend == "jax" and name == "mmd":
+    if backend == "jax" and name in ("mmd", "balance"):
         expected.add("tiles.mean")
     if name.startswith("kid"):  # a traced polynomial keeps tiles ready for rows far from zero
         expected |= {"tiles.mmd2", "tiles.mean"}

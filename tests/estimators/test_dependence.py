@@ -73,6 +73,18 @@ def test_on_a_mesh_and_bad_traced_rows():
     assert np.isnan(jax.jit(jmmd.hsic)(X, np.where(Y > 5, np.inf, Y), RBF, RBF))
 
 
+def test_sharded_rows_with_the_same_labels_on_every_device():
+    mesh, labels = jax.sharding.Mesh(np.array(jax.devices()), "rows"), np.arange(17.0) % 3
+    engine = jmmd.Engine(axis_name="rows")
+    found = jax.shard_map(
+        lambda x: jmmd.hsic(x, labels, RBF, RBF, unbiased=True, engine=engine),
+        mesh=mesh,
+        in_specs=jax.P("rows"),
+        out_specs=jax.P(),
+    )(X[:68])
+    close(found, oracle.hsic(X[:68], np.tile(labels, 4), GRAM, GRAM, True), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("words", "call"),
     [

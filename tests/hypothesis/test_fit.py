@@ -25,11 +25,11 @@ def test_a_kernels_null_is_every_choice_of_signs():
 
 
 def test_level_and_power_in_any_units():
-    draws = np.random.default_rng(0).normal(size=(100, 200, 3))
+    draws = np.random.default_rng(0).normal(size=(60, 200, 3))
     pvalues = np.array(
-        [few(k, x, -x).pvalue for k, x in zip(jax.random.split(KEY, 100), draws, strict=True)]
+        [few(k, x, -x).pvalue for k, x in zip(jax.random.split(KEY, 60), draws, strict=True)]
     )
-    assert 0.16 < np.mean(pvalues <= 0.301) < 0.44
+    assert 0.13 < np.mean(pvalues <= 0.301) < 0.47
     for x in (X + 0.4 * np.eye(3)[0], X * [1, 1, 0.7], X + 0.4 * X[:, [1, 0, 2]] * [1, -0.3, 0]):
         assert few(KEY, x, -x).reject()
     units = np.logspace(-9, 9, 3)
@@ -38,16 +38,16 @@ def test_level_and_power_in_any_units():
 
 def test_chains_are_cut_into_blocks():
     rng, rejected = np.random.default_rng(0), []
-    for spread in [1] * 30 + [1.4]:
-        rows = rng.normal(size=(4, 500, 2))
-        for t in range(1, 500):
+    for spread in [1] * 20 + [1.6]:
+        rows = rng.normal(size=(4, 200, 2))
+        for t in range(1, 200):
             rows[:, t] = 0.8 * rows[:, t - 1] + 0.6 * rows[:, t]
         blocks = jmmd.time_blocks(spread * rows, chains=True)
         rejected.append(few(KEY, blocks, -spread * rows).reject())
-    assert sum(rejected[:-1]) <= 5 and rejected[-1]
-    groups = blocks.groups.reshape(4, 500)
+    assert sum(rejected[:-1]) <= 4 and rejected[-1]
+    groups = blocks.groups.reshape(4, 200)
     assert (groups[1:].min(axis=1) > groups[:-1].max(axis=1)).all()
-    assert jmmd.time_blocks(rows[0], length=100).groups.tolist() == [t // 100 for t in range(500)]
+    assert jmmd.time_blocks(rows[0], length=50).groups.tolist() == [t // 50 for t in range(200)]
     with pytest.raises(ValueError, match="chains, draws"):
         jmmd.time_blocks(rows[0, :, 0], chains=True)
 

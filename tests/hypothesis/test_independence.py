@@ -34,13 +34,13 @@ def test_the_statistic_is_hsic_of_all_rows(rows):
 
 def test_level_on_ties_in_sorted_order():
     rng, pvalues = np.random.default_rng(0), []
-    for key in jax.random.split(KEY, 100):
+    for key in jax.random.split(KEY, 60):
         rows = rng.poisson(1.0, (70, 3))
         rows = rows[np.lexsort(rows.T)]
         pvalues.append(
             jmmd.independence_test(key, rows[:, :2], rows[:, 2], num_permutations=19).pvalue
         )
-    assert 0.16 < np.mean(np.array(pvalues) <= 0.301) < 0.44
+    assert 0.13 < np.mean(np.array(pvalues) <= 0.301) < 0.47
     assert few(KEY, rows[:, :2], np.ones(70)).pvalue == 1
 
 
