@@ -43,12 +43,17 @@ def alarms(draws: int) -> None:
         "normal": normal,
         "heavy tails": lambda rng, n: rng.standard_t(1.5, (n, 5)),
         "discrete": lambda rng, n: rng.poisson([0.02, 0.3, 3], (n, 3)),
+        "accounts": lambda rng, n: np.c_[
+            rng.lognormal(3, 0.6, n),
+            rng.integers(18, 80, n),
+            rng.multinomial(1, [0.6, 0.3, 0.1], n),
+        ],
         "hotel bookings": lambda rng, n: hotels[rng.integers(len(hotels), size=n)],
     }
 
     def runs(draw: Draw, asked: int, rows: int) -> str:
         means = []
-        for seed in range(6):
+        for seed in range(20 if rows < 1000 else 4):
             rng, lengths = np.random.default_rng(seed), []
             state = jmmd.monitor(jax.random.key(seed), draw(rng, rows), false_alarm_rows=asked)
             while len(lengths) < draws:
@@ -56,7 +61,7 @@ def alarms(draws: int) -> None:
                 if info.alarm:
                     state, lengths = state.reset(), [*lengths, info.alarm_row + 1]
             means.append(np.mean(lengths) / asked)
-        return f"{np.mean(means):.1f} ({min(means):.1f} to {max(means):.1f})"
+        return f"{np.mean(means):.1f} ({np.sort(means)[len(means) // 10]:.1f})"
 
     cases = (1000, 300), (1000, 3000), (10_000, 400), (10_000, 3000)
     header = ["Data", *(f"{asked:,} asked, reference of {rows:,}" for asked, rows in cases)]

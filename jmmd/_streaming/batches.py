@@ -1,5 +1,7 @@
 """Checking a batch, and keeping its digits on the way to float32."""
 
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +17,11 @@ from jmmd._samples.precision import (
 )
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names, check_names, validate
+from jmmd._series import neighbours_alike
+
+FIRST_ROWS = 20_000  # of a sample, in which dependence is looked for
+_FALSE_CAUTIONS = 0.003  # the chance that independent rows look alike in any column
+_LEAST_ALIKE = 0.02  # a correlation of neighbours that can matter
 
 
 def checked(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
@@ -30,6 +37,14 @@ def checked(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
             "Give a batch as (rows, features), and a single row as row[None]."
         )
     return sample
+
+
+def most_dependent(samples: Sequence[np.ndarray]) -> int | None:
+    """The column in which neighbouring rows are most alike, if they clearly are in any."""
+    checks = 2 * samples[0].shape[1] * len(samples)
+    margin = -statistics.NormalDist().inv_cdf(_FALSE_CAUTIONS / checks)
+    bounds = np.max([neighbours_alike(rows[:FIRST_ROWS], margin) for rows in samples], axis=0)
+    return int(bounds.argmax()) if bounds.max() > _LEAST_ALIKE else None
 
 
 def agreed(name: str, columns: Names, known: Names) -> Names:

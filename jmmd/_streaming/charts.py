@@ -13,6 +13,7 @@ from jmmd._arrays import stage, xp
 from jmmd._numerics import quotient
 
 KINDS = 4  # features of a column: its normal score, the size of that, two cosines of its rank
+RUN = 32  # rows whose running means are one small matmul
 _CLIP = 3.0  # standard deviations, so that no single row raises an alarm
 _LEAST_SPREAD = 0.05  # of a feature before it is standardised
 _STEPS, _CHUNK, _STREAMS = 2048, 16, 128  # of a simulated stream; that share a maximum; run at once
@@ -61,6 +62,25 @@ def statistics(means: Array, columns: int) -> Array:
     return jnp.stack([*sums, common, squares[..., :own].max(axis=-1)], axis=-1)
 
 
+def running(features: Array, rates: Array, start: Array) -> Array:
+    """`(rows, rates, features)`: the means after each row, from `start`, with no loop.
+
+    One matmul gives what each `RUN` of rows adds, and another what earlier runs leave to it.
+    """
+
+    def decays(steps: Array, to: int, of: int) -> Array:
+        lags = np.arange(to)[:, None] - np.arange(of)
+        return jnp.exp(steps[:, None, None] * lags.clip(0).astype(steps.dtype)) * (lags >= 0)
+
+    run, step = min(len(features), RUN), jnp.log1p(-rates)
+    runs = features.reshape(-1, run, features.shape[1])
+    own = jnp.einsum("rij,gjf->girf", rates[:, None, None] * decays(step, run, run), runs)
+    ends = jnp.concatenate([start[None], own[:-1, -1]])
+    before = jnp.einsum("rgh,hrf->grf", decays(run * step, len(runs), len(runs)), ends)
+    left = decays(step, run + 1, 1)[:, 1:].swapaxes(0, 1)
+    return (own + left * before[:, None]).reshape(len(features), *start.shape)
+
+
 def calibrated(
     key: Array, features: Array, size: Any, rates: Any, columns: int, false_alarm_rows: int
 ) -> tuple[Array, Array]:
@@ -69,8 +89,8 @@ def calibrated(
     Streams are drawn from the first `size` rows of the reference. Each is standardised by a
     resample of its own, whose error, like the reference's, does not average out.
     """
-    # A small reference's resamples overstate its error, which is a margin already.
-    target = _MARGIN * np.clip((len(features) / 1000) ** 0.35, 0.7, 1) * false_alarm_rows
+    # Runs differ widely between small references, and the unlucky ones need a margin of their own.
+    target = _MARGIN * np.clip((1000 / len(features)) ** 0.25, 1, 1.4) * false_alarm_rows
     rounds = int(np.clip(np.ceil(_EVENTS * target / (_STEPS * _STREAMS)), 1, _MOST_ROUNDS))
     peaks = _simulated(columns, _random.split(key, rounds), features, size, rates)
     peaks = peaks.reshape(-1, _STEPS // _CHUNK, *peaks.shape[-2:])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any, Self
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import jax_settings, xp
+from jmmd._arrays import at, jax_settings, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import subsample
@@ -21,18 +22,28 @@ from jmmd._hypothesis.members import check_columns
 from jmmd._kernels.features import RandomFeatures, random_features
 from jmmd._kernels.radial import RBF
 from jmmd._pytree import STATIC, Frozen, is_traced
-from jmmd._samples.buckets import pad, padded_length
-from jmmd._samples.precision import check_not_blurred, loses_digits
+from jmmd._samples.buckets import extended, pad, padded_length
+from jmmd._samples.precision import check_not_blurred, loses_digits, on_host
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, validate
 from jmmd._scales import sorted_columns
 from jmmd._streaming import charts
-from jmmd._streaming.batches import agreed, checked, from_origin, origin_for, rounded
+from jmmd._streaming.absences import Classes, rare_classes
+from jmmd._streaming.batches import (
+    agreed,
+    checked,
+    from_origin,
+    most_dependent,
+    origin_for,
+    rounded,
+)
 
 _RUNS = 50, 10**7  # that can be asked for
 _REFERENCE_ROWS = 16384  # that are used, at most
 _WAVES = 64
-_HISTORY = 1024  # rows among which the start of a change is sought
+_HISTORY = 1024  # rows among which the start of a change is sought, and that are taken at once
+_LAST = 2**31 - 1  # the row at which counting stops
+_ALONE = 100  # rows from which a batch that follows an alarm is scored on its own
 
 
 class MonitorInfo(Frozen):
@@ -42,10 +53,11 @@ class MonitorInfo(Frozen):
         alarm: Whether a change was found, in this batch or an earlier one.
         alarm_row: The row at which it was found, or -1.
         change_row: An estimate of the first changed row, or -1.
-        score: The highest in this batch. Past 1 is an alarm. NaN if a traced batch was bad, which
-            is then passed over.
+        score: The highest in this batch. Past 1 is an alarm. After an alarm, a batch of 100 rows or
+            more is scored on its own. NaN if a traced batch was bad, which is then passed over.
         feature_scores: How far each column was from the reference when the score was highest, in
-            standard errors. Chance gives up to about 4.
+            standard errors. Chance gives up to about 4. A batch that passes 1 on its own gives
+            its own columns.
     """
 
     alarm: Array
@@ -64,6 +76,7 @@ class Sensor(Frozen):
     rates: Any
     low: Any
     high: Any
+    classes: Any = None  # the fields of `Classes`; a state of format 2 may have none
 
     def raw(self, rows: Array) -> Array:
         cells = Ranks(*self.ranks)(rows)[0]
@@ -85,6 +98,8 @@ class Watch(Frozen):
     history: Any  # a ring of the features of the last rows, up to the alarm
     alarm_row: Any
     change_row: Any
+    absences: Any = None  # the sums of `Classes`
+    absences_at_peak: Any = None
 
 
 class Monitor(Frozen):
@@ -102,6 +117,11 @@ class Monitor(Frozen):
         if not isinstance(batch, Sample) and np.shape(batch) == shape:
             named = hasattr(batch, "iloc") and shape != (1,)  # a row of a pandas frame
             batch = batch.to_frame().T if named else as_sample(batch, "batch").points[None]
+        elif not isinstance(batch, Sample) and np.shape(batch) == (0, *shape):
+            nothing = Sample(np.zeros((1, *shape), self._origin.dtype))
+            return self, _watched(
+                self._sensor, self._watch, nothing._replace(mask=np.zeros(1, bool))
+            )[1]
         sample = checked("batch", batch, shape)
         agreed("batch", sample._columns, self._columns)
         rows = rounded(from_origin(sample, self._origin), self._origin.dtype)
@@ -130,8 +150,9 @@ def monitor(
         mean ← mean + rate (φ(row) - mean φ(reference) - mean),  for rate = 1/4, 1/8, ...
 
     φ holds features of each column's ranks and random features of an RBF kernel on them, so no
-    unit matters. There is an alarm when the means at any rate grow too large. The threshold comes
-    from simulated streams. Each row costs the same, however the stream is cut into batches.
+    unit matters. There is an alarm when the means at any rate grow too large, or a rare value
+    stays away too long. The threshold comes from simulated streams. A batch's rows are taken in
+    parallel, and the alarm does not depend on how the stream is cut into batches.
 
     Args:
         key: A JAX random key.
@@ -142,7 +163,7 @@ def monitor(
         engine: Where the reference's rows are.
 
     Returns:
-        A `Monitor`.
+        A `Monitor`. There is a warning if the reference's neighbouring rows are alike.
 
     Examples:
         >>> reference, rows = np.random.default_rng(0).normal(size=(2, 500, 3))
@@ -155,6 +176,28 @@ def monitor(
         Cobb, Van Looveren and Klaise (2022), Sequential Multivariate Change Detection with
         Calibrated and Memoryless False Detection Rates.
     """
+    state, sample = started(key, reference, false_alarm_rows, engine=engine)
+    if all(map(on_host, jax.tree.leaves(sample))) and not tracing():
+        rows = np.asarray(sample.points, float)[... if sample.mask is None else sample.mask]
+        if (column := most_dependent([rows])) is not None:
+            name = state._columns[column] if state._columns else column
+            warnings.warn(
+                f"Neighbouring rows of the reference are alike, most of all in column {name!r}. "
+                "Unless they were only sorted, false alarms can come far too often: take out "
+                "trends and seasons, or keep rows that lie far apart.",
+                stacklevel=3,
+            )
+    return state
+
+
+def started(
+    key: Array,
+    reference: SampleLike,
+    false_alarm_rows: int,
+    sharers: int = 1,
+    engine: Engine | None = None,
+) -> tuple[Monitor, Sample]:
+    """One of so many `sharers` of the rate of false alarms, and its checked reference."""
     runs = check_count(false_alarm_rows, "false_alarm_rows", _RUNS[0])
     if runs > _RUNS[1]:
         raise ValueError(
@@ -170,9 +213,11 @@ def monitor(
         check_not_blurred([rows], "a monitor keeps its reference in float32")
     call = Call({"reference": rounded(rows, origin.dtype)}, kept=True)
     size = min(call.rows[0], _REFERENCE_ROWS)
-    fields = call.run(_fitted, engine, check_key(key), size=size, runs=runs, fewest=fewest)
+    fields = call.run(
+        _fitted, engine, check_key(key), size=size, runs=sharers * runs, fewest=fewest
+    )
     sensor = Sensor(fields[0], RandomFeatures(*fields[1]), *fields[2:])
-    return Monitor(sensor, _fresh(sensor), origin, given._columns)
+    return Monitor(sensor, _fresh(sensor), origin, given._columns), sample
 
 
 def _fitted(
@@ -195,12 +240,14 @@ def _fitted(
         rates,
         low,
         xp.where(count >= fewest, high, np.nan),
+        tuple(rare_classes(rows, Ranks(*ranks), head.mask.sum(), runs)),
     )
 
 
 def _fresh(sensor: Sensor) -> Watch:
     width, dtype = sensor.standard[0].shape[-1], sensor.low.dtype
     means, none = np.zeros((len(sensor.rates), width), dtype), np.int32(-1)
+    absences = sensor.classes and np.zeros(sensor.classes[0].shape[-1], dtype)
     return Watch(
         np.int32(0),
         means,
@@ -209,6 +256,8 @@ def _fresh(sensor: Sensor) -> Watch:
         np.zeros((_HISTORY, width), dtype),
         none,
         none,
+        absences,
+        absences,
     )
 
 
@@ -216,35 +265,72 @@ def _fresh(sensor: Sensor) -> Watch:
 @jax_settings()
 def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, MonitorInfo]:
     sound = jnp.all(jnp.isfinite(batch.points) | ~batch.mask[:, None])
-    features = charts.Standard(*sensor.standard)(sensor.raw(jnp.nan_to_num(batch.points)))
-
-    def step(watch: Watch, item: Any) -> tuple[Watch, Array]:
-        row, counts = item
-        means = watch.means + counts * sensor.rates[:, None] * (row - watch.means)
-        score, quiet = counts * jnp.maximum(sensor.scores(means).max(), 0), watch.alarm_row < 0
-        place = watch.rows % _HISTORY
-        return watch._replace(
-            rows=watch.rows + (counts & (watch.rows < 2**31 - 1)),
-            means=means,
-            peak=jnp.maximum(score, watch.peak),
-            at_peak=jnp.where(score > watch.peak, means, watch.at_peak),
-            history=watch.history.at[jnp.where(counts & quiet, place, _HISTORY)].set(
-                row, mode="drop"
-            ),
-            alarm_row=jnp.where(quiet & (score > 1), watch.rows, watch.alarm_row),
-        ), score
-
-    watch, scores = jax.lax.scan(
-        step, watch, (features.astype(sensor.low.dtype), batch.mask & sound)
+    kept = batch.mask & sound
+    count, alarmed = kept.sum(), watch.alarm_row >= 0
+    # Otherwise the change that raised the alarm would be found again in whatever came next.
+    means, absences, peak = jax.tree.map(
+        lambda value, afresh: jnp.where(alarmed & (count >= _ALONE), afresh, value),
+        (watch.means, watch.absences, watch.peak),
+        (0, sensor.classes and 0, 1),
     )
+    watch = watch._replace(means=means, absences=absences, peak=peak)
+    run = min(len(kept), charts.RUN)
+    size = min(-(-len(kept) // run) * run, _HISTORY)
+    rows = jnp.nan_to_num(batch.points)[jnp.argsort(~kept, stable=True)]
+    rows = extended(rows, -(-len(rows) // size) * size).reshape(-1, size, rows.shape[1])
+    counts = (count - size * jnp.arange(len(rows))).clip(0, size).astype(np.int32)
+    watch, scores = jax.lax.scan(lambda w, own: _taken(sensor, w, *own), watch, (rows, counts))
     found = (watch.alarm_row >= 0) & (watch.change_row < 0)
     start = jax.lax.cond(found, lambda: _start(sensor, watch), lambda: watch.change_row)
     columns = len(sensor.ranks[0])
     errors = watch.at_peak[:, : charts.KINDS * columns] * jnp.sqrt(2 / sensor.rates - 1)[:, None]
     by_column = abs(errors).reshape(-1, columns).max(axis=0)
+    if sensor.classes:
+        by_column = by_column.at[sensor.classes[0]].max(jnp.sqrt(2 * watch.absences_at_peak))
     score = jnp.where(sound, scores.max(), np.nan)
     info = MonitorInfo(watch.alarm_row >= 0, watch.alarm_row, start, score, by_column)
     return watch._replace(change_row=start), info
+
+
+def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Watch, Array]:
+    """The watch after the first `count` of these rows, and their highest score."""
+    features = charts.Standard(*sensor.standard)(sensor.raw(rows)).astype(sensor.low.dtype)
+    means = charts.running(features, sensor.rates, watch.means)
+    absences: Any = None
+    places, scores = jnp.arange(len(rows), dtype=np.int32), sensor.scores(means).max(axis=(1, 2))
+    if sensor.classes:
+        classes = Classes(*sensor.classes)
+        absences = classes.running(rows, watch.absences)
+        scores = jnp.maximum(scores, absences.max(axis=1) / classes.threshold)
+    scores = (places < count) * jnp.maximum(scores, 0)
+    quiet, first, best = watch.alarm_row < 0, (scores > 1).argmax(), scores.argmax()
+    found, numbers = quiet & (scores[first] > 1), watch.rows + places.clip(max=_LAST - watch.rows)
+    change_row = watch.change_row
+    if sensor.classes:  # as long ago as the sum takes to climb, which may be before the history
+        absent = absences[first].argmax()
+        climb = (absences[first, absent] / classes.gain[absent]).astype(np.int32)
+        vanished = found & (absences[first, absent] > classes.threshold)
+        change_row = jnp.where(vanished, jnp.maximum(numbers[first] + 1 - climb, 0), change_row)
+
+    def picked(flag: Array, place: Array, otherwise: tuple[Any, Any]) -> tuple[Any, Any]:
+        chosen = at((means, absences), place)
+        return jax.tree.map(lambda new, old: jnp.where(flag, new, old), chosen, otherwise)
+
+    last = picked(count > 0, count - 1, (watch.means, watch.absences))
+    at_peak = picked(scores[best] > watch.peak, best, (watch.at_peak, watch.absences_at_peak))
+    stored = quiet & (places < jnp.where(found, first + 1, count))
+    slots = jnp.where(stored, numbers % _HISTORY, _HISTORY)
+    return Watch(
+        watch.rows + jnp.minimum(count, _LAST - watch.rows),
+        last[0],
+        jnp.maximum(scores[best], watch.peak),
+        at_peak[0],
+        watch.history.at[slots].set(features, mode="drop"),
+        jnp.where(found, numbers[first], watch.alarm_row),
+        change_row,
+        last[1],
+        at_peak[1],
+    ), scores[best]
 
 
 def _start(sensor: Sensor, watch: Watch) -> Array:

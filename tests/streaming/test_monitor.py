@@ -7,6 +7,7 @@ import pytest
 from cases import KEY, same_trees
 
 import jmmd
+from jmmd._streaming import charts
 
 pytestmark = pytest.mark.optimised
 UNITS = np.array([1e-6, 0.1, 1e3])
@@ -87,3 +88,66 @@ def test_one_row_of_a_frame_keeps_its_names():
     assert fresh().update(row)[1].score == fresh().update(row.to_numpy())[1].score
     with pytest.raises(ValueError, match="same order"):
         fresh().update(row[::-1])
+
+
+def test_a_batch_gives_the_means_of_the_recurrence():
+    rng, rates = np.random.default_rng(0), charts.rates_for(16384)
+    features, mean = rng.normal(1, size=(96, 2)), rng.normal(size=(len(rates), 2))
+    found = jax.jit(charts.running)(features, rates, mean)
+    for row, means in zip(features, found, strict=True):
+        mean = mean + rates[:, None] * (row - mean)
+        np.testing.assert_allclose(means, mean, atol=2e-6)
+
+
+def flags(seed, size, fraud, errors=0.0):
+    rng = np.random.default_rng(seed)
+    return np.c_[rng.normal(size=size), rng.random(size) < fraud, rng.poisson(errors, size)]
+
+
+@functools.cache
+def flagged():
+    return jmmd.monitor(KEY, flags(0, 1000, 0.04), false_alarm_rows=10_000)
+
+
+def test_a_constant_column_that_moves():
+    info = flagged().update(np.r_[flags(1, 64, 0.04), flags(2, 64, 0.04, errors=3)])[1]
+    assert 64 <= info.alarm_row < 70 and info.feature_scores.argmax() == 2
+
+
+@pytest.mark.parametrize("middle", [False, True])
+def test_a_rare_class_that_vanishes(middle):
+    def drawn(seed, size, share):
+        found = flags(seed, size, share)
+        if middle:  # as a code between two common ones
+            found[:, 1] = np.where(found[:, 1], 1, 2 * (np.arange(size) * 0.618 % 1 < 0.5))
+        return np.random.default_rng(seed).permutation(found)
+
+    state = jmmd.monitor(KEY, drawn(0, 1000, 0.03), false_alarm_rows=10_000)
+    stream = np.r_[drawn(1, 1000, 0.03), drawn(2, 7192, 0)]
+    info = state.update(stream)[1]
+    assert 1000 < info.alarm_row < 2100 and abs(info.change_row - 1000) < 200
+    assert info.feature_scores.argmax() == 1
+    for batch in np.split(stream[:2176], 17):
+        state, cut = state.update(batch)
+    assert (cut.alarm_row, cut.change_row) == (info.alarm_row, info.change_row)
+
+
+def test_after_an_alarm_a_batch_has_its_own_score_and_columns():
+    state, found = flagged(), []
+    for seed, shift in enumerate([[5, 0, 0], [0, 0, 0], [0, 0.5, 0]], 1):
+        state, info = state.update(flags(seed, 128, 0.04) + shift)
+        found.append((bool(info.alarm), bool(info.score > 1), int(info.feature_scores.argmax())))
+    assert found == [(True, True, 0), (True, False, 0), (True, True, 1)]
+
+
+def test_an_empty_batch_is_passed_over():
+    state = fresh().update(rows(1, 1))[0]
+    after, info = state.update(np.zeros((0, 3)))
+    same_trees(after, state, 0, 0)
+    assert info.score == 0 and not info.alarm
+
+
+def test_a_seasonal_reference_gets_a_warning():
+    reference = rows(0, 1000) + np.outer(np.sin(np.arange(1000) / 30), [0, 0, 2e3])
+    with pytest.warns(UserWarning, match="alike, most of all in column 2"):
+        jmmd.monitor(KEY, reference, false_alarm_rows=500)
