@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_PACKAGES = {"tables": "narwhals openpyxl pyarrow", "plot": "matplotlib"}
+_PACKAGES = {"tables": "narwhals openpyxl pyarrow", "plot": "jinja2 matplotlib"}
 
 
 def require(module: str, extra: str) -> ModuleType:

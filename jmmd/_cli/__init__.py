@@ -92,11 +92,11 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("--alpha", type=float, default=0.05, help="the level (default: 0.05)")
     test.add_argument("--permutations", type=int, default=1999, metavar="N", help="default: 1999")
     test.add_argument("--fail-on-drift", action="store_true", help="exit with 1 if they differ")
-    test.add_argument(
-        "--tolerance", type=_share, metavar="SHARE", help="drift is more than this share of rows"
-    )
     test.add_argument("--rows", metavar="FILE", help="save the most changed rows as .csv")
-    test.add_argument("--report", metavar="FILE", help="save the report as one .html page")
+    for each in (test, monitor):
+        text = "drift is more than this share of rows"
+        each.add_argument("--tolerance", type=_share, metavar="SHARE", help=text)
+        each.add_argument("--report", metavar="FILE", help="save the report as one .html page")
     tune.add_argument(
         "--standardize", action="store_true", help="scale columns over all rows first"
     )
@@ -104,7 +104,12 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("reference", metavar="REFERENCE", help="a file with one embedding a row")
     evaluate.add_argument("candidates", metavar="CANDIDATE", nargs="+", help="the files to rank")
     monitor.add_argument("reference", metavar="REFERENCE", help="a table from before any change")
-    monitor.add_argument("files", metavar="FILE", nargs="+", help="new tables, the oldest first")
+    text = "new tables, the oldest first; with none, REFERENCE's first --period is the reference"
+    # With nargs="*", argparse would refuse files that follow an option.
+    monitor.add_argument("files", metavar="FILE", nargs="+", help=text).required = False
+    monitor.add_argument("--period", metavar="COLUMN", help="cut files by this column's dates")
+    monitor.add_argument("--every", choices=["day", "week", "month"], help="default: month")
+    monitor.set_defaults(groups=None, strata=None, ordered=False)
     monitor.add_argument("--state", required=True, metavar="FILE", help="kept from run to run")
     monitor.add_argument("--false-alarm-rows", type=int, metavar="N", help="default: 100000")
     monitor.add_argument("--seed", type=_seed, metavar="N", help="default: 0")

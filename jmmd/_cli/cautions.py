@@ -2,14 +2,14 @@
 
 import math
 import shlex
-import statistics
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from jmmd._numerics import mid_ranks
 from jmmd._samples import Sample
-from jmmd._series import neighbours_alike
+from jmmd._streaming.batches import FIRST_ROWS, most_dependent
 from jmmd._tables.columns import fold, read_cells
 from jmmd._tables.encode import IGNORED, UNASKED, EncodedTables
 from jmmd._tables.frames import Table, by_folded_name
@@ -17,9 +17,6 @@ from jmmd._tables.identifiers import IDENTIFIERS, is_id_name
 from jmmd._tables.recipes import MAX_LEVELS
 from jmmd._text import listed
 
-_RUN = 20_000  # the first rows of each sample, in which dependence is looked for
-_FALSE_CAUTIONS = 0.003  # the chance that independent rows look alike in any column
-_LEAST_ALIKE = 0.02  # a correlation of neighbours that can matter
 _IN_ORDER = 0.8  # a rank correlation with the row number
 _LEAST_REPEATED = 0.05  # a share of rows that repeat an identifier, and not by accident
 
@@ -41,7 +38,7 @@ def about_clocks(tables: EncodedTables) -> Iterator[str]:
     x, y = tables.x, tables.y
     apart = (x.max(axis=0) <= y.min(axis=0)) | (y.max(axis=0) <= x.min(axis=0))
     for i in np.flatnonzero(apart & (np.array(tables.names) == tables.columns)):
-        varying = [rows[:: len(rows) // _RUN + 1, i] for rows in (x, y)]
+        varying = [rows[:: len(rows) // FIRST_ROWS + 1, i] for rows in (x, y)]
         ranks = [mid_ranks(v, np.ones(len(v), bool)) for v in varying if np.ptp(v) and len(v) > 4]
         if ranks and all(abs(np.corrcoef(r, np.arange(len(r)))[0, 1]) > _IN_ORDER for r in ranks):
             name = tables.names[i]
@@ -52,29 +49,39 @@ def about_clocks(tables: EncodedTables) -> Iterator[str]:
 
 
 def about_dependence(
-    a: Table, b: Table, tables: EncodedTables, samples: list[np.ndarray]
+    a: Table, b: Table, tables: EncodedTables, samples: list[np.ndarray], remedy: str
 ) -> Iterator[str]:
     """Signs that rows are not independent, which a test without a design takes them to be."""
     names_b = by_folded_name(b)
     labels = (name for name in a if tables.left_out.get(name) == IDENTIFIERS)
     for name in dict.fromkeys([*labels, *filter(is_id_name, tables.columns)]):
-        cells = [read_cells(own[:_RUN]).as_text() for own in (a[name], b[names_b[fold(name)]])]
+        cells = [
+            read_cells(own[:FIRST_ROWS]).as_text() for own in (a[name], b[names_b[fold(name)]])
+        ]
         counts, size = np.concatenate([c.counts for c in cells]), sum(len(c.codes) for c in cells)
         share = counts[counts > 1].sum() / size
         if share >= _LEAST_REPEATED and (name in tables.left_out or len(counts) > 2 * MAX_LEVELS):
             yield (
                 f"{name!r} repeats in {share:.0%} of the rows. If those are of one subject, the "
-                f"p-value can be far too small: pass --groups {shlex.quote(name)}."
+                f"p-value can be far too small: {remedy} --groups {shlex.quote(name)}."
             )
-    checks = 2 * len(tables.names) * len(samples)
-    margin = -statistics.NormalDist().inv_cdf(_FALSE_CAUTIONS / checks)
-    bounds = np.max([neighbours_alike(rows[:_RUN], margin) for rows in samples], axis=0)
-    if bounds.max() > _LEAST_ALIKE:
+    if (place := most_dependent(samples)) is not None:
         yield (
-            f"Neighbouring rows are alike, most of all in {tables.columns[bounds.argmax()]!r}. "
-            "Unless they were only sorted, the p-value can be far too small: pass --ordered for a "
-            "time series, or --groups COLUMN for several rows of each subject."
+            f"Neighbouring rows are alike, most of all in {tables.columns[place]!r}. "
+            f"Unless they were only sorted, the p-value can be far too small: {remedy} --ordered "
+            "for a time series, or --groups COLUMN for several rows of each subject."
         )
+
+
+def about_digits(
+    tables: EncodedTables, differences: dict[int, str], pvalues: Any, alpha: float
+) -> Iterator[str]:
+    for i, difference in differences.items():
+        if pvalues is None or pvalues[tables.columns[i]] <= alpha:
+            yield (
+                f"{tables.names[i]!r} differs in precision: {difference}. That alone can make p "
+                "small, and is not counted among the rows that changed. Write both samples alike."
+            )
 
 
 def about_strata(samples: list[Sample], labels: tuple[str, ...]) -> Iterator[str]:

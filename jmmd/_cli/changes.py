@@ -94,7 +94,9 @@ def _described(
     levels |= {names[ending]: rest for ending in recipe.spellings.keys() - places.keys()}
     if marks[0] is not None:
         share = max(share, *(bounds[place] for place in marks if place is not None))
-        levels |= _shared_words(recipe.words, [own[:, marks[0]] for own in rows], weights)
+        levels |= _shared_words(
+            [recipe.typed[w] for w in recipe.words], [own[:, marks[0]] for own in rows], weights
+        )
     changes, numbers = [], None
     if value is not None:
         plain = (w * ~own.any(axis=1) for own, w in zip(indicators, weights, strict=True))
@@ -102,7 +104,7 @@ def _described(
         values = np.union1d(numbers[0].values, numbers[1].values)
         at = np.array([np.bincount(values.searchsorted(v), s, len(values)) for v, s in numbers])
         if len(values) <= FEW_VALUES:
-            texts = (f"{VALUE}{text}" for text in _texts(recipe.reading, values))
+            texts = (VALUE + recipe.typed.get(t, t) for t in _texts(recipe.reading, values))
             levels, numbers = dict(zip(texts, at.T * rest, strict=True)) | levels, None
         elif all(len(sample.values) for sample in numbers):
             found = _of_numbers(recipe.reading, numbers, values, at)
@@ -168,17 +170,32 @@ def _of_numbers(
         text = "middle 80% from {}..{} to {}..{}".format(*_texts(reading, np.ravel(ranges)))
         yield Change("middle 80%", ranges[0], ranges[1], text, whole)
     else:
-        # Rows that moved to where there were none say more than the median that they drag along.
-        alone = abs(gap) - 10 * np.minimum(upto.min(axis=0), 1 - upto.max(axis=0))
-        far = tail < 0.5 and alone.max() > tail / 2
-        cut, moved = (alone if far else abs(gap)).argmax(), medians[0] != medians[1]
-        if far or not moved or at_medians < tail / 2:
-            (text,), below = _texts(reading, values[cut : cut + 1]), upto[:, cut].clip(0, 1)
+        # On this scale chance moves a small share as far as a large one, so a tail can stand out.
+        moved = abs(np.diff(np.arcsin(upto.clip(0, 1) ** 0.5), axis=0)[0])
+        cut, shift = moved.argmax(), abs(medians[1] - medians[0])
+        below = upto[:, cut].clip(0, 1)
+        travel = np.ptp([sample.quantile(below.mean()) for sample in samples])
+        if at_medians < tail / 2 or not shift or (tail < 0.5 and travel > 2 * shift):
+            limit = _round_limit(values, moved)
+            below = upto[:, values.searchsorted(limit, "right") - 1].clip(0, 1)
             what, shares = ("above", 1 - below) if below.mean() > 0.5 else ("up to", below)
-            yield _of_shares(f"values {what} {text}", *shares)
-        if moved and not far:
+            found = _of_shares(f"values {what} {_texts(reading, [limit])[0]}", *shares)
+            yield found._replace(size=tail)
+        else:
             text = "median from {} to {}".format(*_texts(reading, medians))
             yield Change("median", medians[0], medians[1], text, at_medians)
+
+
+def _round_limit(values: np.ndarray, moved: np.ndarray) -> float:
+    """The number with the fewest digits that shows nearly as much as the best one does."""
+    best = values[moved.argmax()]
+    for digits in range(15 * bool(best)):
+        step = 10.0 ** (np.floor(np.log10(abs(best))) - digits)
+        limits = np.array([float(f"{step * way(best / step):.15g}") for way in (np.floor, np.ceil)])
+        shown = np.append(0, moved)[values.searchsorted(limits, "right")]
+        if shown.max() >= 0.97 * moved.max():
+            return float(limits[shown.argmax()])
+    return float(best)
 
 
 def _of_shares(what: str, before: float, after: float) -> Change:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import jmmd
-from jmmd._cli import cache, cautions, compare, inputs, pictures, saving, watch
-from jmmd._cli.output import computed, number, print_report, sizes
+from jmmd._cli import cache, cautions, compare, inputs, pictures, saving, watch, wording
+from jmmd._cli.output import computed, number
 from jmmd._cli.terminal import say
 from jmmd._tables.encode import EncodedTables
 
@@ -67,14 +67,17 @@ def _tune(arguments: Namespace) -> None:
         f"pvalue        {report['pvalue']:<10.4g} exact, from all rows and 999 permutations",
         f"converged     {converged}",
         f"found signal  {signal}",
-        sizes(given),
-        *map("Caution: {}".format, warnings),
+        wording.sizes(given),
     ]
+    listings = []
     if arguments.ard:
         report["relevance"] = _relevance(tables, rows, result.kernel.sigma)
-        lines += ["", "Columns by their share of the learned distance:"]
-        lines += [f"  {share:4.0%}  {name}" for name, share in report["relevance"].items()]
-    print_report(arguments, given, report | {"cautions": warnings}, lines)
+        shares = [(f"{share:.0%}", name) for name, share in report["relevance"].items()]
+        title = "Columns by their share of the learned distance:"
+        listings.append(wording.Listing(title, shares, "{:>4}  {}"))
+    report |= {"cautions": warnings} | wording.reading(given)
+    section = wording.Section(lines, warnings, listings + wording.account(report))
+    wording.show(report, section, arguments.json)
 
 
 def _relevance(tables: EncodedTables, rows: np.ndarray, sigma: np.ndarray) -> dict[str, float]:

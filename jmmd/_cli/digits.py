@@ -8,33 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from jmmd._samples.sample import Sample
-from jmmd._tables.encode import EncodedTables
-
 _MOST_DECIMALS, _LOOKED_AT = 12, 2000
 _FINE = 0.05  # of a column's spread; a coarser rounding loses something real
 _TWINS = 0.01  # of the least gap between one sample's values, within which the other's are the same
 
 
-def at_one_precision(
-    tables: EncodedTables, x: Sample, y: Sample, pvalues: dict[str, float] | None, alpha: float
-) -> tuple[Sample, Sample, list[str]]:
-    """The samples without such differences, and a caution for each changed column that had one."""
-    rows, differences = [x.points, y.points], dict[int, str]()
-    for i, make_alike in itertools.product(
-        range(len(tables.names)), (_rounded_alike, _twins_merged)
-    ):
+def at_one_precision(x: Any, y: Any) -> tuple[list[Any], dict[int, str]]:
+    """The rows without such differences, and what the difference was in each feature with one."""
+    rows, differences = [x, y], dict[int, str]()
+    for i, make_alike in itertools.product(range(x.shape[1]), (_rounded_alike, _twins_merged)):
         if found := make_alike(rows[0][:, i], rows[1][:, i]):
             rows = rows if differences else [own.copy() for own in rows]
             rows[0][:, i], rows[1][:, i] = found[:2]
             differences.setdefault(i, found[2])
-    cautions = [
-        f"{tables.names[i]!r} differs in precision: {difference}. That alone can make p small, "
-        "and is not counted among the rows that changed. Write both samples alike."
-        for i, difference in differences.items()
-        if pvalues is None or pvalues[tables.columns[i]] <= alpha
-    ]
-    return x._replace(points=rows[0]), y._replace(points=rows[1]), cautions
+    return rows, differences
 
 
 def _rounded_alike(a: np.ndarray, b: np.ndarray) -> tuple[Any, Any, str] | None:

@@ -14,10 +14,10 @@ from jmmd._cli import cautions
 from jmmd._cli.terminal import say, with_progress
 from jmmd._samples import Sample
 from jmmd._series import in_blocks
-from jmmd._tables.columns import fold, read_cells
+from jmmd._tables.columns import as_typed, fold, read_cells
 from jmmd._tables.encode import EncodedTables, encode_quietly
 from jmmd._tables.files import read_array, read_table
-from jmmd._tables.frames import Table, by_folded_name, select
+from jmmd._tables.frames import Table, by_folded_name, length, select
 from jmmd._tables.identifiers import is_index
 from jmmd._tables.nested import parts_of
 from jmmd._tables.readings import long_integers, read_pooled
@@ -62,10 +62,17 @@ def compared(arguments: Namespace, min_rows: int) -> Compared:
     if len(set(taken)) < len(taken):
         raise ValueError("--split, --groups and --strata each need a column of their own.")
     sources, notes = _sources(arguments)
-    (a, *others), sizes = (dict(s.table) for s in sources), [len(s.rows) for s in sources]
-    for source, size in zip(sources, sizes, strict=True):
-        if 0 < size < min_rows:
+    for source in sources:
+        if 0 < (size := len(source.rows)) < min_rows:
             raise ValueError(f"{source.label} has {size} row(s); this needs at least {min_rows}.")
+    return encoded(arguments, sources, notes, taken)
+
+
+def encoded(
+    arguments: Namespace, sources: list[Source], notes: list[str], taken: Sequence[str] = ()
+) -> Compared:
+    """`taken` are the folded names of the columns that are labels."""
+    (a, *others), sizes = (dict(s.table) for s in sources), [len(s.rows) for s in sources]
     b = others[0]
     if len(others) > 1:
         b = {name: np.concatenate([table[name] for table in others]) for name in a}
@@ -86,7 +93,8 @@ def compared(arguments: Namespace, min_rows: int) -> Compared:
         samples = in_blocks({f"samples[{i}]": sample for i, sample in enumerate(samples)})
     elif not designs:
         rows = [sample.points for sample in samples]
-        notices += cautions.about_dependence(a, b, tables, rows)
+        remedy = "check with jmmd test, and pass" if arguments.command == "monitor" else "pass"
+        notices += cautions.about_dependence(a, b, tables, rows, remedy)
     notes += _about_design(arguments, samples)
     tables = dataclasses.replace(tables, notes=(*notes, *tables.notes))
     return Compared(tables, samples, sources, notices)
@@ -107,13 +115,12 @@ def _telling_of_sheets(path: str) -> Iterator[None]:
         say(f"jmmd: {path}: {warning.message}", file=sys.stderr)
 
 
-def halves(path: str, arguments: Namespace, settings: dict[str, Any]) -> EncodedTables:
+def halves(table: Table, arguments: Namespace) -> EncodedTables:
     """One table, encoded as if its halves were two."""
-    table = read(path, arguments)
     a, b = ({name: np.array_split(cells, 2)[i] for name, cells in table.items()} for i in (0, 1))
     known = set(map(fold, table))
-    columns, ignore = (_names(settings.get(flag), known) for flag in ("columns", "ignore"))
-    return encode_quietly(a, b, columns, ignore, settings.get("steady", False))
+    columns, ignore = (_names(own, known) for own in (arguments.columns, arguments.ignore))
+    return encode_quietly(a, b, columns, ignore)
 
 
 def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iterator[np.ndarray]:
@@ -178,20 +185,20 @@ def split_table(table: Table, column: str) -> tuple[str, dict[str, np.ndarray], 
     names = by_folded_name(table)
     name = names[select(names, column).pop()]
     cells = read_cells(table[name]).as_text()
+    words = list(as_typed(cells, table[name], table[name]).values())
     if not 2 <= len(cells.words) <= min(MAX_SAMPLES, max(cells.counts.sum() // 2, 2)):
         raise ValueError(
-            f"Column {name!r} has {counted(len(cells.words), 'value')} ({listed(cells.words, 5)}). "
+            f"Column {name!r} has {counted(len(cells.words), 'value')} ({listed(words, 5)}). "
             f"Split by one with 2 to {MAX_SAMPLES} that repeat, or save two groups as two files."
         )
     if len(table) == 1:
         raise ValueError(f"Column {name!r} is the only one, so a split leaves nothing to compare.")
     groups = {
-        f"{name}={word}": np.flatnonzero(cells.codes == code)
-        for code, word in enumerate(cells.words)
+        f"{name}={word}": np.flatnonzero(cells.codes == code) for code, word in enumerate(words)
     }
     note = (
-        f"Split by {name!r}: {counted(cells.counts[0], 'row')} with {cells.words[0]!r} against "
-        f"{cells.counts[1]:,} with {cells.words[1]!r}."
+        f"Split by {name!r}: {counted(cells.counts[0], 'row')} with {words[0]!r} against "
+        f"{cells.counts[1]:,} with {words[1]!r}."
         if len(groups) == 2
         else f"Split by {name!r} into {len(groups)} samples."
     )
@@ -221,10 +228,11 @@ def _sources(arguments: Namespace) -> tuple[list[Source], list[str]]:
     if _numbered(a) and _numbered(b):
         _match_widths(a, b, labels)
     a, b = _counted_like(a, b), _counted_like(b, a)
-    return [
-        Source(label, label, table, 1 + np.arange(len(next(iter(table.values())))))
-        for label, table in zip(labels, (a, b), strict=True)
-    ], []
+    return [whole(labels[0], a), whole(labels[1], b)], []
+
+
+def whole(path: str, table: Table) -> Source:
+    return Source(path, path, table, 1 + np.arange(length(table)))
 
 
 def _taken_labels(flag: str, column: str, *tables: Table) -> np.ndarray:
@@ -242,7 +250,7 @@ def _taken_labels(flag: str, column: str, *tables: Table) -> np.ndarray:
             "Fill in those cells, or remove their rows."
         )
     firsts = np.unique(cells.codes, return_index=True)[1]
-    return written.spread(written.words, "")[firsts][cells.codes]
+    return written.spread(list(as_typed(written, a, b).values()), "")[firsts][cells.codes]
 
 
 def _about_design(arguments: Namespace, samples: list[Sample]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import html
 import io
 import itertools
 import re
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jmmd._cli.inputs import Compared, Source, reading_options
+from jmmd._cli.wording import Section
 from jmmd._extras import require
 from jmmd._tables.columns import fold, to_number
 from jmmd._tables.files import typed_cells
@@ -27,17 +27,12 @@ _OPENINGS = {
 _MOST_ROWS = 1000
 # A spreadsheet that takes another mark for the separator would start a cell there.
 _FORMULA_WITHIN = re.compile(r'([;\t\r\n|])(?=[\s"]*[=+\-@])')
-_STYLE = (
-    "body{font:16px/1.5 system-ui,sans-serif;max-width:62em;margin:2em auto;padding:0 1em}"
-    "img{max-width:100%}table{border-collapse:collapse}td,th{text-align:left;vertical-align:top;"
-    "padding:.2em 1em .2em 0;border-bottom:1px solid #ddd;overflow-wrap:anywhere}"
-)
 
 
 def check_targets(arguments: Namespace) -> None:
     """Fail before the long work."""
     given = [getattr(arguments, name, None) for name in ("a", "b", "reference", "state")]
-    given += [*getattr(arguments, "candidates", ()), *getattr(arguments, "files", ())]
+    given += [*getattr(arguments, "candidates", ()), *(getattr(arguments, "files", None) or ())]
     inputs = [Path(name) for name in given if name]
     for flag, suffixes in _SUFFIXES.items():
         if (name := getattr(arguments, flag, None)) is None:
@@ -57,6 +52,8 @@ def check_targets(arguments: Namespace) -> None:
             )
         if flag != "rows":
             require("matplotlib", "plot")
+        if flag == "report":
+            require("jinja2", "plot")
 
 
 def save_rows(
@@ -96,26 +93,23 @@ def _cells_of(
     return {place: {fold(k): v[i] for k, v in table.items()} for i, place in enumerate(places)}
 
 
-def save_page(path: str, lines: list[str], figures: Sequence[Any]) -> None:
-    """The printed report, whose indented lines become tables, and pictures inside the one file."""
-    summary, *sections = "\n".join(map(printable, lines)).split("\n\n")
-    verdict, *paragraphs = map(html.escape, summary.split("\n"))
-    parts = [
-        f'<meta charset="utf-8"><title>{verdict}</title><style>{_STYLE}</style><h1>{verdict}</h1>'
-    ]
-    parts += [f"<p>{text}</p>" for text in paragraphs]
+def save_page(
+    path: str, summary: Section, figures: Sequence[Any], periods: Sequence[Section] = ()
+) -> None:
+    """With the pictures inside the one file."""
+    jinja2, pictures = require("jinja2", "plot"), []
     for figure in figures:
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        data = base64.b64encode(picture.getvalue()).decode()
-        parts.append(f'<img alt="The samples, side by side" src="data:image/png;base64,{data}">')
-    for section in sections:
-        title, *items = section.split("\n")
-        parts.append(f"<h2>{html.escape(title)}</h2>" if items else f"<p>{html.escape(title)}</p>")
-        rows = (
-            "</td><td>".join(map(html.escape, re.split(r"\s{2,}", item.strip()))) for item in items
-        )
-        parts.append(f"<table>{''.join(f'<tr><td>{row}</td></tr>' for row in rows)}</table>")
-    Path(path).write_text("\n".join([_OPENINGS["report"], *parts, ""]), "utf-8")
+        pictures.append(base64.b64encode(picture.getvalue()).decode())
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("jmmd._cli", ""),
+        autoescape=True,
+        finalize=lambda text: text if hasattr(text, "__html__") else printable(text),
+    )
+    page = pages.get_template("page.html").render(
+        summary=summary, pictures=pictures, periods=periods
+    )
+    Path(path).write_text(page, "utf-8")
 
 
 def _replaceable(path: Path, opening: str, inputs: list[Path]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jmmd._tables.columns import QUANTITY, Cells, is_numeric, signs_in
+from jmmd._tables.columns import QUANTITY, as_typed, is_numeric, signs_in
 from jmmd._tables.identifiers import CONSTANT, DATES, EMPTY, is_id_name
 from jmmd._tables.readings import read_pooled
 from jmmd._tables.recipes import MAX_LEVELS, Recipe
@@ -45,6 +45,7 @@ def about(
     texts, cells, sizes = cells.words, cells.as_text(), np.array([len(a), len(b)])
     width, codes = len(cells.words) + 1, np.split(cells.codes + 1, [len(a)])
     counts = np.transpose([np.bincount(own, minlength=width) for own in codes])  # blanks first
+    typed = list(as_typed(cells, a, b).values())
     signs = [listed(signs_in(own)) for own in (a, b)]
     numeric = use == CONSTANT or (isinstance(use, Recipe) and use.span)
     if numeric and signs[0] != signs[1] and (all(signs) or "%" in "".join(signs)):
@@ -58,14 +59,14 @@ def about(
             yield f"{name!r} changed, but had no feature: it was constant in {labels[0]}."
     elif isinstance(use, str):
         dated = use == DATES or reading.dates
-        if trait := _changed_trait(cells, counts, dated):
+        if trait := _changed_trait(cells.words, typed, counts, dated):
             text, shares = trait[0], trait[1] / sizes
             yield (
                 f"{name!r} is left out, but {text} in {shares[0]:.0%} of {labels[0]} and "
                 f"{shares[1]:.0%} of {labels[1]}."
             )
         elif not dated and not is_id_name(name):
-            yield from _lacking(name, cells.words, counts[1:], sizes, labels)
+            yield from _lacking(name, typed, counts[1:], sizes, labels)
     elif reading.dates and not use.reading.dates and texts:
         yield f"{name!r} holds dates in {labels[1]} and not in {labels[0]}. Write both alike."
     elif not reading.dates:
@@ -77,15 +78,13 @@ def about(
             and not counts[1:].all(axis=1).any()
             and 1 < min(distinct) <= max(distinct) <= min(sizes) / 3
         ):
-            shown = [
-                listed(np.compress(column, cells.words).tolist(), 3) for column in counts[1:].T
-            ]
+            shown = [listed(np.compress(column, typed).tolist(), 3) for column in counts[1:].T]
             yield (
                 f"The tables share no value of {name!r}: {shown[0]} against {shown[1]}. If only "
                 "the spelling differs, make it the same."
             )
         elif shared.sum() > 1:
-            yield from _lacking(name, cells.words, counts[1:] * shared[:, None], sizes, labels)
+            yield from _lacking(name, typed, counts[1:] * shared[:, None], sizes, labels)
 
 
 def _lacking(
@@ -107,11 +106,13 @@ def _lacking(
         )
 
 
-def _changed_trait(cells: Cells, counts: np.ndarray, dated: bool) -> tuple[str, np.ndarray] | None:
+def _changed_trait(
+    words: list[str], typed: list[str], counts: np.ndarray, dated: bool
+) -> tuple[str, np.ndarray] | None:
     """What sets the tables' cells apart most, if that is plain, and its count in each."""
     traits = collections.defaultdict(list, {"is blank": [0]})
-    for row, word in enumerate(cells.words, 1):
-        for trait in _traits(word, dated):
+    for row, word in enumerate(words, 1):
+        for trait in _traits(word, typed[row - 1], dated):
             traits[trait].append(row)
     sizes, totals = counts.sum(axis=0), counts.sum(axis=1).tolist()
     least = _PLAIN * sizes.min()
@@ -134,12 +135,12 @@ def _changed_trait(cells: Cells, counts: np.ndarray, dated: bool) -> tuple[str, 
     return [*common.items()][gaps.argmax()] if (gaps >= _PLAIN).any() else None
 
 
-def _traits(word: str, dated: bool) -> Iterator[str]:
+def _traits(word: str, typed: str, dated: bool) -> Iterator[str]:
     if dated:
         if not (DATE.fullmatch(word) or re.fullmatch(r"-?[\d.e+]{3,}", word)):
             yield "is no date"
         return
-    yield f"is {word[:60]!r}"
+    yield f"is {typed[:60]!r}"
     yield from (f"has {run[:60]!r}" for run in dict.fromkeys(re.findall(r"[^\W\d_]+", word)))
     yield "has the form " + repr(re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "9", word))[:60])
     if (match := QUANTITY.fullmatch(word)) and not re.fullmatch(r"\d+[a-z]", word):

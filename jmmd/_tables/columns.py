@@ -132,6 +132,16 @@ def read_cells(*parts: np.ndarray) -> Cells:
     return cells.with_numbers({w: v for w, v in exact if not math.isnan(v)})
 
 
+def as_typed(cells: Cells, a: np.ndarray, b: np.ndarray) -> dict[str, str]:
+    """Each word as it was first written in these arrays, whose cells these are."""
+    codes, firsts = np.unique(cells.codes, return_index=True)
+    written = (a[i] if i < len(a) else b[i - len(a)] for i in firsts[codes >= 0])
+    return {
+        word: str(cell).strip() if isinstance(cell, str | bool | np.bool_) else word
+        for word, cell in zip(cells.words, written, strict=True)
+    }
+
+
 def _text(cell: Any) -> str:
     if type(cell) is str:
         return cell

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from jmmd._tables.cautions import about, glimpse
 from jmmd._tables.columns import fold
-from jmmd._tables.frames import as_columns, by_folded_name, joined, select
+from jmmd._tables.frames import Table, as_columns, by_folded_name, joined, select
 from jmmd._tables.identifiers import CONSTANT, EMPTY
 from jmmd._tables.nested import parts_of
 from jmmd._tables.recipes import Recipe, fitted
@@ -125,9 +125,8 @@ def encode_quietly(
     b: Any,
     columns: Iterable[str] | None,
     ignore: Iterable[str] | None,
-    steady: bool = False,
 ) -> EncodedTables:
-    """Without warnings. If `steady`, only levels that are clearly common get an indicator."""
+    """Without warnings."""
     first, second = as_columns(a, "the first table"), as_columns(b, "the second table")
     names_a, names_b = by_folded_name(first), by_folded_name(second)
     names = names_b | names_a
@@ -154,7 +153,7 @@ def encode_quietly(
             own, reasons = parts.setdefault(name, {}), {}
             for ending, pair in _paired(name, first[name], second[names_b[key]]):
                 part = name + ending
-                found = fitted(part, *pair, key in asked, steady)
+                found = fitted(part, *pair, key in asked)
                 use = found if isinstance(found, str) else found.recipe
                 x, y = (glimpse(values, use) for values in pair)
                 cautions += about(part, use, x, y, ("the first table", "the second table"))
@@ -186,12 +185,7 @@ def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[st
     if tables._parts is None:
         raise ValueError("These tables hold no encoding. Make them again with encode_tables.")
     table, features = as_columns(frame, "the later table"), []
-    names = by_folded_name(table)
-    if lacking := [name for name in dict.fromkeys(tables.columns) if fold(name) not in names]:
-        raise ValueError(
-            f"The later table lacks {listed(lacking)}. Add those columns, or start again with "
-            "them in `ignore` (--ignore)."
-        )
+    names = later_names(tables, table)
     known = {fold(name) for name in (*tables._parts, *tables.left_out)}
     new, cautions = [name for key, name in names.items() if key not in known], list[str]()
     blank = np.full(len(next(iter(table.values()))), np.nan)
@@ -204,6 +198,17 @@ def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[st
             cautions += about(name + ending, use, seen, glimpse(values, use), labels)
     cautions += [f"{listed(new, 5)} changed, but had no feature: it was absent."] * bool(new)
     return np.array(features, dtype=np.float64).T, cautions
+
+
+def later_names(tables: EncodedTables, table: Table) -> dict[str, str]:
+    """`by_folded_name`, of a table that must have every column with a feature."""
+    names = by_folded_name(table)
+    if lacking := [name for name in dict.fromkeys(tables.columns) if fold(name) not in names]:
+        raise ValueError(
+            f"The later table lacks {listed(lacking)}. Add those columns, or start again with "
+            "them in `ignore` (--ignore)."
+        )
+    return names
 
 
 def _paired(name: str, a: np.ndarray, b: np.ndarray) -> Iterable[tuple[str, tuple[Any, Any]]]:

@@ -19,7 +19,7 @@ import numpy as np
 from jmmd._tables import layout
 from jmmd._tables.columns import EXACT, MISSING, SPELLINGS, fold, read_cells
 from jmmd._tables.frames import Table, as_columns, by_folded_name
-from jmmd._tables.layout import check_size, complaining
+from jmmd._tables.layout import NoRowsError, check_size, complaining
 from jmmd._tables.parquet import read_parquet, read_parts
 from jmmd._tables.workbooks import sheet_as_csv
 
@@ -112,14 +112,15 @@ def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{prefix} It is not a whole gzip file. Compress it again.") from error
     except ValueError as error:
-        raise ValueError(f"{prefix} {error}") from error
+        kind = NoRowsError if isinstance(error, NoRowsError) else ValueError
+        raise kind(f"{prefix} {error}") from error
 
 
 def _read_npy(file: IO[bytes]) -> np.ndarray:
     with complaining("It is not a whole .npy file, or holds pickled objects. Save numbers again."):
         array = np.lib.format.read_array(file, max_header_size=100 * layout.MAX_COLUMNS)
     if array.ndim not in (1, 2) or not array.size or array.dtype.kind == "c":
-        raise ValueError(
+        raise (ValueError if array.size else NoRowsError)(
             f"It holds {array.dtype.name} of shape {array.shape}. Save real numbers as rows by "
             "columns, with at least one row."
         )

@@ -76,6 +76,14 @@ def as_array(values: Any) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
+def rows_of(table: Table, rows: np.ndarray) -> Table:
+    return {name: cells[rows] for name, cells in table.items()}
+
+
+def length(table: Table) -> int:
+    return len(next(iter(table.values()), ()))
+
+
 def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concatenate([a, b]) if a.dtype == b.dtype else as_array([*a, *b])
 

@@ -19,6 +19,10 @@ MAX_COLUMNS = 10_000
 _OPENS_WITH_QUOTE = re.compile(r'(?<![^\t])"[^"\t]+"[^"\t\r\n][^\t\r\n]*')
 
 
+class NoRowsError(ValueError):
+    """A table that is sound, and empty."""
+
+
 def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
     if size > MAX_BYTES or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise ValueError(
@@ -27,7 +31,7 @@ def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
             "or save it as a plain .npy file."
         )
     if not rows or not columns:
-        raise ValueError("It has no rows of data. Check the export that wrote it.")
+        raise NoRowsError("It has no rows of data. Check the export that wrote it.")
 
 
 def ragged(line: int, more: bool, width: int) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jmmd._tables.columns import Cells, is_spelled, signs_in
+from jmmd._tables.columns import Cells, as_typed, is_spelled, signs_in
 from jmmd._tables.identifiers import CONSTANT, DATES, EMPTY, why_identifying
 from jmmd._tables.readings import Reading, read_pooled
 from jmmd._text import counted, listed
@@ -31,6 +31,7 @@ class Recipe:
     span: tuple[float, float, float] | None  # of a numeric column: least, median and greatest
     words: list[str]  # the texts that were seen, in order
     spellings: dict[str, str]  # of the common levels, as they were first written
+    typed: dict[str, str] = dataclasses.field(default_factory=dict)  # likewise, of all, by word
 
     def later(self, name: str, values: np.ndarray) -> list[np.ndarray]:
         """One for each ending. Cells of a kind that has none get a value that no others have."""
@@ -90,7 +91,7 @@ class Fitted(NamedTuple):
     notes: list[str]
 
 
-def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool, steady: bool) -> Fitted | str:
+def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted | str:
     """One column's recipe, or the reason to leave it out."""
     cells, reading = read_pooled(name, a, b, dated=asked)
     if cells.missing.all():
@@ -110,7 +111,10 @@ def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool, steady: bool) -
         return reason
     if numeric and (signs := signs_in(a, b)):
         notes.append(f"has numbers marked with {listed(signs)}, which were read without the marks")
-    endings, more = _numbers(cells) if numeric else _categories(cells, steady)
+    typed = as_typed(cells, a, b)
+    endings, more = (_numbers if numeric else _categories)(cells, list(typed.values()))
+    if numeric and reading.values.tolist() == [0, 1]:  # such as True and False
+        typed = as_typed(cells.as_text(), a, b)
     counts = cells.counts[[LEVEL + word not in endings for word in cells.words]]
     marked = (
         {TEXT, RARE} & {*endings} and len(counts) > 1 and counts.sum() >= _MARKED * len(cells.codes)
@@ -124,11 +128,9 @@ def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool, steady: bool) -
     found = recipe.features(cells)
     if not (kept := tuple(e for e in endings if found[e].min() < found[e].max())):
         return "hardly any value repeats" if len(cells.words) > 1 else CONSTANT
-    firsts = {e: found[e].argmax() for e in kept if e.startswith(LEVEL)}
-    if not numeric and len(cells.words) <= 2:
-        firsts = {LEVEL + word: (cells.codes == i).argmax() for i, word in enumerate(cells.words)}
-    spellings = {e: str(a[i] if i < len(a) else b[i - len(a)]).strip() for e, i in firsts.items()}
-    recipe = dataclasses.replace(recipe, endings=kept, spellings=spellings)
+    named = (w for w in cells.words if LEVEL + w in kept or (not numeric and len(typed) <= 2))
+    spellings = {LEVEL + word: typed[word] for word in named}
+    recipe = dataclasses.replace(recipe, endings=kept, spellings=spellings, typed=typed)
     return Fitted(recipe, [found[ending] for ending in kept], notes + more)
 
 
@@ -140,7 +142,7 @@ def _span(cells: Cells) -> tuple[float, float, float]:
     return float(low - margin), float(middle), float(high + margin)
 
 
-def _numbers(cells: Cells) -> tuple[list[str], list[str]]:
+def _numbers(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
     """The endings of the features, and notes."""
     endings, notes = [VALUE], []
     if infinite := np.isinf(cells.numbers).sum():
@@ -153,23 +155,21 @@ def _numbers(cells: Cells) -> tuple[list[str], list[str]]:
         endings.append(TEXT)
         notes.append(
             f"has {counted(cells.counts.sum(), 'cell')} of text among its numbers "
-            f"({listed(cells.words, 3)}), marked by a feature and filled with the median"
+            f"({listed(typed, 3)}), marked by a feature and filled with the median"
         )
     return endings, notes
 
 
-def _categories(cells: Cells, steady: bool) -> tuple[list[str], list[str]]:
-    """Levels that are the commonest by luck are rarer in later tables, so are not `steady`."""
+def _categories(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
     counts = cells.counts
     kept, rare = np.arange(len(counts)), []
-    note = f"holds categories ({listed(cells.words, 5)})"
+    note = f"holds categories ({listed(typed, 5)})"
     if len(counts) > MAX_LEVELS:
         commonest = np.argsort(-counts, kind="stable")[: MAX_LEVELS - 1]
         kept = np.sort(commonest[counts[commonest] > 1])
         if 2 * len(counts) >= counts.sum() > 10 * counts[kept].sum():  # they repeat by chance
             kept = kept[:0]
-        rare, cut = [RARE] * bool(kept.size), np.sort(counts)[-MAX_LEVELS]
-        kept = kept[counts[kept] > steady * (cut + 3 * cut**0.5)]
+        rare = [RARE] * bool(kept.size)
         note += f", of which the {len(counts) - len(kept):,} rarest share one feature"
     elif len(counts) <= 2 and not cells.missing.any():
         kept = kept[-1:]  # the other indicator would say the same

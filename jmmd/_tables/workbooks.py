@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from jmmd._extras import require
 from jmmd._tables.columns import fold
-from jmmd._tables.layout import check_size, complaining
+from jmmd._tables.layout import NoRowsError, check_size, complaining
 from jmmd._text import listed
 
 _STRICT = b"http://purl.oclc.org/ooxml/"
@@ -59,7 +59,7 @@ def _trimmed(row: Sequence[Any]) -> list[Any]:
 
 def _chosen(sheets: dict[str, list[list[Any]]], wanted: str | None) -> list[list[Any]]:
     if not sheets:
-        raise ValueError("It has no visible sheet with cells. Check the export that wrote it.")
+        raise NoRowsError("It has no visible sheet with cells. Check the export that wrote it.")
     if wanted is not None:
         places = {str(i): name for i, name in enumerate(sheets, 1)}
         if (name := (places | {fold(name): name for name in sheets}).get(fold(wanted))) is None:

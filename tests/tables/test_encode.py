@@ -85,7 +85,7 @@ def test_odd_cells_stay_in_a_numeric_column():
     encoded = encode_column(["1", "2", "$6", "inf", "#DIV/0!", "n/a"])
     assert pooled(encoded)["c"] == [1, 2, 6, 6, 2, 2]
     assert encoded.names[1:4] == ("c is infinite", "c is not a number", "c is missing")
-    assert "'$'" in encoded.notes[0] and "#div/0!" in encoded.notes[2]
+    assert "'$'" in encoded.notes[0] and "#DIV/0!" in encoded.notes[2]
 
 
 def test_negatives_as_accounts_write_them():

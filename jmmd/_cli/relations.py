@@ -1,0 +1,70 @@
+"""Columns that changed together by far more than each did alone."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jmmd._hypothesis.columns import closest_pairs, regression
+from jmmd._tables.encode import EncodedTables
+
+_ROWS, _PAIRS, _TOLD = 16384, 300, 3  # of each sample; that are looked at; that are named
+_BINS = 3, 8, 24
+_CLEAR = 4.0  # standard errors
+
+
+def changed(tables: EncodedTables, rows: Any, weights: Any, least: float) -> list[list[str]]:
+    """Pairs of columns, or a column and those that predict it, in which over `least` changed."""
+    rng = np.random.default_rng(0)
+    drawn = [rng.permutation(np.flatnonzero(own))[:_ROWS] for own in weights]
+    pooled, weight = (np.r_[v[0][drawn[0]], v[1][drawn[1]]] for v in (rows, weights))
+    in_y, half = np.arange(len(pooled)) >= len(drawn[0]), np.arange(len(pooled)) % 2
+    weight = weight / np.where(in_y, weight[in_y].sum(), -weight[~in_y].sum())
+
+    def gap(cells: np.ndarray) -> float:
+        """The share that moved into the cells that gained in the other half of the rows."""
+        gains = np.bincount(2 * cells + half, weight, 2 * cells.max() + 2).reshape(-1, 2)
+        return float(np.sum(gains * np.sign(gains[:, ::-1])) / 2)
+
+    names = list(dict.fromkeys(tables.columns))
+    values = np.transpose([_one_number(pooled[:, np.equal(tables.columns, n)]) for n in names])
+    bins = [_binned(own) for own in values.T]
+    alone = np.array([max(0, *map(gap, own)) for own in bins])
+    found = {}
+    for members, cells in _candidates(values, bins):
+        beyond = max(map(gap, cells)) - alone[members].sum()
+        if beyond > max(least, _CLEAR * np.linalg.norm(weight) / 2):
+            found.setdefault(frozenset(members), beyond)
+    told: list[frozenset[int]] = []
+    for group in sorted(found, key=lambda group: -found[group]):
+        told += [group] * (not any(group <= other or other <= group for other in told))
+    return [[names[i] for i in sorted(group)] for group in told[:_TOLD]]
+
+
+def _candidates(values: np.ndarray, bins: list[Any]) -> Iterator[tuple[list[int], list[Any]]]:
+    """Columns, and ways to sort the rows into cells by them."""
+    values = np.clip(values, *np.quantile(values, [0.005, 0.995], axis=0))
+    with np.errstate(all="ignore"):
+        fit, correlation = regression(values, len(values))
+    for i, j in np.transpose(closest_pairs(correlation, _PAIRS)):
+        yield [i, j], [a * (b.max() + 1) + b for a, b in itertools.product(bins[i], bins[j])]
+    pulls = abs(fit.weights) * values.std(axis=0)[:, None]
+    for pull, residuals in zip(pulls.T, fit.residuals(values).T, strict=True):
+        if 1 < len(members := np.flatnonzero(pull > pull.max() / 8)) <= 5:
+            yield members.tolist(), _binned(residuals)
+
+
+def _one_number(features: np.ndarray) -> np.ndarray:
+    """A column's value, or a code for its level."""
+    flags = np.isin(features, (0, 1)).all(axis=0)
+    return features @ (flags * np.arange(1, len(flags) + 1)) if flags[0] else features[:, 0]
+
+
+def _binned(values: np.ndarray) -> list[np.ndarray]:
+    distinct = np.unique(values)
+    edges = (
+        distinct if len(distinct) <= count else np.quantile(values, np.arange(1, count) / count)
+        for count in _BINS
+    )
+    return [own.searchsorted(values) for own in edges]

@@ -1,0 +1,69 @@
+"""The features in which a running monitor sees every later table. A state keeps their names."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jmmd._tables.columns import fold
+from jmmd._tables.encode import EncodedTables, Part, later_names
+from jmmd._tables.frames import Table, length
+from jmmd._tables.identifiers import CONSTANT, EMPTY
+from jmmd._tables.nested import parts_of
+from jmmd._tables.readings import read_pooled
+from jmmd._tables.recipes import LEVEL, MARKS, MAX_LEVELS, Recipe
+
+MOVED = " is not as in the reference"  # the feature of a column that was constant or empty there
+
+
+def lasting_features(reference: EncodedTables) -> list[str]:
+    """Without the levels that are the commonest by luck, and so are rarer in later tables."""
+    totals = dict(zip(reference.names, reference.x.sum(0) + reference.y.sum(0), strict=True))
+    names = []
+    for column, part, (use, _) in _parts(reference):
+        name, endings = column + part, [MOVED] * (use in (CONSTANT, EMPTY))
+        if isinstance(use, Recipe):
+            endings = list(use.endings)
+            counts = {e: totals[name + e] for e in endings if e.startswith(LEVEL)}
+            if len(use.words) > MAX_LEVELS and counts:
+                cut = min(counts.values()) if len(counts) == MAX_LEVELS - 1 else 1
+                endings = [e for e in _endings(use) if counts.get(e, np.inf) > cut + 3 * cut**0.5]
+        names += [name + ending for ending in endings]
+    return names
+
+
+def columns_of(reference: EncodedTables) -> dict[str, str]:
+    """The column of each feature that this reference can give."""
+    return {
+        column + part + ending: column
+        for column, part, (use, _) in _parts(reference)
+        for ending in (_endings(use) if isinstance(use, Recipe) else [MOVED])
+    }
+
+
+def features_of(reference: EncodedTables, names: Sequence[str], table: Table) -> np.ndarray:
+    """A constant column that this table lacks, or that is now ignored, has not moved."""
+    own, wanted, blank = later_names(reference, table), set(names), np.full(length(table), np.nan)
+    keys = own.keys() & map(fold, reference._parts or ())
+    cells = {key: parts_of(own[key], table[own[key]]) for key in keys}
+    found = {name: np.zeros(len(blank)) for name in names if name.endswith(MOVED)}
+    for column, part, (use, seen) in _parts(reference):
+        if fold(column) not in cells:
+            continue
+        name, values = column + part, cells[fold(column)].get(part, blank)
+        if name + MOVED in wanted:
+            codes = read_pooled(name, seen[:1], values, dated=False)[0].as_text().codes
+            found[name + MOVED] = codes[1:] != codes[0]
+        elif isinstance(use, Recipe) and (kept := [e for e in _endings(use) if name + e in wanted]):
+            features = dataclasses.replace(use, endings=tuple(kept)).later(name, values)
+            found |= {name + ending: own for ending, own in zip(kept, features, strict=True)}
+    return np.array([found[name] for name in names], float).T
+
+
+def _parts(reference: EncodedTables) -> Iterator[tuple[str, str, Part]]:
+    for column, parts in (reference._parts or {}).items():
+        yield from ((column, ending, part) for ending, part in parts.items())
+
+
+def _endings(recipe: Recipe) -> list[str]:
+    return list(dict.fromkeys([*recipe.endings, *MARKS]))
