@@ -87,14 +87,29 @@ def about_digits(
 def about_strata(samples: list[Sample], labels: tuple[str, ...]) -> Iterator[str]:
     if samples[0].strata is None:
         return
-    strata = [np.asarray(s.strata)[slice(None) if s.mask is None else s.mask] for s in samples]
-    for label, own, other in zip(labels, strata, strata[::-1], strict=True):
-        if len(alone := own[~np.isin(own, other)]):
+    for label, alone in zip(labels, _lone_strata(samples), strict=True):
+        if len(alone):
             yield (
                 f"Only {label} has the strata {listed(np.unique(alone).tolist(), 5)}, so its "
                 f"{len(alone):,} row(s) there are left out. Merge those strata with others to use "
                 "them."
             )
+
+
+def about_unit_sizes(samples: list[Sample], left_out: int) -> Iterator[str]:
+    """`left_out` also counts the rows of strata that one sample lacks."""
+    if samples[0].strata is not None:
+        left_out -= sum(len(alone) for alone in _lone_strata(samples))
+    if left_out:
+        yield (
+            "The samples' units are of unlike size, so the test kept one random row of each, and "
+            f"left out {left_out:,}."
+        )
+
+
+def _lone_strata(samples: list[Sample]) -> list[np.ndarray]:
+    strata = [np.asarray(s.strata)[slice(None) if s.mask is None else s.mask] for s in samples]
+    return [own[~np.isin(own, other)] for own, other in zip(strata, strata[::-1], strict=True)]
 
 
 def about_sizes(tables: EncodedTables, alpha: float) -> Iterator[str]:

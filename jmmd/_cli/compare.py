@@ -20,7 +20,6 @@ from jmmd._cli.wording import Report
 from jmmd._effect.scores import FOLDS
 from jmmd._effect.size import row_weights
 from jmmd._hypothesis.members import num_features
-from jmmd._numerics import mid_ranks
 from jmmd._samples.labels import StrataWarning
 from jmmd._samples.validate import known_units
 
@@ -86,6 +85,8 @@ def run(arguments: Namespace) -> int:
 def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measured) -> Report:
     alpha, tolerance = arguments.alpha, arguments.tolerance
     notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
+    unused = int(tested.result.rows_left_out or 0)
+    notices += cautions.about_unit_sizes(given.samples, unused)
     pvalue, by_column = number(tested.result.pvalue), tested.by_column
     changed = [c for c in size.columns if (by_column[c.name] <= alpha if by_column else c.share)]
     return {
@@ -94,6 +95,7 @@ def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measure
         "permutations": arguments.permutations,
         "drift": pvalue <= alpha and (tolerance is None or size.share > tolerance),
         "tolerance": tolerance,
+        "rows_left_out": unused,
         "changed_share": size.share,
         "auc": size.auc,
         "changed": [column.name for column in changed],
@@ -121,11 +123,10 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
             f"--strata compares two samples, and {arguments.split!r} has {len(given.samples)} "
             "values. Leave it out, or split by a column with two."
         )
-    key, samples = jax.random.key(arguments.seed), given.with_rows(_rank_scores(given.rows))
-    kernel = _three_scales(jax.random.fold_in(key, 1), *given.rows.shape)
+    key, samples = jax.random.key(arguments.seed), given.samples
     result = computed(
         f"Testing {len(samples)} samples",
-        lambda: jmmd.k_sample_test(key, samples, kernel, num_permutations=arguments.permutations),
+        lambda: jmmd.k_sample_test(key, samples, num_permutations=arguments.permutations),
     )
     places = sorted(
         itertools.combinations(range(len(samples)), 2), key=lambda pair: -result.pairwise_mmd2[pair]
@@ -186,17 +187,3 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
 def _as_json(column: Column) -> dict[str, Any]:
     told = [dict(zip(Change._fields[:4], change, strict=False)) for change in column.changes]
     return {"name": column.name, "share": number(column.share), "changes": told}
-
-
-def _three_scales(key: jax.Array, rows: int, dim: int) -> jmmd.Kernel:
-    """For standardised columns. The typical distance alone sees little but means and spreads."""
-    typical = math.sqrt(2 * dim)
-    kernel = (1 / 3) * (jmmd.RBF(typical) + jmmd.RBF(typical / 4) + jmmd.RBF(typical / 16))
-    features = num_features(rows)
-    return jmmd.random_features(key, kernel, dim=dim, num_features=features) if features else kernel
-
-
-def _rank_scores(rows: np.ndarray) -> np.ndarray:
-    """Each column as standardised ranks, which no unit or wild cell affects."""
-    ranks = np.transpose([mid_ranks(column, np.ones(len(rows), bool)) for column in rows.T])
-    return ranks / ranks.std(axis=0)

@@ -21,10 +21,8 @@ from jmmd._tables.frames import Table, length
 Job = dict[str, Any]  # as `save` stores it
 _MOVED = 4.0  # standard errors, from which the running monitor names a column
 _MOST_LABELLINGS = 256_000
-_LEAST_REFERENCE, _REFERENCE_RATIO = (
-    1000,
-    10,
-)  # more of its rows would add little but time to a test
+# Of the reference's rows, and of those to a file's. More would add little but time to a test.
+_LEAST_REFERENCE, _REFERENCE_RATIO = 1000, 10
 _WINDOWS = 32, 128, 512, 2048, 8192  # the last rows, in which a tolerance may be passed
 # What an entry has if there was no test, or if format 2 was written before there were any.
 _UNTESTED: Report = dict.fromkeys(

@@ -151,7 +151,7 @@ def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array)
     phi = Partial(_features, mean, xp.where(spread > 0, spread, sigma), slope, pairs)
     features = Features(phi, xp.zeros(4 * columns + pairs.shape[1], points.dtype))
     sums = by_cells(engine, features, scored.points, _parts(engine, scored))[0].T
-    used = xp.arange(_BUNDLES) < count_units(engine, scored)
+    used = xp.minimum(count_units(engine, scored), _BUNDLES).astype(sums.dtype)
     location, spreads, peak, skew, products = xp.split(sums, columns * np.arange(1, 5))
 
     def squared(sums: Array) -> Array:
@@ -183,11 +183,14 @@ def _features(mean: Array, spread: Array, slope: Array, pairs: Array, rows: Arra
 
 
 def _z_scores(sums: Array, used: Array, signs: Array) -> Array:
-    """From each feature's sum in each bundle. Signs give no skew, so the observed one loses its."""
+    """From each feature's sum in each of `used` bundles, with Hall's correction for its skew.
+
+    Signs give a null with no skew. Each draw is corrected by its own, so that a symmetric feature
+    keeps its exact level.
+    """
     sums = quotient(sums, abs(sums).max(axis=1, keepdims=True))
-    z = quotient(sums @ signs, xp.linalg.norm(sums, axis=1, keepdims=True))
-    centred = used * (sums - sums.sum(axis=1, keepdims=True) / used.sum(dtype=sums.dtype))
-    skew = quotient(xp.sum(centred**3, axis=1), xp.sum(centred**2, axis=1) ** 1.5)[:, None]
-    return xp.where(
-        xp.arange(z.shape[1]) == 0, z + skew * (2 * z**2 + 1) / 6 + skew**2 * z**3 / 27, z
-    )
+    sums = quotient(sums, xp.linalg.norm(sums, axis=1, keepdims=True))
+    z = sums @ signs
+    third, second = sums**3 @ signs - 3 * z / used + 2 * z**3 / used**2, 1 - z**2 / used
+    skew = xp.clip(quotient(third, xp.maximum(second, 0) ** 1.5), -1, 1)
+    return z + skew * (2 * z**2 + 1) / 6 + skew**2 * z**3 / 27
