@@ -1,54 +1,127 @@
+import concurrent.futures
 import json
+import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pandas as pd
 import pytest
 
-from jmmd._cli import main
+from jmmd._cli import _parser, commands, main
 from jmmd._tables import recipes
 
 pytestmark = pytest.mark.optimised
+START = "--state job --fail-on-drift --false-alarm-rows 4000"
 
 
-def test_a_scheduled_job(capsys):
-    def run(arguments, status=0):
-        assert main(f"monitor {arguments} --state job --fail-on-drift".split()) == status
+def accounts(seed, size=200, **changes):
+    rng = np.random.default_rng(seed)
+    columns = {
+        "id": 1000 * seed + np.arange(size),
+        "amount": rng.lognormal(3, 0.5, size).round(2),
+        "plan": rng.choice(["a", "b"], size),
+        "fraud": 1 * (rng.random(size) < 0.03),
+        "errors": 0,
+    }
+    return pd.DataFrame(columns).assign(**changes)
+
+
+def doubled(frame):
+    return 2 * frame.amount
+
+
+@pytest.fixture
+def run(capsys):
+    accounts(0, 1000).to_csv("ref", index=False)
+
+    def running(arguments, status=0, **files):
+        for name, frame in files.items():
+            frame.to_csv(name, index=False)
+        assert main(f"monitor {arguments} {START}".split()) == status
         printed = capsys.readouterr()
-        return printed.out + printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed.out + printed.err
 
-    rng = np.random.default_rng(0)
-    for name, size, shift in (
-        ("ref", 1000, 0),
-        ("d1", 64, 0),
-        ("d2", 64, 0),
-        ("d3", 64, 2),
-        ("d4", 64, 0),
-    ):
-        columns = {
-            "id": range(size),
-            "price": np.sort(rng.normal(shift, size=size)),
-            "site": name == "d2",
-        }
-        pd.DataFrame(
-            columns | {"u": rng.random(size), "plan": rng.choice(["a", "b"], size)}
-        ).to_csv(f"{name}.csv", index=False)
-    Path("bad.csv").write_text("u\n1\n2\n")
-    first = run("ref.csv d1.csv bad.csv --false-alarm-rows 2000", 2)
-    assert (
-        first.startswith("d1.csv: 64 rows, score 0.") and "bad.csv: The later table lacks" in first
-    )
-    lines = run("ref.csv d1.csv d2.csv d3.csv --plot score.png", 1).splitlines()
-    assert "seen before" in lines[0] and "Caution: 'site' changed" in lines[1]
-    assert lines[2].endswith("DRIFT since d3.csv, in 'price'.") and Path("score.png").exists()
-    assert json.loads(run("ref.csv d3.csv --json", 1))["files"][0]["seen_before"]
-    assert "no change found" in run("ref.csv d3.csv d4.csv --reset").splitlines()[1]
-    assert "another reference" in run("d1.csv d2.csv", 2)
-    assert "made with --seed 0" in run("ref.csv d2.csv --seed 1", 2)
+    return running
+
+
+def test_each_file_gets_its_own_verdict_and_the_alarm_stays(run):
+    files = {
+        "calm": accounts(1),
+        "dear": accounts(2, amount=doubled),
+        "clean": accounts(3),
+        "<b>": accounts(4, plan="a"),
+        "errors": accounts(5, errors=np.random.default_rng(0).poisson(3, 200)),
+    }
+    report = run(f"ref {' '.join(files)} --json --report page.html --plot picture.png", 1, **files)
+    entries = report["files"]
+    assert [entry["changed"] for entry in entries] == [[], ["amount"], [], ["plan"], ["errors"]]
+    assert [entry["drift"] for entry in entries] == [False, True, False, True, True]
+    assert [entry["alarm"] for entry in entries] == [False, True, True, True, True]
+    assert entries[0]["alpha"] == 0.025 and entries[2]["score"] < 1 and report["began_in"] == "dear"
+    page = Path("page.html").read_text("utf-8")
+    assert "&lt;b&gt;: 200 rows" in page and "<b>" not in page and Path("picture.png").exists()
+
+    text = run("ref dear", 1)
+    assert "seen before" in text and "amount  median from" in text and "id: " in text
+    assert "No alarm." in run("ref later --reset", later=accounts(6))
+    assert "another reference" in run("calm dear", 2)
+    assert "made with --seed 0" in run("ref calm --seed 1", 2)
+    assert "bad: " in run("ref bad", 2, bad=accounts(7)[["plan"]])
     Path("job").write_bytes(Path("job").read_bytes()[:999])
-    assert "damaged" in run("ref.csv d2.csv", 2)
+    assert "damaged" in run("ref calm", 2)
 
 
+def test_a_rare_class_that_vanishes_over_several_files(run):
+    files = {f"f{seed}": accounts(seed, fraud=0) for seed in range(1, 5)}
+    entries = run(f"ref {' '.join(files)} --json", 1, **files)["files"]
+    assert {name for entry in entries for name in entry["changed"]} == {"fraud"}
+
+
+def test_only_new_rows_count_and_empty_files_are_passed_over(run):
+    log = accounts(1, 206)
+    for size, new in ((200, 200), (202, 2), (206, 4)):
+        assert run("ref log --json", log=log[:size])["files"][0]["rows"] == new
+    text = run("ref none dear", 1, none=log[:0], dear=accounts(2, amount=doubled))
+    assert "none: 0 rows. Passed over." in text and "DRIFT since dear" in text
+
+
+def test_a_tolerance_holds_for_both_kinds_of_alarm(run):
+    files = {f"f{seed}": accounts(seed, amount=lambda f: 1.25 * f.amount) for seed in (1, 2, 3)}
+    entries = run("ref f1 f2 f3 --tolerance 30% --json", **files)["files"]
+    assert all(entry["pvalue"] <= entry["alpha"] for entry in entries)
+    assert "DRIFT since far" in run("ref far", 1, far=accounts(4, amount=lambda f: 9 * f.amount))
+
+
+def test_one_file_by_its_dates(run):
+    months = {"01": accounts(0, 1000), "02": accounts(1), "04": accounts(2, amount=doubled)}
+    table = pd.concat(frame.assign(day=f"2024-{month}-17") for month, frame in months.items())
+    report = run("all --period day --json", 1, all=table[::-1])
+    assert [(e["period"], e["drift"]) for e in report["files"]] == [
+        ("2024-02", False),
+        ("2024-04", True),
+    ]
+    assert "Passed over 1 month with no rows" in report["notes"][1]
+    assert "no date" in run("all --period plan", 2)
+
+
+def test_dependent_rows_get_a_caution(run):
+    seasonal = accounts(0, 1000, amount=np.sin(np.arange(1000) / 50))
+    assert "Caution: Neighbouring rows" in run("ref part", 1, ref=seasonal, part=seasonal[40:240])
+
+
+def test_a_second_job_waits_for_the_first(run):
+    accounts(1).to_csv("calm", index=False)
+    arguments = _parser().parse_args(f"monitor ref calm {START}".split())
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with filelock.FileLock(".job.lock"):
+            waiting = pool.submit(commands.watch.run, arguments)
+            time.sleep(3)
+            assert not waiting.done() and not Path("job").exists()
+        assert waiting.result() == 0 and Path("job").exists()
+
+
+@pytest.mark.slow
 def test_a_state_with_fewer_features_goes_on(capsys, monkeypatch):
     rng = np.random.default_rng(0)
     for name, size, shift in (("ref", 1000, 0), ("d1", 64, 0), ("d2", 64, 3)):
@@ -60,4 +133,4 @@ def test_a_state_with_fewer_features_goes_on(capsys, monkeypatch):
         patch.setattr(recipes, "_MARKED", 2)
         assert main(command.split()) == 0
     assert main(command.replace("d1", "d2").split()) == 0
-    assert capsys.readouterr().out.endswith("DRIFT since d2, in 'u'.\n")
+    assert "DRIFT since d2." in capsys.readouterr().out

@@ -242,7 +242,7 @@ def test_split_table():
     table = {"Sex": np.array(["m", "F", "NA", "f"]), "v": np.arange(4)}
     _, groups, note = split_table(table, "sex")
     assert {label: rows.tolist() for label, rows in groups.items()} == {
-        "Sex=f": [1, 3],
+        "Sex=F": [1, 3],
         "Sex=m": [0],
     }
     assert "2 rows with 'f' against 1 with 'm'. Dropped 1 row" in note
