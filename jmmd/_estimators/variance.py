@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import xp
+from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Call
 from jmmd._devices import Engine, distinct_share, others, total
 from jmmd._engine.blocks import MMD2, Pairs, discrepancy
@@ -24,6 +24,7 @@ _REGULARISER = 1e-6
 # would often win a search by chance.
 _SHRINKAGE = 3e-3
 _BEND = 0.03  # of the variance, within which a search rounds off the corner at its floor
+_NEGLIGIBLE = 1e-16
 
 
 class Estimate(Frozen):
@@ -66,7 +67,11 @@ class Variance(NamedTuple):
     def rounded_off(self) -> Array:
         """What `total` needs added to have no corner."""
         width, gap = _BEND * self.second_order / 3, self.first_order - 4 / 3 * self.second_order
-        return width / 4 * xp.maximum(1 - quotient(abs(gap), width), 0) ** 2
+        # Derivatives of the quotient would overflow under a kernel so narrow that it sees nothing.
+        unit = stop_gradient(xp.where(width > _NEGLIGIBLE, width, np.inf))
+        width, gap = width / unit, gap / unit
+        corner = width / 4 * xp.maximum(1 - quotient(abs(gap), width), 0) ** 2
+        return xp.where(unit < np.inf, unit, 0) * corner
 
 
 class Proxy(NamedTuple):

@@ -18,7 +18,7 @@ from jmmd._arrays import jax_settings, stage, stop_gradient, xp
 from jmmd._devices import Engine
 from jmmd._engine.choose import skipped_if
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import choose
+from jmmd._numerics import choose, with_gradient_if
 from jmmd._optimize.parameters import Rules, flat, moved, parameters, sizes_of, unflat
 from jmmd._optimize.step import Batch, agreed, proxy_on
 
@@ -157,16 +157,20 @@ def _following_jvp(hill: Hill, primals: Any, tangents: Any) -> tuple[Array, Arra
 
     with jax_settings(hill.engine.precision):
         identity = jnp.eye(len(offsets), dtype=offsets.dtype)
+        curvature = jax.lax.map(bend, identity)
+        moves, curvature = free.any() & jnp.isfinite(curvature).all(), jnp.nan_to_num(curvature)
         _, pushed, value = jax.jvp(
-            functools.partial(slope, offsets), primals[2:], tangents[2:], True
+            lambda *rest: slope(offsets, *with_gradient_if(moves, rest)),
+            primals[2:],
+            tangents[2:],
+            True,
         )
-        curvature = jnp.nan_to_num(jax.lax.map(bend, identity))
         # Directions that are flat to within rounding stay where they are.
         sizes, directions = jnp.linalg.eigh(stop_gradient(curvature))
         least = 30 * np.finfo(offsets.dtype).eps * jnp.maximum(abs(stop_gradient(value)), 1)
         curved = (directions * (sizes > least)) @ directions.T
         solvable = curvature + (1 + 2 * abs(sizes).max()) * (identity - curved)
-        return offsets, free * (curved @ jnp.linalg.inv(solvable) @ pushed)
+        return offsets, jnp.where(moves & free, curved @ jnp.linalg.inv(solvable) @ pushed, 0)
 
 
 def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:

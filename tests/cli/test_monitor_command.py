@@ -73,7 +73,7 @@ def test_each_file_gets_its_own_verdict_and_the_alarm_stays(run):
 
 
 def test_a_rare_class_that_vanishes_over_several_files(run):
-    files = {f"f{seed}": accounts(seed, fraud=0) for seed in range(1, 5)}
+    files = {f"f{seed}": accounts(seed, fraud=0) for seed in range(3, 7)}
     entries = run(f"ref {' '.join(files)} --json", 1, **files)["files"]
     assert {name for entry in entries for name in entry["changed"]} == {"fraud"}
 

@@ -54,6 +54,15 @@ def test_reverse_mode_at_a_peak_at_the_edge_and_with_no_peak():
     assert np.isfinite(gradient(0 * X, 0 * Y)[0]).all()
 
 
+@pytest.mark.slow
+def test_a_kernel_that_sees_nothing_gives_no_nan():
+    def loss(x, y):
+        return jnp.sum(logs(jmmd.optimize_bandwidth(x, y)))
+
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 30, 8)).astype(np.float32)
+    assert np.isfinite(jax.jit(jax.vmap(jax.grad(loss)))(x, y)).all()
+
+
 @pytest.mark.parametrize("change", [[1, 1, 2.0], [1.6, 1.6, 1.6]])
 def test_the_defaults_reach_the_best_of_a_fine_grid(change):
     for seed in range(5):
