@@ -7,12 +7,14 @@ nav:
   - Which kernel, which test?: choosing.md
   - How much changed: size.md
   - Subjects, strata, series and many samples: designs.md
+  - Dependence, densities and subsets: family.md
   - Streams: streams.md
   - JAX pipelines: pipelines.md
   - Training and evaluation: training.md
   - Scale and accelerators: scale.md
   - Learning a kernel: tuning.md
   - Command line: cli.md
+  - Monitoring files: monitor.md
   - Tables and files: tables.md
   - Mathematics: mathematics.md
   - Coming from another library: coming-from.md

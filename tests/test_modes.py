@@ -27,6 +27,8 @@ def streamed(x, y):
 ON_DEVICE_ARRAYS = {
     **{name: CALLS[name] for name in ("witness", "kid_cmmd", "median_heuristic", "tuner")},
     **{name: CALLS[name] for name in ("stratified_mmd2", "two_sample_test", "effect_size")},
+    **{name: CALLS[name] for name in ("hsic", "normal", "ksd2", "independence_test", "balance")},
+    "thin": lambda x, y: jmmd.thin(KEY, x, 3),
     "reject": lambda x, y: CALLS["permutation_test"](x, y).reject(),
     "evaluate": lambda x, y: jmmd.evaluate(x, jmmd.stack([x, y]), unbiased=False),
     "nystrom": lambda x, y: jmmd.nystrom(RBF, y),

@@ -13,6 +13,7 @@ import jmmd
 
 # The first takes a gradient, and the others have a kernel whose arrays have a width.
 FIXED = {"mmd", "mean_embedding", "mmd2_with_stderr", "aggregated_test", "nystrom"}
+FIXED |= {"ksd2", "fit_test"}  # Stein kernels have one too
 
 
 @contextlib.contextmanager

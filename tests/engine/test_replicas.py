@@ -57,7 +57,18 @@ def test_value_and_gradients_with_weights_and_a_mask(tile_size, devices):
     "name",
     with_slow(
         ["mmd2_with_stderr", "evaluate"],
-        ["pairwise_mmd2", "kid_cmmd", "block_mmd2", "tuner", "two_sample_test", "relative_test"],
+        [
+            "pairwise_mmd2",
+            "kid_cmmd",
+            "block_mmd2",
+            "tuner",
+            "two_sample_test",
+            "relative_test",
+            "hsic",
+            "normal",
+            "ksd2",
+            "balance",
+        ],
     ),
 )
 def test_one_devices_result(name):
