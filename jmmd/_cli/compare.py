@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> int:
         tested = (_many if len(given.samples) > 2 else two)(arguments, given)
         size = measured(arguments, given, tested)
     linear_time = bool(num_features(len(given.tables.x) + len(given.tables.y)))
-    report = finding(arguments, given, tested, size) | {"linear_time": linear_time}
+    report: Report = finding(arguments, given, tested, size) | {"linear_time": linear_time}
     report |= wording.reading(given)
     section = wording.of_test(report, wording.sizes(given))
 

@@ -31,7 +31,7 @@ def changed(tables: EncodedTables, rows: Any, weights: Any, least: float) -> lis
     values = np.transpose([_one_number(pooled[:, np.equal(tables.columns, n)]) for n in names])
     bins = [_binned(own) for own in values.T]
     alone = np.array([max(0, *map(gap, own)) for own in bins])
-    found = {}
+    found: dict[frozenset[int], float] = {}
     for members, cells in _candidates(values, bins):
         beyond = max(map(gap, cells)) - alone[members].sum()
         if beyond > max(least, _CLEAR * np.linalg.norm(weight) / 2):
@@ -57,7 +57,7 @@ def _candidates(values: np.ndarray, bins: list[Any]) -> Iterator[tuple[list[int]
 
 def _one_number(features: np.ndarray) -> np.ndarray:
     """A column's value, or a code for its level."""
-    flags = np.isin(features, (0, 1)).all(axis=0)
+    flags: Any = np.isin(features, (0, 1)).all(axis=0)
     return features @ (flags * np.arange(1, len(flags) + 1)) if flags[0] else features[:, 0]
 
 

@@ -167,7 +167,7 @@ def _arrived(
         new = new[new >= _rows_taken_by_digest(job, name)]
     known = [*((k, v) for k, v in known.items() if k != key), (key, rows)]
     totals = np.cumsum([len(own) for _, own in known[::-1]])
-    kept = max(_REMEMBERED_FILES, np.sum(totals <= _REMEMBERED_ROWS))
+    kept = max(_REMEMBERED_FILES, int(np.sum(totals <= _REMEMBERED_ROWS)))
     old = len(rows) - len(new)
     told = [f"The file's other {counted(old, 'row')} came before."] * bool(old)
     pieces: list[tuple[str | None, Table]] = [(None, rows_of(table, new))]

@@ -171,7 +171,7 @@ class _Lots(NamedTuple):
 
     side: Array
     lot: Array
-    count: Array  # of its lot
+    size: Array  # of its lot
     others: Array  # of its kind, in the other samples
     turn: Array  # in its lot, when that is dealt at random
     real: Array
@@ -201,11 +201,11 @@ def _in_blocks(lots: _Lots, unit: Array) -> tuple[Array, Array]:
     leads, free = lots.real & (lots.turn == 0), lots.real & ~lots.held
 
     def cells(size: Array) -> Array:
-        return xp.sum(leads * xp.where(lots.held, 1, -(-lots.count // size)))
+        return xp.sum(leads * xp.where(lots.held, 1, -(-lots.size // size)))
 
-    size = bundle_size(xp.minimum(lots.count, lots.others), free.sum(), cells)
+    size = bundle_size(xp.minimum(lots.size, lots.others), free.sum(), cells)
     turn = xp.where(xp.any(free & (size > 1)), lots.turn, _turns(lots.lot, unit, lots.real))
-    dealt = free & (turn // size < lots.count // size)
+    dealt = free & (turn // size < lots.size // size)
     return dealt - 1, dealt * (turn // size)
 
 

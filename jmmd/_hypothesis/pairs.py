@@ -70,8 +70,8 @@ def _relabelled(room: int, bundles: Bundles, order: Array, salts: Array, chunks:
         drawn = _drawn(hashed(hashed(number) + salts), in_x, block, real & free)
         labels = drawn.at[:, 0].set(in_x)
         m, n = parts @ in_x, parts @ ~in_x
-        sums = *forms_of(table, jnp.where(labels, n, -m) / (m + n)), table.sum()
-        mmd2 = unbiased_mmd2(Quadratic(*sums, None, None), m, n, shared)
+        sums: Any = *forms_of(table, jnp.where(labels, n, -m) / (m + n)), table.sum()
+        mmd2 = unbiased_mmd2(Quadratic._make([*sums, None, None]), m, n, shared)
         rounding = _ROUNDING * np.finfo(mmd2.dtype).eps * abs(table).sum() / (m * n)
         varies = real.any() & (mmd2.std() > rounding)
         return jnp.where(varies, (mmd2 - mmd2.mean()) / mmd2.std(), -np.inf)

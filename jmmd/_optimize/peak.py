@@ -17,6 +17,7 @@ from jax import Array
 from jmmd._arrays import jax_settings, stage, stop_gradient, xp
 from jmmd._devices import Engine
 from jmmd._engine.choose import skipped_if
+from jmmd._formulas.plans import unchanged
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose, with_gradient_if
 from jmmd._optimize.parameters import Rules, flat, moved, parameters, sizes_of, unflat
@@ -56,7 +57,7 @@ class _Search(NamedTuple):
     radius: Array  # the longest step that is trusted
     step: Array  # the next
     gain: Array  # that it promises, as a share of the proxy
-    count: Array
+    steps: Array
     values: Array
     path: Array
 
@@ -81,19 +82,19 @@ def summit(
     base, batch, start, low = stop_gradient((base, batch, start, low))
     dtype = start.dtype
     # With wide bandwidths the proxy is linear in 1 / sigma², so one such step reaches the end.
-    placed, offsets_at = (_placed, _offsets_at) if hill.ranged else (jnp.asarray, jnp.asarray)
-    ends = (low, jnp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
+    placed, offsets_at = (_placed, _offsets_at) if hill.ranged else (unchanged, unchanged)
+    ends: Any = (low, jnp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
     lowest, highest = map(placed, ends)
     resolved = 1e-9 if dtype == np.float32 else 1e-16  # the gain that slopes can still tell
 
     def goes_on(at: _Search) -> Array:
-        return wanted & (at.count <= num_steps) & (at.gain > resolved) & (at.radius > resolved**0.5)
+        return wanted & (at.steps <= num_steps) & (at.gain > resolved) & (at.radius > resolved**0.5)
 
     def held(place: Array, direction: Array) -> Array:
         return ((place <= lowest) & (direction < 0)) | ((place >= highest) & (direction > 0))
 
     def advance(at: _Search) -> _Search:
-        place, first = jnp.clip(at.place + at.step, lowest, highest), at.count == 0
+        place, first = jnp.clip(at.place + at.step, lowest, highest), at.steps == 0
         # Under `vmap` the loop goes on until all have finished.
         rows = batch._replace(rows=[skipped_if(~goes_on(at), own) for own in batch.rows])
         (height, value), slope = jax.value_and_grad(
@@ -114,10 +115,10 @@ def summit(
         step = _solved(curvature, slope, stays | held(place, _solved(curvature, slope, stays)))
         gain = step @ slope / (2 * jnp.maximum(abs(height), 1))
         step = step * jnp.minimum(radius / abs(step).max(), 1)
-        later = jnp.arange(num_steps + 1) >= at.count
+        later = jnp.arange(num_steps + 1) >= at.steps
         history = choose(later, (value, offsets_at(place)[None]), (at.values, at.path))
         return _Search(
-            place, height, value, slope, curvature, radius, step, gain, at.count + 1, *history
+            place, height, value, slope, curvature, radius, step, gain, at.steps + 1, *history
         )
 
     place, unknown = jnp.clip(placed(start), lowest, highest), jnp.full((), np.nan, dtype)
@@ -131,8 +132,8 @@ def summit(
     # The last step is too short to need trying, and gives the peak another digit or two.
     place = jnp.clip(end.place + jnp.where(end.gain <= resolved, end.step, 0), lowest, highest)
     free = (lowest < place) & (place < highest)
-    offsets = jnp.where(free, offsets_at(place), jnp.where(place <= lowest, *ends))
-    converged = (end.gain < _CONVERGED_GAIN) & (end.count > 1) | (end.gain <= resolved)
+    offsets = jnp.where(free, offsets_at(place), jnp.where(place <= lowest, ends[0], ends[1]))
+    converged = (end.gain < _CONVERGED_GAIN) & (end.steps > 1) | (end.gain <= resolved)
     return Summit(offsets, end.value, converged, free, end.values, end.path)
 
 

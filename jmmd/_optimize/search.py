@@ -99,7 +99,7 @@ def learn(
     # A network has no single peak, and validation stops short of one: there the steps have a slope.
     peaked = "add" not in options.rules and not validation
     peaked &= 0 < count_of(options.rules, like) <= _MOST_AT_A_PEAK
-    steady = stop_gradient if peaked else unchanged
+    steady: Any = stop_gradient if peaked else unchanged
     if options.ard:  # padded columns are constant, so their bandwidths never move
         samples, validation = widened(samples), widened(validation)
 
@@ -182,7 +182,7 @@ def _by_steps(
             before, after = (score(method, kernel, batch).value for kernel in (start, path.kernel))
             end, value = choose(after > before, (end, after), (offsets, before))
             path = path._replace(value=value, merit=value)
-        return path._replace(kernel=None, params=end)
+        return path._replace(kernel=None, params=end)  # type: ignore[arg-type]
 
     paths = in_turn(climbed, starts, len(starts))
     best = at(paths, xp.argmax(xp.nan_to_num(paths.merit, nan=-np.inf)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import KERNELS, KEY, RBF, Cauchy, close, normals, same_trees
+from cases import KERNELS, KEY, RBF, Cauchy, close, normals, same_trees, with_slow
 
 import jmmd
 from jmmd import _native
@@ -120,7 +120,15 @@ def found_by_the_oracle(make, masks, labels, x, y, wx, wy, *parameters):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JMMD_SEEDS", len(PAIRS)))))
+# In the quick tests, each seed meets one width.
+SEEDS = [
+    pytest.param(seed, own, marks=[pytest.mark.slow] * bool((seed - i) % len(_native.widths())))
+    for seed in range(int(os.environ.get("JMMD_SEEDS", len(PAIRS))))
+    for i, own in enumerate(_native.widths())
+]
+
+
+@pytest.mark.parametrize(("seed", "width"), SEEDS, indirect=["width"])
 def test_every_sum_and_gradient_on_odd_shapes(seed, width):
     rng = np.random.default_rng([seed, _native.WIDTHS[width]])
     d = rng.choice([2, 3, 5, 7, 17, 33, 263])
@@ -192,7 +200,7 @@ def test_a_table_under_many_labellings(width):
     close(found.pairwise_mmd2[0, 1], oracle.mmd2(*samples[:2], oracle.rbf(2), True), 1e-4)
 
 
-@pytest.mark.parametrize("function", [jmmd.mmd2, jmmd.power_proxy])
+@pytest.mark.parametrize("function", with_slow([jmmd.mmd2], [jmmd.power_proxy]))
 def test_batches_forward_mode_and_second_derivatives(function):
     xs, sigmas = np.stack([X + i / 9 for i in range(9)]), np.float32([1, 3])
 
@@ -225,6 +233,7 @@ print(hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in jax.tree.leaves(f
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to limit the cores")
+@pytest.mark.slow
 def test_the_same_bits_on_any_number_of_threads():
     """XLA's pool has a thread for each core, or for each device if those are more."""
 
@@ -248,7 +257,7 @@ def test_export_for_a_cpu_takes_the_jax_back_end():
         exported(NATIVE, "tpu")
 
 
-@pytest.mark.parametrize("name", ["rbf", "energy", "polynomial", "deep"])
+@pytest.mark.parametrize("name", with_slow(["rbf"], ["energy", "polynomial", "deep"]))
 def test_what_other_platforms_run_gives_the_same(name, monkeypatch):
     def sums(x, kernel):
         x, y = jmmd.Sample(x, groups=np.arange(23) // 2), jmmd.Sample(Y, strata=np.arange(17) % 2)

@@ -56,6 +56,15 @@ def test_gradients_in_rows_and_kernels_with_a_mask(engine):
     close(found[2], oracle.gradient(lambda s: exact(X, Y, s), 1.5), 1e-3)
 
 
+def test_what_other_platforms_run_gives_the_same(monkeypatch):
+    monkeypatch.setattr(
+        "jmmd._engine.backends.native.calls.fused",
+        lambda _, portable, arrays, cpu_only: portable(arrays),
+    )
+    found = jax.jit(jmmd.hsic)(X[:33], Y[:33], RBF, jmmd.IMQ(2.0))
+    close(found, oracle.hsic(X[:33], Y[:33], GRAM, oracle.imq(2)), 1e-3)
+
+
 def test_offsets_wide_kernels_and_constants():
     far = X.astype(float) + 1.7e9
     close(jmmd.hsic(far, Y, RBF, RBF), oracle.hsic(far, Y, GRAM, GRAM), 1e-3)
