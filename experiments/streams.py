@@ -63,7 +63,7 @@ def alarms(draws: int) -> None:
             means.append(np.mean(lengths) / asked)
         return f"{np.mean(means):.1f} ({np.sort(means)[len(means) // 10]:.1f})"
 
-    cases = (1000, 300), (1000, 3000), (10_000, 400), (10_000, 3000)
+    cases = (1000, 300), (10_000, 3000)
     header = ["Data", *(f"{asked:,} asked, reference of {rows:,}" for asked, rows in cases)]
     common.table(header, ([name, *(runs(draw, *c) for c in cases)] for name, draw in kinds.items()))
 
