@@ -113,8 +113,8 @@ def unlike(draws: int) -> None:
     def cells(case: tuple[Any, ...]) -> Iterator[str]:
         for shift, thinned, size in (
             (0, False, draws),
-            (0.4, False, draws // 2),
-            (0.4, True, draws // 2),
+            (0.4, False, 200),
+            (0.4, True, 200),
         ):
             shares = np.mean([rejected(seed, case, shift, thinned) for seed in range(size)], 0)
             yield ", ".join(f"{share:.3f}" for share in shares)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import race, save, subplots, table
+from common import save, subplots, table
 from problems import PROBLEMS, gaussian
 from sklearn.datasets import load_digits
 
@@ -39,21 +39,6 @@ def diagnostics(draws: int = 50) -> None:
     table(["found_signal, converged", "one sigma", "ard"], rows)
 
 
-def cost() -> None:
-    key, (x, y) = jax.random.key(0), PROBLEMS["hidden-correlation"](np.random.default_rng(0))
-    unit, *others = race(
-        lambda: jmmd.permutation_test(key, x, y),
-        lambda: jmmd.tuned_test(key, x, y),
-        lambda: jmmd.tuned_test(key, x, y, ard=True),
-        rounds=7,
-    )
-    print(
-        "tuned_test takes {:.1f} permutation tests, {:.1f} with ard".format(
-            *others / np.array(unit)
-        )
-    )
-
-
 def convolve(filters: jax.Array, images: jax.Array) -> jax.Array:
     """One layer of 3 x 3 filters, averaged over the image."""
     patches = jnp.concatenate(
@@ -82,6 +67,5 @@ def digits(draws: int = 60) -> None:
 
 if __name__ == "__main__":
     blobs()
-    cost()
     diagnostics()
     digits()

@@ -41,10 +41,10 @@ class Ordered(NamedTuple):
 
     def shift(self) -> Array:
         """P(y > x) - P(y < x)."""
-        below, upto = (
-            xp.searchsorted(self.values, self.values, side) for side in ("left", "right")
-        )
-        return xp.sum(xp.diff(self.y) * (self.x[below] + self.x[upto] - 1))
+        cuts = xp.pad(self.values[1:] != self.values[:-1], 1, constant_values=True)
+        below = xp.maximum.accumulate(cuts * self.x)[:-1]  # the share of x before each run of ties
+        upto = xp.minimum.accumulate(xp.where(cuts, self.x, 1)[::-1])[-2::-1]
+        return xp.sum(xp.diff(self.y) * (below + upto - 1))
 
 
 def ordered(sides: Sides, values: Array) -> Ordered:
