@@ -12,6 +12,7 @@ from jmmd import Sample
 
 X, Y = normals(60, 50, 2, shift=0.8)
 MESH, GRAM = jmmd.Engine(mesh=jax.make_mesh((4,), ("rows",))), oracle.rbf(2)
+TILES = jmmd.Engine(tile_size=16)
 
 
 def by_brute_force(matrix, means, size):
@@ -26,11 +27,13 @@ def by_brute_force(matrix, means, size):
     return cost, chosen
 
 
-@pytest.mark.parametrize("name", ["rbf", "energy", "linear"])
-def test_thin_is_herding_and_swaps(name):
+@pytest.mark.parametrize(
+    ("name", "engine"), [("rbf", None), ("rbf", TILES), ("energy", None), ("linear", None)]
+)
+def test_thin_is_herding_and_swaps(name, engine):
     (kernel, gram), weights = KERNELS[name], np.exp(X[:, 0])
     _, expected = by_brute_force(gram(X, X), gram(X, X) @ weights / weights.sum(), 6)
-    assert jmmd.thin(KEY, Sample(X, weights=weights), 6, kernel).tolist() == expected
+    assert jmmd.thin(KEY, Sample(X, weights=weights), 6, kernel, engine=engine).tolist() == expected
 
 
 def test_thin_with_a_score_corrects_a_bias():
@@ -51,8 +54,8 @@ def test_thin_under_masks_on_a_mesh_and_among_few_candidates(monkeypatch):
     assert oracle.mmd2(x[jmmd.thin(KEY, x, 6, RBF)], x, GRAM) < 0.005  # 0.05 for random rows
 
 
-@pytest.mark.parametrize("least", [None, 50])
-def test_balance_is_the_constrained_minimum(least):
+@pytest.mark.parametrize(("least", "engine"), [(None, None), (50, TILES)])
+def test_balance_is_the_constrained_minimum(least, engine):
     k, target = GRAM(X, X), GRAM(X, Y).mean(axis=1)
     ridge = (1 - k.mean()) / 4
     exact = minimize(
@@ -65,7 +68,7 @@ def test_balance_is_the_constrained_minimum(least):
         ],
         options={"ftol": 1e-14, "maxiter": 500},
     ).x
-    found = jmmd.balance(X, Y, RBF, min_effective_rows=least)
+    found = jmmd.balance(X, Y, RBF, min_effective_rows=least, engine=engine)
     close(found.weights, exact, atol=5e-5)
     assert found.effective_rows >= (least or 15) and found.weights.min() >= 0
     close(found.mmd2_before, oracle.mmd2(X, Y, GRAM), 1e-4)

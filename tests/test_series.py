@@ -85,5 +85,5 @@ def test_independent_rows_seldom_get_the_caution():
             for _ in "ab"
         )
         tables = encode_tables(a, b)
-        cautioned += any(cautions.about_dependence(a, b, tables, [tables.x, tables.y]))
+        cautioned += any(cautions.about_dependence(a, b, tables, [tables.x, tables.y], "pass"))
     assert cautioned <= 3

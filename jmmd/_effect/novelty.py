@@ -28,6 +28,7 @@ SLICES = 16
 _POWER, _REACH = 16.0, 0.05
 _NEAR_SHARE, _VOTE_WIDTH = 0.02, 8**-0.5  # of the pairs; and a bandwidth, in their distance
 _USUAL = 1.0  # the normal score up to which a row is not new at all
+_TIED = 1e-4  # as a share of the first sign, and also in standard errors of the second
 _MOST = 0.2  # the weight with which the newest row gains about 1
 
 
@@ -77,6 +78,7 @@ def novelty(found: Array, among: Array, kept: Array) -> Array:
     shares = (xp.minimum(xp.arange(len(among) + 1), kept.sum()) + 1) / (kept.sum() + 2)
     excess = xp.maximum(normal_quantile(shares.astype(found.dtype)) - _USUAL, 0)
     ordered = xp.sort(xp.where(kept[:, None], among, np.inf), axis=0)
+    found = found - _TIED * (abs(found) + np.array([0, 1], found.dtype))
     first, second = (excess[xp.searchsorted(ordered[:, i], found[:, i])] for i in range(2))
     return first + second
 

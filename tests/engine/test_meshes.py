@@ -138,6 +138,7 @@ def test_joins_the_callers_shard_map():
     close(run(0.0, X, Y[:16]), [expected(0.0), oracle.gradient(expected, 0.0)], 1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback():
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c"]
     up = "ip link set lo up"

@@ -72,7 +72,7 @@ def test_one_row_against_many_uses_every_labelling(name):
     exact = np.array([oracle.mmd2(rows[[i]], np.delete(rows, i, 0), gram) for i in range(40)])
     for found in (
         jmmd.permutation_test(KEY, x, y, kernel),
-        jmmd.permutation_test(KEY, y, x, kernel),
+        jmmd.permutation_test(KEY, y, x, kernel, engine=jmmd.Engine(tile_size=16)),
     ):
         close(found.statistic, exact[0], 1e-4)
         close(np.sort(found.null_distribution), np.sort(exact[1:]), 1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from calls import TESTS
-from cases import KERNELS, KEY, RBF, close, normals, same_trees
+from cases import KERNELS, KEY, RBF, close, normals, same_trees, with_slow
 
 import jmmd
 from jmmd import Sample
@@ -102,13 +102,17 @@ def test_k_samples_match_exact_enumeration(name, shared):
             for s in oracle.relabellings(side, unit, 0 * side)
         ]
     )
-    # The scales are the test's own, so take them from the three pairs' largest values.
+    # The scales are the test's own. Each pair's is the one that puts most of its values in the null.
     null = np.asarray(found.null_distribution)
-    top = np.unique(null.round(5))[::-1]
-    for scales in itertools.product(*(exact[:, i].max() / top[:30] for i in range(3))):
-        maxima = (exact / scales).max(axis=1)
-        if np.abs(top[:, None] - maxima).min(axis=1).max() < 1e-4:
-            break
+    seen = np.unique(null)
+
+    def scaled(values):
+        scales = (values[values.argsort()[-20:], None] / seen[seen > 0.02]).ravel()
+        tried = np.unique(values.round(9)) / scales[scales > 0, None]
+        nearest = seen[seen.searchsorted(tried - 1e-5).clip(max=len(seen) - 1)]
+        return values / scales[scales > 0][np.sum(abs(tried - nearest) < 1e-5, axis=1).argmax()]
+
+    maxima = np.max([scaled(values) for values in exact.T], axis=0)
     close(found.pvalue, np.mean(maxima >= maxima[0] - 1e-6), atol=0.016)
     assert_uniform(null, maxima, 1e-4)
 
@@ -143,7 +147,7 @@ def test_level_with_groups_and_strata_in_one_vmap():
     close([TESTS["permutation"](keys[i], *draws[i]).pvalue for i in range(3)], p[:3], atol=0.011)
 
 
-@pytest.mark.parametrize("name", ["two_sample", "split", "k_sample"])
+@pytest.mark.parametrize("name", with_slow(["two_sample", "k_sample"], ["split"]))
 def test_level_of_the_adaptive_tests(name):
     test = {
         "split": lambda *a: jmmd.tuned_test(

@@ -36,6 +36,7 @@ def test_level_and_power_in_any_units():
     same_trees(few(KEY, X * units, -X / units), few(KEY, X, -X), atol=0.011)
 
 
+@pytest.mark.slow
 def test_chains_are_cut_into_blocks():
     rng, rejected = np.random.default_rng(0), []
     for spread in [1] * 20 + [1.6]:

@@ -5,7 +5,7 @@ import numpy as np
 import oracle
 import pytest
 from calls import TESTS
-from cases import KERNELS, KEY, close, normals
+from cases import KERNELS, KEY, close, normals, with_slow
 
 import jmmd
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.optimised
 DRAWS, TIED = 2500, 500
 
 
-@pytest.mark.parametrize("name", TESTS)
+@pytest.mark.parametrize("name", with_slow(TESTS, ["ard", "fuse"]))
 def test_level_power_and_edge_cases_in_one_vmap(name):
     rng, shape = np.random.default_rng(0), (DRAWS, 19, 2)
     draws = [rng.normal(size=shape), rng.random(shape)[:TIED] < 0.1, np.ones((4, 19, 2))]

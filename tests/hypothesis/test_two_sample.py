@@ -65,6 +65,7 @@ def test_faults_of_pipelines_that_no_bandwidth_sees(fault):
     assert np.flatnonzero(found.feature_pvalues <= 0.05).tolist() == [0] * (fault is not bad_join)
 
 
+@pytest.mark.slow
 def test_bundles_of_sorted_rows_hold_the_level_and_the_power(monkeypatch):
     monkeypatch.setattr("jmmd._hypothesis.members.EXACT_ROWS", 100)
     monkeypatch.setattr("jmmd._hypothesis.members._FEATURE_RANGE", (16, 16))

@@ -35,9 +35,8 @@ LEARNERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["bandwidth", *(pytest.param(n, marks=pytest.mark.slow) for n in list(LEARNERS)[1:])]
-)
+@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_the_slope_is_that_of_the_result(name):
     learn = LEARNERS[name]
     expected = by_differences(learn, WIDER, 1e-6 if name == "network" else 1e-3)

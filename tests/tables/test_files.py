@@ -245,7 +245,7 @@ def test_split_table():
         "Sex=F": [1, 3],
         "Sex=m": [0],
     }
-    assert "2 rows with 'f' against 1 with 'm'. Dropped 1 row" in note
+    assert "2 rows with 'F' against 1 with 'm'. Dropped 1 row" in note
     with pytest.raises(ValueError, match="has 4 values"):
         split_table(table, "v")
 

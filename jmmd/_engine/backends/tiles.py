@@ -66,7 +66,7 @@ class TiledGram(Gram):
         ]
 
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
-        visit = Partial(_row_sums, self.plan.tile)
+        visit = Partial(_both_sums if any(i == j for i, j in pairs) else _row_sums, self.plan.tile)
         return [sums.a for sums in over_pairs(self.engine, visit, self._embedded(samples), pairs)]
 
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
@@ -270,6 +270,12 @@ def _labels(design: Labelling, places: Rows) -> Sums:
 
 def _row_sums(tile: Partial, a: Rows, b: Rows, _: Any) -> Sums:
     return Sums(None, tile(a.data, b.data) @ b.weight)
+
+
+def _both_sums(tile: Partial, a: Rows, b: Rows, _: Any) -> Sums:
+    """Within one sample a tile stands for its mirror image too."""
+    k = tile(a.data, b.data)
+    return Sums(None, k @ b.weight, a.weight @ k)
 
 
 def _in_strata(tile: Partial, a: Rows, b: Rows, off_diagonal: Any) -> Sums:
