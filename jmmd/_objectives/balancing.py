@@ -103,6 +103,7 @@ def _balance(
     gram, (ours, theirs) = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     kept, equal = kept_rows(x), ours.weight
     rows = total(engine, kept).astype(equal.dtype)
+    (target,) = gram.apply([ours, theirs], [(0, 1)])  # first, so that no loop makes the Gram's plan
     least = _LEAST_SHARE * rows if least is None else least
 
     def times_gram(weight: Array) -> Array:
@@ -122,7 +123,6 @@ def _balance(
     variance = total(engine, equal * (gram.own(x.points) - times_gram(equal)))
     ridge = xp.maximum(_RIDGE * variance, curvature / _CONDITION)
     root = safe_sqrt(quotient(ridge, curvature + ridge))
-    (target,) = gram.apply([ours, theirs], [(0, 1)])
 
     def step(state: tuple[Array, Array], _: Any) -> Any:
         weight, ahead = state

@@ -10,6 +10,7 @@ from cases import KERNELS, KEY, RBF, close, normals, same_trees, with_slow
 
 import jmmd
 from jmmd import Sample
+from jmmd._hypothesis.tabled import Tabled
 
 POOL = np.concatenate(normals())
 # For each row: its sample, its unit and its stratum.
@@ -84,7 +85,9 @@ def test_relabellings_match_exact_enumeration(design, name):
 
 
 @pytest.mark.parametrize(("name", "shared"), [("rbf", False), ("linear", False), ("rbf", True)])
-def test_k_samples_match_exact_enumeration(name, shared):
+def test_k_samples_match_exact_enumeration(name, shared, monkeypatch):
+    compared, compare = [], Tabled._compared
+    monkeypatch.setattr(Tabled, "_compared", lambda *a: compared.append(compare(*a)) or compare(*a))
     (kernel, gram), rows, side = KERNELS[name], POOL[:7], np.array([0, 0, 0, 1, 1, 2, 2])
     unit = None
     if shared:
@@ -102,17 +105,9 @@ def test_k_samples_match_exact_enumeration(name, shared):
             for s in oracle.relabellings(side, unit, 0 * side)
         ]
     )
-    # The scales are the test's own. Each pair's is the one that puts most of its values in the null.
-    null = np.asarray(found.null_distribution)
-    seen = np.unique(null)
-
-    def scaled(values):
-        scales = (values[values.argsort()[-20:], None] / seen[seen > 0.02]).ravel()
-        tried = np.unique(values.round(9)) / scales[scales > 0, None]
-        nearest = seen[seen.searchsorted(tried - 1e-5).clip(max=len(seen) - 1)]
-        return values / scales[scales > 0][np.sum(abs(tried - nearest) < 1e-5, axis=1).argmax()]
-
-    maxima = np.max([scaled(values) for values in exact.T], axis=0)
+    # With units, the scales come from random relabellings, and are the first thing to be compared.
+    scales = compared[0].mean(axis=0)[np.triu_indices(3, 1)] if shared else [5 / 6, 5 / 6, 1]
+    null, maxima = np.asarray(found.null_distribution), (exact / scales).max(axis=1)
     close(found.pvalue, np.mean(maxima >= maxima[0] - 1e-6), atol=0.016)
     assert_uniform(null, maxima, 1e-4)
 
