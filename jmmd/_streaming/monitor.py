@@ -159,7 +159,7 @@ def monitor(
         reference: Rows from before any change: at least 100 log10(false_alarm_rows) of them. More
             let it see smaller changes, up to 16,384.
         false_alarm_rows: If nothing changes, the mean number of rows to an alarm is between one
-            and three times this.
+            and about three times this.
         engine: Where the reference's rows are.
 
     Returns:
