@@ -21,6 +21,7 @@ from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
 
 WITHIN_STRATA = 2.0  # pairs within one stratum count this much more, so opposite changes show too
+FACTORS = (0, 1), (0, 0), (1, 1)  # the two kernels in `both` of `Products`, and in its squares
 _FEW_CELLS = 32  # up to here, a product with indicators beats a scatter
 
 

@@ -10,14 +10,21 @@ from jmmd import _random
 from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
-from jmmd._checks import check_count, check_fits, check_key, keyed
+from jmmd._checks import check_fits, check_key, keyed
 from jmmd._designs.selection import capacity, draw_permutations, permute, shuffle
 from jmmd._designs.units import Parts, count_units, kept_rows, numbers, parts_of
 from jmmd._devices import Engine, gathered, own_share, total
 from jmmd._engine.gram import rows_of
 from jmmd._engine.projection import Features, by_cells
 from jmmd._estimators.stein import Score, in_units, stein_gram, with_scores
-from jmmd._hypothesis.results import TestResult, fused, ranked, ranked_scores, tied_squares
+from jmmd._hypothesis.results import (
+    TestResult,
+    check_permutations,
+    fused,
+    ranked,
+    ranked_scores,
+    tied_squares,
+)
 from jmmd._hypothesis.statistics import forms_of
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
@@ -84,7 +91,7 @@ def goodness_of_fit_test(
         Chwialkowski, Strathmann and Gretton (2016), A Kernel Test of Goodness of Fit; Hall (1992),
         On the Removal of Skewness by Transformation.
     """
-    size = check_count(num_draws, "num_draws", 19, " for a p-value to reach 0.05")
+    size = check_permutations(num_draws, "num_draws")
     call = with_scores(x, score, kernel, min_rows=_FEWEST_UNITS, unweighted=True)
     each = 16.0 * (_BUNDLES + _MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
@@ -100,14 +107,14 @@ def _fit_test(
     signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(scored.points.dtype)
     signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
     if given is not None:
-        outcome = ranked(*_discrepancies(engine, given, scored, signs))
+        outcome = ranked(*_discrepancies(engine, [given], scored, signs)[0])
     else:
         scored = stop_gradient(scored)
         sigma, few = column_bandwidths(engine, scale_key, x), scored
         if capacity(engine, scored) > _KERNEL_ROWS:
             few = shuffle(engine, rows_key, scored, _KERNEL_ROWS)
         few = in_units(few, sigma)
-        found = [_discrepancies(engine, RBF(width), few, signs) for width in _WIDTHS]
+        found = _discrepancies(engine, list(map(RBF, _WIDTHS)), few, signs)
         members = {"kernels": tuple(map(xp.stack, zip(*found, strict=True)))}
         members |= _feature_members(engine, scored, sigma, signs)
         outcome = ranked_scores(fused(members, _WEIGHTS)[1])  # type: ignore[arg-type]
@@ -132,13 +139,14 @@ def _parts(engine: Engine, scored: Sample) -> Parts:
 
 
 def _discrepancies(
-    engine: Engine, kernel: Any, scored: Sample, signs: Array
-) -> tuple[Array, Array]:
-    """The unbiased KSD² under each draw of the signs, and its rounding."""
-    table = stein_gram(engine, kernel, scored).table(scored.points, _parts(engine, scored), True)
-    units = count_units(engine, scored).astype(table.dtype)
-    table = table * (units / (units - 1))
-    return forms_of(table, signs)[0], 16 * np.finfo(table.dtype).eps * abs(table).sum()
+    engine: Engine, kernels: list[Any], scored: Sample, signs: Array
+) -> list[tuple[Array, Array]]:
+    """For each kernel, the unbiased KSD² under each draw of the signs, and its rounding."""
+    parts, units = _parts(engine, scored), count_units(engine, scored).astype(signs.dtype)
+    grams = (stein_gram(engine, kernel, scored) for kernel in kernels)
+    tables = (gram.table(scored.points, parts, True) * (units / (units - 1)) for gram in grams)
+    rounding = 16 * np.finfo(signs.dtype).eps
+    return [(forms_of(table, signs)[0], rounding * abs(table).sum()) for table in tables]
 
 
 def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array) -> dict[str, Any]:
@@ -158,8 +166,9 @@ def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array)
         return _z_scores(sums, used, signs) ** 2
 
     kinds = {"location": location, "spread": spreads, "peak": peak, "skew": skew, "pairs": products}
-    found = {name: squared(own).max(axis=0, initial=0)[None] for name, own in kinds.items()} | {
-        "all locations": squared(location).sum(axis=0)[None],
+    each = {name: squared(own) for name, own in kinds.items()}
+    found = {name: own.max(axis=0, initial=0)[None] for name, own in each.items()} | {
+        "all locations": each["location"].sum(axis=0)[None],
         "all spreads": squared(spreads.sum(axis=0)[None]),
         "all peaks": squared(peak.sum(axis=0)[None]),
     }

@@ -64,8 +64,8 @@ class TunedTestResult(TestResult):
     found_signal: Any = None
 
 
-def check_permutations(num_permutations: Any) -> int:
-    return check_count(num_permutations, "num_permutations", 19, " for a p-value to reach 0.05")
+def check_permutations(number: Any, name: str = "num_permutations") -> int:
+    return check_count(number, name, 19, " for a p-value to reach 0.05")
 
 
 def pvalue(observed: Array, statistics: Array, tolerance: Any) -> Array:

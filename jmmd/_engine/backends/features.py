@@ -17,15 +17,13 @@ from jmmd._designs.units import Parts
 from jmmd._devices import Engine, combine, distinct_share, largest, total
 from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import Pairs
-from jmmd._engine.gram import Gram, Labelling, Moments, Products, Quadratic, Tables
+from jmmd._engine.gram import FACTORS, Gram, Labelling, Moments, Products, Quadratic, Tables
 from jmmd._engine.projection import Features, by_cells, project
 from jmmd._engine.rounding import Rounding, of_features
 from jmmd._engine.rows import embedded_rows, over_rows
 from jmmd._engine.sums import Binned, Sums
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
-
-_FACTORS = (0, 1), (0, 0), (1, 1)  # of the sums in `Products`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,7 +90,7 @@ class FeatureGram(TiledGram):
         ]
         both, *each = (
             xp.sum(matrix**2) - total(self.engine, own[i] * own[j])
-            for matrix, (i, j) in zip(outer, _FACTORS, strict=False)
+            for matrix, (i, j) in zip(outer, FACTORS, strict=False)
         )
         return Products(both, sums, each or [None, None])
 
@@ -258,5 +256,5 @@ def _norms(features: Features, rows: Rows) -> Sums:
 def _outer_products(maps: list[Features], squares: list[None], rows: Rows) -> Sums:
     """Only whether `squares` is empty matters."""
     phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
-    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if squares else 1]]
+    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in FACTORS[: 3 if squares else 1]]
     return Sums(([rows.weight @ own for own in phi], outer), [xp.sum(own**2, 1) for own in phi])

@@ -16,6 +16,7 @@ from jmmd._designs.units import Parts
 from jmmd._devices import Engine, others, total
 from jmmd._engine.blocks import Pairs, lost_offsets
 from jmmd._engine.gram import (
+    FACTORS,
     WITHIN_STRATA,
     Gram,
     Labelling,
@@ -256,7 +257,7 @@ def _column(tile: Partial, rows: PyTree, place: Array) -> Array:
 
 def _products(tiles: list[Partial], a: Rows, b: Rows, off_diagonal: Any) -> Sums:
     both = [off_diagonal(tile(*rows)) for tile, *rows in zip(tiles, a.data, b.data, strict=True)]
-    totals = [a.weight @ (both[i] * both[j] @ b.weight) for i, j in ((0, 1), (0, 0), (1, 1))]
+    totals = [a.weight @ (both[i] * both[j] @ b.weight) for i, j in FACTORS]
     return Sums(totals, [k @ b.weight for k in both], [a.weight @ k for k in both])
 
 
