@@ -92,6 +92,17 @@ LATER_CALLS = {
     "effect_size": lambda: jmmd.effect_size(KEY, X, Z),
     "groups": lambda: jmmd.mmd2_with_stderr(jmmd.Sample(X, groups=np.arange(110) // 3), Z, RBF),
 }
+# From format 3 on.
+FORMAT_3_CALLS = {
+    "hsic": lambda: jmmd.hsic(X[:, :2], X[:, 1:], RBF, jmmd.Energy(), normalize=True),
+    "independence_test": lambda: jmmd.independence_test(KEY, X[:, :2], X[:, 1:], **FEW),
+    "normal": lambda: jmmd.Normal(np.arange(5) / 9, 1.5),
+    "mmd2_from_normal": lambda: jmmd.mmd2(X, jmmd.Normal(np.arange(5) / 9, 1.5), RBF),
+    "ksd2": lambda: jmmd.ksd2(Z, -Z, jmmd.IMQ(2.0)),
+    "goodness_of_fit_test": lambda: jmmd.goodness_of_fit_test(KEY, Z, -Z),
+    "balance": lambda: jmmd.balance(X, Y),
+    "time_blocks": lambda: jmmd.time_blocks(LONG[:200].cumsum(axis=0) % 2),
+}
 # Each state, and a way to go on from it.
 STATES = {
     "reference": (lambda: jmmd.Reference(Z, RBF), lambda state: state.mmd2(X, unbiased=True)),
@@ -166,14 +177,14 @@ def record_job(folder):
 
 def record(folder):
     folder.mkdir(exist_ok=True)
-    results = {name: call() for name, call in (CALLS | LATER_CALLS).items()}
+    results = {name: call() for name, call in (CALLS | LATER_CALLS | FORMAT_3_CALLS).items()}
     made = {"kernels": kernels(), "results": results}
     values = {kind: {k: fields(v) for k, v in found.items()} for kind, found in made.items()}
     made["states"] = {name: make() for name, (make, _) in STATES.items()}
     values["resumed"] = {k: fields(go_on(made["states"][k])) for k, (_, go_on) in STATES.items()}
     (folder / "objects.pickle").write_bytes(pickle.dumps(made))
     del results["engine"], results["encode_tables"]  # which `save` does not take
-    jmmd.save(folder / "objects.jmmd", made)
+    jmmd.save(folder / "objects.jmmd", made | {"key": jax.random.key(7)})
     values["mmd2"] = {k: fields(jmmd.mmd2(X, Z, v, unbiased=True)) for k, v in kernels().items()}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import jax
 import pytest
-from record import CALLS, LATER_CALLS, RBF, STATES, X, Z, fields, reports, watch
+from record import CALLS, FORMAT_3_CALLS, LATER_CALLS, RBF, STATES, X, Z, fields, reports, watch
 
 import jmmd
 
 HERE = Path(__file__).parent
-VALUES, LATER_VALUES = (json.loads((HERE / f"format{n}/values.json").read_text()) for n in (1, 2))
+STORED = {n: json.loads((HERE / f"format{n}/values.json").read_text()) for n in (1, 2, 3)}
+VALUES, LATER_VALUES = STORED[1], STORED[2]
+WITH_STATES = [f"{n}/objects.{kind}" for n in (2, 3) for kind in ("pickle", "jmmd")]
 
 
 def holds(found, stored, rel=0.0, abs=0.0):
@@ -27,7 +29,7 @@ def holds(found, stored, rel=0.0, abs=0.0):
         assert found == (pytest.approx(stored, rel, abs) if isinstance(stored, float) else stored)
 
 
-@pytest.fixture(scope="module", params=["1/objects.pickle", "2/objects.pickle", "2/objects.jmmd"])
+@pytest.fixture(scope="module", params=["1/objects.pickle", *WITH_STATES])
 def stored(request):
     """The objects, and the values that they had."""
     path = HERE / f"format{request.param}"
@@ -54,7 +56,7 @@ def test_stored_kernels_give_their_values(stored, name):
     assert found == pytest.approx(values["mmd2"][name], 1e-4)
 
 
-@pytest.mark.parametrize("stored", ["2/objects.pickle", "2/objects.jmmd"], indirect=True)
+@pytest.mark.parametrize("stored", WITH_STATES, indirect=True)
 @pytest.mark.parametrize("name", STATES)
 def test_stored_states_go_on(stored, name):
     objects, values = stored
@@ -68,12 +70,18 @@ def test_a_pickled_engine_still_runs():
     assert found == pytest.approx(VALUES["mmd2"]["rbf"], 1e-4)
 
 
-def test_a_monitors_job_goes_on(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "format2/job", tmp_path / "job"))
+def test_a_stored_key_is_the_same_key():
+    key = jmmd.load(HERE / "format3/objects.jmmd", apply_fn=jax.lax.mul)["key"]
+    assert key == jax.random.key(7)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_monitors_job_goes_on(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / f"format{version}/job", tmp_path / "job"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     found = watch("calm.csv", "drifted.csv")
     jax.config.update("jax_compilation_cache_dir", None)
-    holds(found, LATER_VALUES["job"], 1e-4)
+    holds(found, STORED[version]["job"], 1e-4)
     assert found["alarm"] and [entry["seen_before"] for entry in found["files"]] == [True, False]
 
 
@@ -85,6 +93,11 @@ def test_later_calls_give_their_values(name):
     if name == "effect_size":  # and so is the way that rows are scored
         stored = {k: stored[k] for k in ("changed_share", "feature_shares", "feature_shifts")}
     holds(fields(LATER_CALLS[name]()), stored, 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["hsic", "mmd2_from_normal", "ksd2"])
+def test_estimators_of_format_3_give_their_values(name):
+    holds(fields(FORMAT_3_CALLS[name]()), STORED[3]["results"][name], 1e-4)
 
 
 @pytest.mark.parametrize("name", CALLS)
