@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, jax_settings, stop_gradient, to_host, tracing, xp
+from jmmd._arrays import each, is_addressable, jax_settings, stop_gradient, to_host, tracing, xp
 from jmmd._checks import check_count
 from jmmd._numerics import mid_ranks
 from jmmd._pytree import is_traced
@@ -24,6 +25,12 @@ _FEWEST_BLOCKS = 6
 _FEWEST_MEANS = 16  # from which a correlation is estimated
 _FEWEST_ROWS = 32
 _CAP = 0.999  # of a correlation
+
+_FALSE_SERIES = 1e-3  # a bound on the chance that independent rows are taken for a series
+_PLAINLY_ALIKE = 0.05  # a correlation of neighbours
+_MARGIN_IN_CLASSES = 2.0  # standard errors. Taking out the steps already lowers a correlation
+_ROWS_READ, _COLUMNS_CUT = 10_000, 16
+_ROWS_PER_CLASS, _MOST_CLASSES, _MOST_RESTARTS = 16, 128, 8
 
 
 @jax_settings()
@@ -99,6 +106,81 @@ def in_blocks(
         return sample._replace(groups=start + chain * draws + block)
 
     return list(map(cut, samples, itertools.accumulate([0, *rows]), draws))
+
+
+def is_series(*samples: Sample) -> bool:
+    """Whether the rows of every sample plainly depend on their neighbours, and not by sorting.
+
+    Sorting makes neighbours alike too. So the answer is no if a column of any sample is in order,
+    or if a few steps in each column's level, as between classes, explain the likeness. It is also
+    no for traced rows, which cannot be read. Only the first 10,000 rows are, less the masked ones.
+    """
+    if not all(is_addressable(sample.points) and is_addressable(sample.mask) for sample in samples):
+        return False
+    with jax.core.eval_context():
+        tables = list(map(_first_rows, samples))
+        return all(map(_alike_within_classes, tables)) and not any(map(_has_sorted_column, tables))
+
+
+def _first_rows(sample: Sample) -> np.ndarray:
+    rows = np.asarray(sample.points[:_ROWS_READ], float)
+    rows = rows.reshape(len(rows), -1)
+    return rows if sample.mask is None else rows[np.asarray(sample.mask[:_ROWS_READ])]
+
+
+def _has_sorted_column(rows: np.ndarray) -> bool:
+    """Whether a column rises or falls, or holds codes that each fill one long run."""
+    moves = np.diff(rows, axis=0)
+    runs = 1 + np.count_nonzero(moves, axis=0)
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(rows, axis=0), axis=0), axis=0)
+    # A Metropolis chain stays on each value for one run too, but its values are not whole.
+    classes = (runs == distinct) & (4 * runs <= len(rows)) & (rows == rows.round()).all(axis=0)
+    # A constant column is in order, and so by chance is one with a rare value in its first row.
+    varies = np.count_nonzero(rows != np.median(rows, axis=0), axis=0) > 2
+    return bool(np.any((_rises(moves) | _rises(-moves) | classes) & varies))
+
+
+def _rises(moves: np.ndarray) -> np.ndarray:
+    """For each column, whether it never falls, or only to start again within a few classes."""
+    ups, downs = np.maximum(moves, 0), np.maximum(-moves, 0)
+    falls = np.count_nonzero(downs, axis=0)
+    few = falls <= np.minimum(np.count_nonzero(ups, axis=0) // _ROWS_PER_CLASS, _MOST_RESTARTS)
+    return (falls == 0) | (few & (3 * downs.sum(axis=0) > ups.sum(axis=0)))
+
+
+def _alike_within_classes(rows: np.ndarray) -> bool:
+    if len(rows) < _FEWEST_MEANS:
+        return False
+    features = _features(Sample(rows))
+    margin = -statistics.NormalDist().inv_cdf(_FALSE_SERIES / features.shape[1])
+    bounds = _correlation(features, margin)
+    return any(
+        _correlation(_without_steps(features[:, column]), _MARGIN_IN_CLASSES) > _PLAINLY_ALIKE
+        for column in np.argsort(-bounds)[:_COLUMNS_CUT]
+        if bounds[column] > _PLAINLY_ALIKE
+    )
+
+
+def _without_steps(values: np.ndarray) -> np.ndarray:
+    """The values less the mean of their stretch. Stretches are split while that explains much."""
+
+    def best_cut(stretch: np.ndarray) -> tuple[float, int]:
+        """The sum of squares that a step explains at most, and its place."""
+        before = np.arange(1, len(stretch) + 1)
+        gains = np.cumsum(stretch) ** 2 / np.maximum(before * (1 - before / len(stretch)), 0.5)
+        return gains.max(), int(gains.argmax()) + 1
+
+    stretches = [values - values.mean()]
+    cuts, unexplained = [best_cut(stretches[0])], len(values) * values.var()
+    for _ in range(min(len(values) // _ROWS_PER_CLASS, _MOST_CLASSES)):
+        gain, place = max(cuts)
+        unexplained -= gain
+        if gain <= max(unexplained * math.log(len(values)) / len(values), 1e-9):
+            break
+        i = cuts.index((gain, place))
+        halves = [half - half.mean() for half in np.split(stretches[i], [place])]
+        stretches[i : i + 1], cuts[i : i + 1] = halves, map(best_cut, halves)
+    return np.concatenate(stretches).round(9)  # ranks that steps explain wholly leave exact zeros
 
 
 def neighbours_alike(rows: np.ndarray, margin: float) -> Array:

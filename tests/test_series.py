@@ -5,6 +5,7 @@ from cases import KEY, RBF, close
 
 import jmmd
 from jmmd._cli import cautions
+from jmmd._series import is_series
 from jmmd._tables.encode import encode_tables
 
 
@@ -87,3 +88,37 @@ def test_independent_rows_seldom_get_the_caution():
         tables = encode_tables(a, b)
         cautioned += any(cautions.about_dependence(a, b, tables, [tables.x, tables.y], "pass"))
     assert cautioned <= 3
+
+
+def test_series_are_told_from_independent_rows():
+    rng = np.random.default_rng(0)
+    for seed, coefficient in enumerate([0.6, 0.8, 0.9, 0.99] * 3):
+        x, y = map(jmmd.Sample, autoregressive(coefficient, seed, 200, 2))
+        assert is_series(x, y) and not is_series(x, jmmd.Sample(rng.normal(size=200)))
+    stays = np.repeat(rng.normal(size=40), 5)  # as a Metropolis chain does
+    assert is_series(jmmd.Sample(np.c_[stays, np.ones(200), np.arange(200) == 0]))
+    kinds = rng.standard_cauchy, lambda n: rng.poisson(0.5, n), lambda n: rng.random(n) < 0.03
+    tables = [np.transpose([kind(n) for kind in kinds]) for n in [5, 20, 60, 300] * 100]
+    assert sum(is_series(jmmd.Sample(table)) for table in tables) <= 1
+
+
+@pytest.mark.parametrize("distance", [0.5, 3, 30])
+def test_sorted_rows_are_no_series(distance):
+    rng = np.random.default_rng(0)
+    for rows, classes in [(60, 3), (200, 8), (2000, 30)]:
+        labels = np.sort(rng.integers(classes, size=rows))
+        x = distance * rng.normal(size=(classes, 4))[labels] + rng.normal(size=(rows, 4))
+        assert not is_series(jmmd.Sample(x))
+    x = np.sort(rng.normal(size=200))
+    y = jmmd.Sample(x + rng.normal(size=200) / distance**2)
+    assert not is_series(jmmd.Sample(x), y) and not is_series(y, jmmd.Sample(x[::-1]))
+    assert not is_series(jmmd.Sample(np.sort(rng.normal(size=(4, 50))).ravel()))
+    codes = rng.permutation(40).repeat(5)
+    assert not is_series(jmmd.Sample(np.c_[codes, distance * codes + rng.normal(size=200)]))
+
+
+def test_a_series_is_seen_through_its_mask_and_while_jit_is_at_work():
+    x, seen, answers = autoregressive(0.9, rows=200)[0], np.arange(200) % 9 > 0, []
+    gappy = jmmd.Sample(np.where(seen[:, None], x, np.nan), mask=seen)
+    jax.jit(lambda traced: answers.extend(map(is_series, [gappy, traced])))(gappy)
+    assert answers == [True, False]
