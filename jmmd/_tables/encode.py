@@ -5,7 +5,6 @@ the same for every relabelling of the rows, and a permutation test on it stays e
 """
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jmmd._tables.cautions import about, glimpse
 from jmmd._tables.columns import fold
-from jmmd._tables.frames import Table, as_columns, by_folded_name, joined, select
+from jmmd._tables.frames import Table, as_columns, by_folded_name, joined, natural_order, select
 from jmmd._tables.identifiers import CONSTANT, EMPTY
 from jmmd._tables.nested import parts_of
 from jmmd._tables.recipes import Recipe, fitted
@@ -139,7 +138,7 @@ def encode_quietly(
     features: list[tuple[str, str, np.ndarray]] = []
     left_out, notes, cautions = {}, [], list[str]()
     parts: dict[str, dict[str, Part]] = {}
-    for key in sorted(names, key=_natural_order):
+    for key in sorted(names, key=natural_order):
         name = names[key]
         if key in ignored:
             left_out[name] = IGNORED
@@ -215,12 +214,8 @@ def _paired(name: str, a: np.ndarray, b: np.ndarray) -> Iterable[tuple[str, tupl
     """Each part of a column in both tables. Where one lacks it, its cells are missing."""
     first, second = parts_of(name, a), parts_of(name, b)
     blank = np.full(max(len(a), len(b)), np.nan)
-    for ending in sorted(first.keys() | second.keys(), key=_natural_order):
+    for ending in sorted(first.keys() | second.keys(), key=natural_order):
         yield ending, (first.get(ending, blank[: len(a)]), second.get(ending, blank[: len(b)]))
-
-
-def _natural_order(key: str) -> list[str]:
-    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), key), key]
 
 
 def _warn(cautions: Iterable[str]) -> None:

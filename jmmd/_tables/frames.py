@@ -1,6 +1,7 @@
 """Any table as arrays by name. Files come this way too, so that types are converted once."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -141,6 +142,11 @@ def by_folded_name(names: Iterable[str]) -> dict[str, str]:
             )
         folded[key] = name
     return folded
+
+
+def natural_order(name: str) -> list[str]:
+    """A key that sorts part-2 before part-10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
 
 
 def select(names: Mapping[str, str], wanted: Iterable[str] | None) -> set[str]:

@@ -11,26 +11,26 @@ import numpy as np
 from jmmd._tables.columns import Cells, fold, quantities
 
 # Reasons to leave a column out, which later steps act on.
-DATES, IDENTIFIERS, CONSTANT, EMPTY = "dates", "identifiers", "the same in every row", "no values"
+DATES, IDENTIFIERS, ROW_NUMBERS = "dates", "identifiers", "row numbers"
+CONSTANT, EMPTY, MANY_VALUES = "the same in every row", "no values", "too many distinct values"
 
 _FEW_GROUPS = 20
 _VALUES_PER_REPEAT = 5  # labels have this many distinct values for each row that one of them has
+_UNIX_UNITS = 1, 1e3, 1e6, 1e9  # to a second
 _UNIX_SPAN = 1e9, 2e9  # 2001 to 2033: so short that no column which doubled can lie within it
-_SPREADSHEET_EPOCH = 25569  # the day number of 1970
 
 _THING = (
     "account|case|client|customer|employee|event|invoice|item|line|order|passenger|patient|phone"
     "|product|record|row|sample|serial|session|subject|ticket|transaction|user"
 )
 _ID_NAME = re.compile(
-    r"(.* )?(id|uuid|guid|identifier)|id .*|(unnamed|index level)( \d+)?|index|idx|key|row|no|nr|"
-    rf"|(.* )?({_THING}) ?(id|key|index|number|num|no|nr)"
+    r"(.* )?(id|uuid|guid|identifier)|id .*|(unnamed|index level)( \d+)?|"
+    rf"|(.* )?({_THING}) ?(id|key|number|num|no|nr)"
 )
 _TIME_NAME = re.compile(
-    r"(.* )?(date|datetime|timestamp)( .*)?|.*(?<!up|li|di|an)date|day|week|month|period|when|dob"
-    r"|.* (on|dt)|(.* )?(time|ts|at|created|updated)"
+    r"(.* )?(?<!\bto )(date|datetime|timestamp)( .*)?|.*(?<!up|li|di|an|to|o )date"
+    r"|(.* )?(time|ts|at|on|dt|created|updated)"
 )
-_PROSE_NAME = re.compile(r"(.* )?(comment|description|note|remark)s?")
 
 
 def why_identifying(name: str, cells: Cells, numeric: bool) -> str | None:
@@ -43,8 +43,8 @@ def is_index(name: str, values: np.ndarray) -> bool:
     if (values != np.round(values)).any():
         return False
     counting = len(values) >= 5 and (np.diff(values) == 1).all()
-    named = is_id_name(name) and _could_be_numbered(*np.unique(values, return_counts=True))
-    return bool(counting or named)
+    named = is_id_name(name) or _label(name) in ("index", "idx", "key", "row", "no", "nr")
+    return bool(counting or (named and _could_be_numbered(*np.unique(values, return_counts=True))))
 
 
 def is_id_name(name: str) -> bool:
@@ -68,7 +68,7 @@ def _identifying_numbers(label: str, cells: Cells) -> str | None:
     # A count that restarts in each table holds a value twice at most.
     unbroken = len(values) >= 5 and adjacent.all() and (np.diff(counts) <= 0).all()
     if counts.max() <= 2 and (unbroken or adjacent.sum() >= max(30, 0.8 * len(values))):
-        return "row numbers"
+        return ROW_NUMBERS
     # Measurements tie about half as often as they differ by one. Serial numbers never tie.
     serial = adjacent.sum() >= 20 * (_ties(counts) + 1)
     named = _ID_NAME.fullmatch(label) and _could_be_numbered(values, counts)
@@ -77,22 +77,24 @@ def _identifying_numbers(label: str, cells: Cells) -> str | None:
 
 def _identifying_text(label: str, cells: Cells) -> str | None:
     counts = cells.counts
-    is_prose = 2 * sum(word.count(" ") >= 2 for word in cells.words) > len(counts)
     if _ID_NAME.fullmatch(label) and _could_be_labels(counts):
         return IDENTIFIERS
-    if len(counts) > 10 and 2 * len(counts) >= counts.sum():
-        if 1 < len(units := sorted(quantities(cells))) <= 5:
-            return f"numbers in several units ({', '.join(map(repr, units))})"
-        return "free text" if is_prose else IDENTIFIERS
-    named = _PROSE_NAME.fullmatch(label)
-    return "free text" if is_prose and named and _could_be_labels(counts) else None
+    if len(counts) <= 10 or 2 * len(counts) < counts.sum():
+        return None
+    if 1 < len(units := sorted(quantities(cells))) <= 5:
+        return f"numbers in several units ({', '.join(map(repr, units))})"
+    if len(counts) < 0.95 * counts.sum():  # values repeat, as job titles or towns do
+        return MANY_VALUES
+    if 2 * sum(word.count(" ") >= 3 for word in cells.words) > len(counts):
+        return "free text"
+    codes = sum(" " not in word and not word.isalpha() for word in cells.words)
+    return IDENTIFIERS if 2 * codes > len(counts) else MANY_VALUES
 
 
 def _could_be_times(numbers: np.ndarray) -> bool:
-    """Whether they are recent, as a spreadsheet's days or as Unix time in one unit."""
-    ends = np.quantile(numbers, [0.2, 1], method="lower")  # a few may be codes, such as 0
-    readings = [(ends - _SPREADSHEET_EPOCH) * 86400, *(ends / unit for unit in (1, 1e3, 1e6, 1e9))]
-    return any(_UNIX_SPAN[0] < low and high < _UNIX_SPAN[1] for low, high in readings)
+    """Whether they are recent, as Unix time in one unit."""
+    low, high = np.quantile(numbers, [0.2, 1], method="lower")  # a few may be codes, such as 0
+    return any(_UNIX_SPAN[0] * unit < low and high < _UNIX_SPAN[1] * unit for unit in _UNIX_UNITS)
 
 
 def _could_be_labels(counts: np.ndarray) -> bool:

@@ -1,67 +1,83 @@
 """Tables from a Parquet file, or from a folder of its parts."""
 
 import shutil
+import urllib.parse
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from jmmd._extras import require
-from jmmd._tables.frames import Table, as_columns, by_folded_name
+from jmmd._tables.frames import Table, as_columns, by_folded_name, natural_order
 from jmmd._tables.layout import check_size, complaining
 
 _DAMAGED = "It is damaged, not what its suffix says, or has a type that Arrow lacks. Save it again."
+_NO_PARTS = "It is a folder, and its files are not the parts of one Parquet table."
+_LOGS = {"Delta Lake": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json*"}
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(file: IO[bytes]) -> Table:
-    arrow, parquet = require("pyarrow", "tables"), require("pyarrow.parquet", "tables")
-    # Arrow's threads would hold a Python file past the interpreter's end, and abort the process.
-    shutil.copyfileobj(file, copy := arrow.BufferOutputStream())
-    with complaining(_DAMAGED):
-        source = parquet.ParquetFile(copy.getvalue(), page_checksum_verification=True)
-    names = by_folded_name(source.schema_arrow.names)
-    check_size(rows=source.metadata.num_rows, columns=len(names))
-    with complaining(_DAMAGED):
-        frame = source.read()
-    return _with_intervals(as_columns(frame), source.schema)
+    frame, schema = _arrow_table(file, _DAMAGED)
+    check_size(rows=len(frame))
+    return _with_intervals(as_columns(frame), schema)
 
 
 def read_parts(folder: Path) -> Table:
     """As Spark and others write one table. Folders such as `year=2024` give columns."""
-    arrow, datasets = require("pyarrow", "tables"), require("pyarrow.dataset", "tables")
-    paths = parts_in(folder)
-    check_size(size=sum(path.stat().st_size for path in paths))
-    options = {
-        "format": datasets.ParquetFileFormat(page_checksum_verification=True),
-        "filesystem": require("pyarrow.fs", "tables").LocalFileSystem(),
-        "partitioning": "hive",
-        "partition_base_dir": str(folder.absolute()),
-    }
-    with complaining("It is a folder, and its files are not the parts of one Parquet table."):
-        found = datasets.dataset(names := [str(path.absolute()) for path in paths], **options)
-        parts = list(found.get_fragments())
-        # Left to itself, Arrow would drop the columns that the first part lacks.
-        schemas = [found.schema, *(part.physical_schema for part in parts)]
-        found = datasets.dataset(
-            names, arrow.unify_schemas(schemas, promote_options="permissive"), **options
-        )
-        rows = found.count_rows()
-    check_size(rows=rows, columns=len(by_folded_name(found.schema.names)))
-    with complaining(_DAMAGED):
-        frame = found.to_table()
-    return _with_intervals(as_columns(frame), parts[0].metadata.schema)
+    _refuse_logs(folder)
+    arrow, paths, frames, rows = require("pyarrow", "tables"), parts_in(folder), [], 0
+    check_size(size=sum(path.stat().st_size for path in paths), rows=len(paths))
+    for path in sorted(paths, key=lambda path: natural_order(str(path))):
+        with open(path, "rb") as file:
+            frame, schema = _arrow_table(file, _NO_PARTS, rows)
+        for partition in path.relative_to(folder).parent.parts:
+            name, equals, value = map(urllib.parse.unquote, partition.partition("="))
+            if equals and name not in frame.column_names:  # Polars writes it in the files too
+                cell = arrow.scalar(None if value == _NULL_PARTITION else value, arrow.string())
+                frame = frame.append_column(name, arrow.repeat(cell, len(frame)))
+        frames.append(frame)
+        rows += len(frame)
+    check_size(rows=rows, columns=len({name for frame in frames for name in frame.column_names}))
+    with complaining(_NO_PARTS):
+        whole = arrow.concat_tables(frames, promote_options="permissive")
+    return _with_intervals(as_columns(whole), schema)
 
 
 def parts_in(folder: Path) -> list[Path]:
     """Its files at any depth, but for markers such as `_SUCCESS` and hidden ones."""
-    paths = [
+    return [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(name[0] in "._" for name in path.relative_to(folder).parts)
     ]
-    if not paths:
-        raise ValueError("It is a folder with no Parquet files. Give a file.")
-    return paths
+
+
+def _refuse_logs(folder: Path) -> None:
+    """Such tables keep the files of deleted rows, and only their logs say which those are."""
+    for name, log in _LOGS.items():
+        if any(folder.rglob(log)) or any(any(p.glob(log)) for p in folder.resolve().parents):
+            raise ValueError(
+                f"It holds files of a table in the {name} format, which can include deleted rows. "
+                f"Export the live rows to Parquet with a {name} reader, and give that file."
+            )
+
+
+def _arrow_table(file: IO[bytes], complaint: str, earlier_rows: int = 0) -> tuple[Any, Any]:
+    """Arrow's table, and Parquet's own schema. The limit on size counts `earlier_rows` too."""
+    arrow, parquet = require("pyarrow", "tables"), require("pyarrow.parquet", "tables")
+    # Arrow's threads would hold a Python file past the interpreter's end, and abort the process.
+    shutil.copyfileobj(file, copy := arrow.BufferOutputStream())
+    with complaining(complaint):
+        source = parquet.ParquetFile(
+            copy.getvalue(),
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # nanoseconds end in the year 2262
+        )
+    names = by_folded_name(source.schema_arrow.names)
+    check_size(rows=max(1, earlier_rows + source.metadata.num_rows), columns=len(names))
+    with complaining(_DAMAGED):
+        return source.read(), source.schema
 
 
 def _with_intervals(table: Table, schema: Any) -> Table:

@@ -9,9 +9,10 @@ from typing import IO, Any
 
 from jmmd._extras import require
 from jmmd._tables.columns import fold
-from jmmd._tables.layout import NoRowsError, check_size, complaining
+from jmmd._tables.layout import check_size, complaining
 from jmmd._text import listed
 
+Sheets = dict[str, list[list[Any]]]
 _STRICT = b"http://purl.oclc.org/ooxml/"
 _MOST_CELLS = 0.9  # of a workbook's; a sheet with more is its table, and the others are notes
 
@@ -22,7 +23,7 @@ class SheetWarning(UserWarning):
 
 def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
     rows, text = _chosen(_sheets(file), wanted), io.StringIO(newline=None)
-    check_size(rows=len(rows), columns=(width := max(map(len, rows))))
+    check_size(rows=len(rows), columns=(width := max(map(len, rows), default=0)))
     # With four decimals a typed 1.234 stays that, whatever mark the numbers kept as text have.
     rows = [[f"{c:.4f}" if type(c) is float and c == round(c, 3) else c for c in r] for r in rows]
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] if row else [] for row in rows)
@@ -30,9 +31,9 @@ def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
     return text
 
 
-def _sheets(file: IO[bytes]) -> dict[str, list[list[Any]]]:
-    """The visible ones that have cells."""
-    openpyxl, sheets = require("openpyxl", "tables"), {}
+def _sheets(file: IO[bytes]) -> Sheets:
+    """The rows of each visible tab, in order. A chart or an empty tab has none."""
+    openpyxl = require("openpyxl", "tables")
     damaged = "It is damaged, or no workbook. Save it as CSV."
     with (
         complaining(damaged),
@@ -44,11 +45,13 @@ def _sheets(file: IO[bytes]) -> dict[str, list[list[Any]]]:
         raise ValueError("It is a Strict Open XML workbook. Save it as a usual one, or as CSV.")
     with complaining(damaged), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and the like
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets: Sheets = {
+            name: [] for name in book.sheetnames if book[name].sheet_state == "visible"
+        }
+        for sheet in (sheet for sheet in book.worksheets if sheet.title in sheets):
             sheet.reset_dimensions()  # some programs store wrong ones
-            rows = list(map(_trimmed, sheet.values)) if sheet.sheet_state == "visible" else []
-            if any(rows):
-                sheets[sheet.title] = rows
+            sheets[sheet.title] = list(map(_trimmed, sheet.values))
     return sheets
 
 
@@ -57,21 +60,20 @@ def _trimmed(row: Sequence[Any]) -> list[Any]:
     return list(row[: max((i + 1 for i, cell in enumerate(row) if cell is not None), default=0)])
 
 
-def _chosen(sheets: dict[str, list[list[Any]]], wanted: str | None) -> list[list[Any]]:
-    if not sheets:
-        raise NoRowsError("It has no visible sheet with cells. Check the export that wrote it.")
+def _chosen(sheets: Sheets, wanted: str | None) -> list[list[Any]]:
     if wanted is not None:
         places = {str(i): name for i, name in enumerate(sheets, 1)}
         if (name := (places | {fold(name): name for name in sheets}).get(fold(wanted))) is None:
             raise ValueError(f"It has no sheet {wanted!r}. Give --sheet one of {listed(sheets)}.")
         return sheets[name]
-    sizes = {name: sum(map(len, rows)) for name, rows in sheets.items()}
+    sizes = {name: sum(map(len, rows)) for name, rows in sheets.items() if any(rows)}
+    check_size(rows=len(sizes))
     largest = max(sizes, key=sizes.__getitem__)
     if sizes[largest] < _MOST_CELLS * sum(sizes.values()):
         raise ValueError(
-            f"It has {len(sheets)} sheets with cells: {listed(sheets)}. Pass --sheet NAME."
+            f"It has {len(sizes)} sheets with cells: {listed(sizes)}. Pass --sheet NAME."
         )
-    if len(sheets) > 1:
+    if len(sizes) > 1:
         text = f"Read the sheet {largest!r}, which has most of the cells. --sheet chooses another."
         warnings.warn(text, SheetWarning, stacklevel=2)
     return sheets[largest]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -75,10 +76,40 @@ def test_a_folder_of_parquet_parts():
     Path("parts/_SUCCESS").touch()
     found = read_table("parts")
     assert found["v"].tolist() == VALUES.tolist() and np.isnan(found["w"]).sum() == 20
-    assert found["year"].tolist() == [2023] * 20 + [2024] * 40
+    assert found["year"].tolist() == ["2023"] * 20 + ["2024"] * 40
     Path("parts/notes.txt").write_text("no table")
     with pytest.raises(ValueError, match="not the parts of one Parquet table"):
         read_table("parts")
+
+
+def test_partitions_as_polars_writes_them_come_in_the_order_of_their_numbers():
+    frame = pl.DataFrame({"day": np.arange(60) // 5, "shop": "a/b", "v": VALUES})
+    frame.write_parquet("parts", partition_by=["day", "shop"])
+    table = read_table("parts")
+    assert {name: cells.tolist() for name, cells in table.items()} == frame.to_dict(as_series=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "log"),
+    [
+        ("Delta Lake", "_delta_log/0.json"),
+        ("Hudi", ".hoodie/hoodie.properties"),
+        ("Iceberg", "metadata/v1.metadata.json"),
+    ],
+)
+def test_tables_that_keep_deleted_rows_are_refused_by_name(name, log):
+    for path in (Path("lake/table", log), Path("lake/table/data/part-0.parquet")):
+        path.parent.mkdir(parents=True)
+        pq.write_table(pa.table({"v": VALUES}), path)
+    for folder in ("lake", "lake/table", "lake/table/data"):
+        with pytest.raises(ValueError, match=f"in the {name} format"):
+            read_table(folder)
+
+
+def test_int96_timestamps_keep_distant_dates():
+    days = np.array(["9999-12-31", "0001-01-01", "2024-01-31"], "M8[us]")
+    pq.write_table(pa.table({"day": days}), "a.parquet", use_deprecated_int96_timestamps=True)
+    assert read_table("a.parquet")["day"].tolist() == days.tolist()
 
 
 def workbook(**sheets):
@@ -99,7 +130,7 @@ def test_workbooks_with_several_sheets_and_stray_formats(capsys):
     workbook(May=rows[:31], June=rows[:1] + rows[31:])
     with pytest.raises(ValueError, match=r"'May', 'June'. Pass --sheet"):
         read_table("a.xlsx")
-    for sheet in ("june", "2"):
+    for sheet in ("june", "3"):  # the first tab is empty
         assert read_table("a.xlsx", sheet=sheet)["v"].tolist() == VALUES[30:].tolist()
 
 

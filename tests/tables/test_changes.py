@@ -125,8 +125,7 @@ def test_dates_beside_counts_of_days_or_milliseconds(counts):
     [
         ("c", [20230131093000 + 10**6 * i for i in (0, -3, -9, -20)]),
         ("c", ["2023-W05", "2023-W06"] * 2),
-        ("OrderDate", [44957, 44990, 45100.5, 45000]),
-        ("created_at", [44957, 44990, 45100.5, 45000]),
+        ("OrderDate", [1.7e9, 1.72e9, 1.71e9, 1.7e9]),
     ],
 )
 def test_dates_are_no_measurements(name, cells):

@@ -149,7 +149,7 @@ def test_a_column_that_went_blank_has_changed(values):
         ("c", [f"N{i}A" for i in range(30)], "identifiers"),
         ("c", [f"seen by {i} people" for i in range(30)], "free text"),
         ("c", [f"{i} {'k' * (i % 2)}g" for i in range(30)], "numbers in several units ('g', 'kg')"),
-        ("Date sold", [45000, 45000, 45003, 45100], "dates"),
+        ("job", [f"head of unit {i % 20}" for i in range(30)], "too many distinct values"),
         ("c", [3, 3, 3, 3], "the same in every row"),
         ("c", ["", "NA", "", ""], "no values"),
     ],

@@ -28,6 +28,15 @@ def test_measurements_that_doubled_stay(name, low, high, size):
     assert left_out(name, a, 2 * b) is None
 
 
+@pytest.mark.parametrize(
+    ("name", "middle"),
+    [("sales_to_date", 4e4), ("bytes_to_date", 1.5e9), ("lap_time", 4e4), ("Index", 4e4)],
+)
+def test_measurements_in_the_range_of_dates_or_labels_stay(name, middle):
+    a, b = np.random.default_rng(0).normal(middle, middle / 30, (2, 40)).round()
+    assert left_out(name, a, b) is None
+
+
 @pytest.mark.parametrize("spell", [int, "S{}".format, "a shop called {}".format])
 @pytest.mark.parametrize("name", ["store_id", "description"])
 def test_categories_stay(name, spell):
