@@ -16,7 +16,7 @@ from jmmd._estimators.witness import mean_embedding, witness
 from jmmd._evaluate import Evaluation, SubsetEstimate, cmmd, evaluate, kid, kid_subsets
 from jmmd._hypothesis.aggregated import AggregatedTestResult, aggregated_test, fuse_test
 from jmmd._hypothesis.asymptotic import cross_test, relative_test
-from jmmd._hypothesis.fit import goodness_of_fit_test
+from jmmd._hypothesis.fit import FitTestResult, goodness_of_fit_test
 from jmmd._hypothesis.independence import IndependenceTestResult, independence_test
 from jmmd._hypothesis.k_sample import KSampleTestResult, k_sample_test
 from jmmd._hypothesis.permutation import permutation_test
@@ -54,6 +54,7 @@ __all__ = [
     "Engine",
     "Estimate",
     "Evaluation",
+    "FitTestResult",
     "History",
     "IndependenceTestResult",
     "Interval",

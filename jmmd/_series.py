@@ -1,5 +1,6 @@
 """Time series: how far their dependence reaches, and blocks that are long enough to outlast it."""
 
+import contextlib
 import itertools
 import math
 import statistics
@@ -15,6 +16,8 @@ from jmmd._checks import check_count
 from jmmd._numerics import mid_ranks
 from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
+from jmmd._samples.layout import flattened, is_tree
+from jmmd._samples.precision import loses_digits
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import validate
 
@@ -51,8 +54,8 @@ def time_blocks(
         x: Rows in the order of time, evenly spaced. Mask the gaps.
         y: Likewise, from another stretch of time, if there is a second series.
         length: Rows in a block, if you know better. No row is then masked.
-        chains: Each series is `(chains, draws, features)` or `(chains, draws)`. The chains are laid
-            end to end, and no block spans two.
+        chains: Each series is `(chains, draws, features)`, `(chains, draws)` or a pytree of arrays
+            that start with those two axes. The chains are laid end to end, and no block spans two.
 
     Returns:
         A `Sample`, or a pair of them, for any estimator or test. A series too short for six blocks
@@ -75,7 +78,7 @@ def in_blocks(
     named: Mapping[str, SampleLike], length: int | None = None, chains: bool = False
 ) -> list[Sample]:
     """`time_blocks`, for any number of series."""
-    samples = [as_sample(sample, name) for name, sample in named.items()]
+    samples = [as_draws(sample, name, chains) for name, sample in named.items()]
     draws = [_draws(sample, name, chains) for name, sample in zip(named, samples, strict=True)]
     if chains:
         samples = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), samples)
@@ -108,6 +111,19 @@ def in_blocks(
     return list(map(cut, samples, itertools.accumulate([0, *rows]), draws))
 
 
+def as_draws(x: SampleLike, name: str, chains: bool = False) -> Sample:
+    """`as_sample`, but a pytree's leaves keep their float64, and may have an axis of chains."""
+    if chains and isinstance(x, Sample) and x._layout and x.points.ndim == 2:
+        raise ValueError(f"With chains=True, pass the pytree itself as {name}, and not a Sample.")
+    if not is_tree(x):
+        return as_sample(x, name)
+    leaves, structure = jax.tree.flatten(x)
+    wide = all(isinstance(v, np.ndarray) for v in leaves) and any(map(loses_digits, leaves))
+    with jax.enable_x64(True) if wide else contextlib.nullcontext():
+        points, layout = flattened(structure, leaves, 1 + chains, name)
+    return as_sample(points, name)._replace(_layout=layout)
+
+
 def is_series(*samples: Sample) -> bool:
     """Whether the rows of every sample plainly depend on their neighbours, and not by sorting.
 
@@ -123,9 +139,9 @@ def is_series(*samples: Sample) -> bool:
 
 
 def _first_rows(sample: Sample) -> np.ndarray:
-    rows = np.asarray(sample.points[:_ROWS_READ], float)
+    rows = np.asarray(sample.points)[:_ROWS_READ].astype(float)
     rows = rows.reshape(len(rows), -1)
-    return rows if sample.mask is None else rows[np.asarray(sample.mask[:_ROWS_READ])]
+    return rows if sample.mask is None else rows[np.asarray(sample.mask)[:_ROWS_READ]]
 
 
 def _has_sorted_column(rows: np.ndarray) -> bool:

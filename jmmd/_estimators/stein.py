@@ -1,14 +1,17 @@
 """The kernel Stein discrepancy: an MMD from a density of which only the score is known."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, xp
+from jmmd._arrays import jax_settings, platform, tracing, xp
 from jmmd._call import optional
+from jmmd._call.float64 import are_readable
 from jmmd._call.paired import Paired, each_usable, side_by_side
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
@@ -19,9 +22,13 @@ from jmmd._formulas.stein import Stein, check_smooth
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import Linear
 from jmmd._numerics import nan_unless
-from jmmd._samples.sample import Sample, SampleLike, as_array, as_sample
+from jmmd._pytree import PyTree, is_traced
+from jmmd._samples.layout import is_tree
+from jmmd._samples.precision import check_not_blurred, extent_of, loses_digits
+from jmmd._samples.sample import Sample, SampleLike, as_array, namespace
+from jmmd._series import as_draws
 
-Score = Callable[[Array], Array] | Any  # a function of one row, or its values at the rows
+Score = Callable[[PyTree], PyTree] | PyTree  # a function of one row, or its values at the rows
 
 
 def ksd2(
@@ -40,8 +47,10 @@ def ksd2(
     weights of modes that lie far apart are nearly invisible to it.
 
     Args:
-        x: Rows or a `Sample`.
+        x: Rows, a `Sample`, or a dict or other pytree of arrays, as samplers return. A plain list
+            or tuple holds rows.
         score: A function of one row, such as `jax.grad(log_density)`, or its values at the rows.
+            For a pytree, it takes and returns a pytree. A function gets float64 rows in float64.
         kernel: `IMQ`, `RBF`, `RationalQuadratic` or `Matern` with nu above 0.5, or a sum of them.
         unbiased: Leave out each row's pair with itself or, with groups, all pairs within a unit.
         engine: How the sums are run.
@@ -57,29 +66,44 @@ def ksd2(
         Liu, Lee and Jordan (2016), A Kernelized Stein Discrepancy for Goodness-of-Fit Tests; Gorham
         and Mackey (2017), Measuring Sample Quality with Kernels.
     """
-    call = with_scores(
-        x, score, check_is_kernel(kernel), min_rows=2 if unbiased else 1, signed=not unbiased
-    )
+    rules = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
+    call = paired_call(*with_scores(x, score), check_is_kernel(kernel), **rules)
     return call.run(_ksd2, engine, checks_input=True, unbiased=bool(unbiased))
 
 
 @jax_settings()
-def with_scores(x: SampleLike, score: Score, kernel: Kernel | None, **rules: Any) -> Paired:
+def with_scores(draws: SampleLike, score: Score) -> tuple[Sample, Array]:
+    """The draws as a sample, and the score's values in the shape of its points."""
+    x = as_draws(draws, "x")
+    if x.points.ndim > 2:
+        raise ValueError(
+            f"x has shape {x.points.shape}, not (rows, features). If that is (chains, draws, "
+            "features), pass jmmd.time_blocks(x, chains=True). If a draw is a matrix, put the "
+            "draws in a dict."
+        )
+    return x, evaluated(score, x) if callable(score) else _like_points(score, x)
+
+
+def paired_call(x: Sample, scores: Array, kernel: Kernel | None, **rules: Any) -> Paired:
     """A call whose core gets the rows, their scores, the kernel if any, and one to ignore."""
     if kernel is not None:
         check_smooth(kernel)
-    x = as_sample(x, "x")
-    values = as_array(_at_rows(score, x) if callable(score) else score, "score")
-    # The leading axes may be those of chains, which `time_blocks` has laid end to end.
-    columns = x.points.shape[1:] if x.points.size > len(x.points) else ()
-    if values.size != x.points.size or (columns and values.shape[-1:] != columns[-1:]):
-        raise ValueError(
-            f"The score has shape {values.shape} at rows of shape {x.points.shape}. It must be the "
-            "gradient of the log density, with one entry per feature: try jax.grad(log_density)."
-        )
-    scores = values.reshape(x.points.shape)
     # A kernel that is no function of differences keeps the scores from being centred.
-    return Paired({"x": x, "score": scores}, [optional(kernel), [Linear()]], **rules)
+    named = {"x": x._replace(_layout=None), "score": scores}
+    return Paired(named, [optional(kernel), [Linear()]], **rules)
+
+
+def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
+    """The score at each row. Rounding a row can change it by far more than rounding the result."""
+    rounds = are_readable(x) and loses_digits(x.points) and platform() != "tpu"
+    if rounds and (not tracing() or extent_of([x]).crowded):
+        try:
+            with jax.enable_x64(True):
+                values = _at_rows(score, x)
+                return values.astype(np.float32) if is_traced(values) else np.asarray(values)
+        except TypeError:
+            check_not_blurred([x], "the score's own code does not take float64")
+    return _at_rows(score, x)
 
 
 def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
@@ -91,12 +115,33 @@ def in_units(scored: Sample, sigma: Array) -> Sample:
     return scored._replace(points=scored.points * xp.concatenate([1 / sigma, sigma]))
 
 
-def _at_rows(score: Callable[[Array], Array], x: Sample) -> Array:
+def _at_rows(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
     points = jnp.asarray(1.0 * x.points)
     if x.mask is not None:  # a masked row may hold anything, and would spoil the gradient
         mask = jnp.asarray(x.mask).reshape(-1, *[1] * (points.ndim - 1))
         points = jnp.where(mask, points, jax.lax.stop_gradient(points[mask.argmax()]))
-    return jax.vmap(score)(points)
+    return _like_points(jax.vmap(score)(x._layout.tree(points) if x._layout else points), x)
+
+
+def _like_points(values: PyTree, x: Sample) -> Array:
+    """The leading axes may be those of chains, which `time_blocks` has laid end to end."""
+    rows, layout = len(x.points), x._layout
+    leaves, structure = jax.tree.flatten(values, is_leaf=lambda _: not is_tree(values))
+    leaves = [as_array(leaf, "score") for leaf in leaves]
+    wanted, shapes = layout[:2] if layout else (jax.tree.structure(0), [x.points.shape[1:]])
+
+    def fits(leaf: Array, shape: tuple[int, ...]) -> bool:
+        columns = math.prod(shape)
+        return leaf.size == rows * columns and (columns == 1 or leaf.shape[-len(shape) :] == shape)
+
+    if structure != wanted or not all(map(fits, leaves, shapes)):
+        raise ValueError(
+            f"The score has shape {structure.unflatten(map(np.shape, leaves))} at "
+            f"{rows:,} rows like {layout or list(shapes[0])}. It must be the gradient of the log "
+            "density, with one entry per feature: try jax.grad(log_density)."
+        )
+    flat = [leaf.reshape(rows, -1) for leaf in leaves]
+    return namespace(*flat).concatenate(flat, axis=1).reshape(x.points.shape)
 
 
 def _ksd2(

@@ -1,5 +1,6 @@
 """The test of whether a sample comes from a density, of which only the score is known."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,32 +8,42 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import at, jax_settings, stacked, stop_gradient, xp
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_fits, check_key, keyed
 from jmmd._designs.selection import capacity, draw_permutations, permute, shuffle
 from jmmd._designs.units import Parts, count_units, kept_rows, numbers, parts_of
-from jmmd._devices import Engine, gathered, own_share, total
+from jmmd._devices import Engine, gathered, largest, own_share, total
 from jmmd._engine.gram import rows_of
+from jmmd._engine.meshes import PerRow
 from jmmd._engine.projection import Features, by_cells
-from jmmd._estimators.stein import Score, in_units, stein_gram, with_scores
+from jmmd._estimators.stein import Score, in_units, paired_call, stein_gram, with_scores
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
     fused,
+    pvalue,
     ranked,
     ranked_scores,
     tied_squares,
 )
 from jmmd._hypothesis.statistics import forms_of
+from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import nan_unless, quotient, safe_sqrt
+from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import column_bandwidths
+from jmmd._series import in_blocks, is_series
 
 _FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
+_RULES: dict[str, Any] = {
+    "min_rows": _FEWEST_UNITS,
+    "unweighted": True,
+    "remedy": "If those are chains, pass jmmd.time_blocks(x, chains=True).",
+}
 _BUNDLES = 256
 _KERNEL_ROWS = 8192  # of the default kernels. The features take all rows
 _WIDTHS = 0.15, 0.3, 0.6, 1.2  # in median distances
@@ -51,6 +62,17 @@ _WEIGHTS = {
 }
 
 
+class FitTestResult(TestResult):
+    """A `TestResult` whose `kernel` is the one given, if any.
+
+    Attributes:
+        feature_pvalues: For each column, a p-value for whether it fits its distribution given the
+            other columns, adjusted for their number. For a pytree of draws it is shaped like one.
+    """
+
+    feature_pvalues: PyTree
+
+
 @keyed
 def goodness_of_fit_test(
     key: Array,
@@ -60,27 +82,32 @@ def goodness_of_fit_test(
     *,
     num_draws: int = 1999,
     engine: Engine | None = None,
-) -> TestResult:
+) -> FitTestResult:
     """A test of whether a sample comes from the density that has this score.
 
     With a `kernel`, the statistic is the unbiased `ksd2`. By default it combines four bandwidths
     with each column's location, spread and shape and with pairs of columns, and no column's unit
     matters. The null comes from random signs, one for each row or unit, so the level is
-    approximate. Pass Markov chains through `time_blocks` first.
+    approximate. A column whose density ends steeply, as a lognormal's does, is put on a log scale.
 
-    The density must be smooth, and fall to 0 at the edge of its support. The test is blind to the
-    weights of modes that lie far apart, and so to a missing mode.
+    Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself under `jit`,
+    where rows cannot be read, and for several chains.
+
+    The density must be smooth, and fall to 0 at the edge of its support. No score shows the weights
+    of modes that lie far apart, or a missing mode. A few rows far out in a tail look like such a
+    mode, unless the score is a function: they then lower `pvalue`, but not `statistic`.
 
     Args:
         key: A JAX random key.
-        x: Rows or a `Sample` with no weights or strata. It needs six rows or units.
+        x: Rows, a pytree of draws, or a `Sample` with no weights or strata. It needs six rows or
+            units.
         score: A function of one row, such as `jax.grad(log_density)`, or its values at the rows.
         kernel: As for `ksd2`.
         num_draws: Of the signs. The smallest possible p-value is one over this plus one.
         engine: How the sums are run.
 
     Returns:
-        A `TestResult`, whose `kernel` is the one given, if any.
+        A `FitTestResult`.
 
     Examples:
         >>> x, key = np.random.default_rng(0).normal(size=(200, 2)), jax.random.key(0)
@@ -92,34 +119,67 @@ def goodness_of_fit_test(
         On the Removal of Skewness by Transformation.
     """
     size = check_permutations(num_draws, "num_draws")
-    call = with_scores(x, score, kernel, min_rows=_FEWEST_UNITS, unweighted=True)
+    x, scores = with_scores(x, score)
+    call = paired_call(x, scores, kernel, **_RULES)
     each = 16.0 * (_BUNDLES + _MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
-    return call.run(_fit_test, engine, check_key(key), checks_input=True, size=size)
+    if x.groups is None and is_series(x):
+        call = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES)
+    with jax_settings():
+        evidence = PerRow(far_row_evidence(score, x, scores)) if callable(score) else None
+        result = call.run(_fit_test, engine, check_key(key), evidence, checks_input=True, size=size)
+        if x._layout is None:
+            return result
+        like_a_draw = at(x._layout.tree(result.feature_pvalues[None]), 0)
+    return result._replace(feature_pvalues=like_a_draw)
+
+
+def _chain_in_blocks(x: Sample) -> Sample:
+    try:
+        return in_blocks({"x": x})[0]
+    except ValueError as error:
+        raise ValueError(
+            "Each row of x is like its neighbours, as in a Markov chain, and there are too few for "
+            "time_blocks to cut them into independent blocks. Run the chain for longer, or pass "
+            "several as jmmd.time_blocks(x, chains=True). If they are independent, shuffle them."
+        ) from error
 
 
 def _fit_test(
-    engine: Engine, key: Array, x: Sample, scores: Sample, *kernels: Any, size: int
-) -> TestResult:
+    engine: Engine,
+    key: Array,
+    evidence: PerRow | None,
+    x: Sample,
+    scores: Sample,
+    *kernels: Kernel,
+    size: int,
+) -> FitTestResult:
     deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
     given = kernels[0] if len(kernels) > 1 else None
-    scored = _dealt(engine, deal_key, side_by_side([x, scores]))
+    scored = without_steep_edges(engine, scale_key, side_by_side([x, scores]))
+    x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
+    sigma = column_bandwidths(engine, scale_key, x_on_scale)
+    scored = _dealt(engine, deal_key, scored)
     signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(scored.points.dtype)
     signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
+    members, by_column = _feature_members(engine, stop_gradient(scored), sigma, signs)
     if given is not None:
-        outcome = ranked(*_discrepancies(engine, [given], scored, signs)[0])
+        statistic, overall, null = ranked(*_discrepancies(engine, [given], scored, signs)[0])
     else:
-        scored = stop_gradient(scored)
-        sigma, few = column_bandwidths(engine, scale_key, x), scored
-        if capacity(engine, scored) > _KERNEL_ROWS:
-            few = shuffle(engine, rows_key, scored, _KERNEL_ROWS)
-        few = in_units(few, sigma)
-        found = _discrepancies(engine, list(map(RBF, _WIDTHS)), few, signs)
-        members = {"kernels": tuple(map(xp.stack, zip(*found, strict=True)))}
-        members |= _feature_members(engine, scored, sigma, signs)
-        outcome = ranked_scores(fused(members, _WEIGHTS)[1])  # type: ignore[arg-type]
-    statistic, pvalue, null = nan_unless(each_usable(engine, [x, scores], [given, None]), outcome)
-    return TestResult(statistic, pvalue, null, None if given is None else Given(0))
+        few = stop_gradient(scored)
+        if capacity(engine, few) > _KERNEL_ROWS:
+            few = shuffle(engine, rows_key, few, _KERNEL_ROWS)
+        by_width = _discrepancies(engine, list(map(RBF, _WIDTHS)), in_units(few, sigma), signs)
+        members = {"kernels": stacked(by_width)} | members
+        statistic, overall, null = ranked_scores(fused(members, _WEIGHTS)[1])
+    if evidence is not None:
+        # The largest of n e-values, over n, is an e-value, and its reciprocal is a p-value.
+        kept = kept_rows(x)
+        most = largest(engine, xp.where(kept[:, None], evidence.values, -np.inf))
+        far = xp.maximum(xp.exp(-most) * total(engine, kept) / FAR_ROWS_SHARE, 1 / (size + 1))
+        overall, by_column = xp.minimum(overall, far.min()), xp.minimum(by_column, far)
+    result = FitTestResult(statistic, overall, null, None if given is None else Given(0), by_column)
+    return nan_unless(each_usable(engine, [x, scores], [given, None]), result)
 
 
 def _dealt(engine: Engine, key: Array, scored: Sample) -> Sample:
@@ -149,7 +209,10 @@ def _discrepancies(
     return [(forms_of(table, signs)[0], rounding * abs(table).sum()) for table in tables]
 
 
-def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array) -> dict[str, Any]:
+def _feature_members(
+    engine: Engine, scored: Sample, sigma: Array, signs: Array
+) -> tuple[dict[str, tuple[Array, Array]], Array]:
+    """The members that Stein's features give, as `fused` takes them, and each column's p-value."""
     points, weight = scored.points[:, : len(sigma)], rows_of(engine, scored)[0].weight[:, None]
     mean, columns = total(engine, weight * points), points.shape[1]
     spread = sigma * safe_sqrt(total(engine, weight * ((points - mean) / sigma) ** 2))
@@ -166,13 +229,21 @@ def _feature_members(engine: Engine, scored: Sample, sigma: Array, signs: Array)
         return _z_scores(sums, used, signs) ** 2
 
     kinds = {"location": location, "spread": spreads, "peak": peak, "skew": skew, "pairs": products}
-    each = {name: squared(own) for name, own in kinds.items()}
-    found = {name: own.max(axis=0, initial=0)[None] for name, own in each.items()} | {
-        "all locations": each["location"].sum(axis=0)[None],
+    squares = {name: squared(of_kind) for name, of_kind in kinds.items()}
+    members = {name: values.max(axis=0, initial=0)[None] for name, values in squares.items()} | {
+        "all locations": squares["location"].sum(axis=0)[None],
         "all spreads": squared(spreads.sum(axis=0)[None]),
         "all peaks": squared(peak.sum(axis=0)[None]),
     }
-    return {name: (values, tied_squares(values)) for name, values in found.items()}
+    # A column answers for its own features, and for the pairs that it is in.
+    observed = {name: values[:, 0] for name, values in squares.items()}
+    in_pair = (pairs[..., None] == np.arange(columns)).any(axis=0)
+    observed["pairs"] = xp.max(in_pair * observed["pairs"][:, None], axis=0, initial=0)
+    handicaps = {name: 2 * math.log(_WEIGHTS[name] / max(len(kinds[name]), 1)) for name in kinds}
+    by_column = xp.stack([observed[name] + handicaps[name] for name in kinds]).max(axis=0)
+    by_draw = xp.stack([members[name][0] + handicaps[name] for name in kinds]).max(axis=0)
+    tied = tied_squares(by_draw)
+    return {name: (v, tied) for name, v in members.items()}, pvalue(by_column, by_draw, tied)
 
 
 def _neighbours(columns: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from jmmd._designs.units import kept_rows
 from jmmd._devices import Engine, gathered, places_here
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
-from jmmd._estimators.stein import Score, in_units, stein_gram, with_scores
+from jmmd._estimators.stein import Score, in_units, paired_call, stein_gram, with_scores
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import IMQ, RBF
 from jmmd._samples.sample import Sample, SampleLike, count_rows
@@ -73,7 +73,7 @@ def thin(
     call = (
         Call({"x": x}, optional(kernel), whole=["x"])
         if score is None
-        else with_scores(x, score, kernel, whole=True)
+        else paired_call(*with_scores(x, score), kernel, whole=True)
     )
     if size > (rows := count_rows(call.samples[0]) * call.shard_counts(engine)[0]):
         raise ValueError(f"size is {size:,}, but x has only {rows:,} row(s). Lower it.")

@@ -69,6 +69,41 @@ def test_ksd_with_a_function_masks_groups_and_a_mesh():
     close(jmmd.ksd2(Sample(X, groups=GROUPS), -X, RBF, unbiased=True), expected, 1e-3)
 
 
+def test_a_score_function_gets_every_digit_of_the_rows():
+    days = 2459000.5 + 0.05 * X.astype(float)
+    kernel, expected = jmmd.RBF(0.1), oracle.stein(X, -X, oracle.rbf(2)).mean() / 0.05**2
+
+    def score(row, std=0.05):
+        return (2459000.5 - row) / std**2
+
+    close(jmmd.ksd2(days, score, kernel), expected, 1e-3)
+    close(jmmd.ksd2({"t": days}, lambda row: {"t": score(row["t"])}, kernel), expected, 1e-3)
+    traced = jax.jit(lambda std: jmmd.ksd2(days, lambda row: score(row, std), kernel))
+    close(traced(0.05), expected, 1e-3)
+
+    def float32_only(row):
+        return jax.lax.mul(row, np.float32(-1))
+
+    close(jmmd.ksd2(X.astype(float), float32_only, RBF), expected * 0.05**2, 1e-3)
+    with pytest.raises(ValueError, match="does not take float64"):
+        jmmd.ksd2(days, float32_only, kernel)
+
+
+def test_ksd_of_a_pytree_of_draws():
+    def tree(rows):
+        return {"a": rows[:, 0], "b": (rows[:, 1:5].reshape(-1, 2, 2), rows[:, 5:])}
+
+    def score(draw):
+        return jax.tree.map(lambda leaf: jax.numpy.sin(leaf) - leaf, draw)
+
+    expected, rows = oracle.stein(X, SCORES, oracle.rbf(2)).mean(), padded(X)
+    close(jmmd.ksd2(tree(X), tree(SCORES), RBF), expected, 1e-3)
+    close(jmmd.ksd2(Sample(tree(rows.points), mask=rows.mask), score, RBF), expected, 1e-3)
+    for wrong in ({"a": SCORES}, SCORES, lambda draw: draw["a"]):
+        with pytest.raises(ValueError, match=r"jax\.grad"):
+            jmmd.ksd2(tree(X), wrong, RBF)
+
+
 def test_ksd_has_gradients_in_the_rows_the_score_and_sigma():
     def ours(x, rate, sigma):
         return jmmd.ksd2(x, lambda row: -rate * row, jmmd.IMQ(sigma))

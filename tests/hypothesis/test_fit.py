@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -57,6 +58,104 @@ def test_chains_are_cut_into_blocks():
 def test_masks_and_a_mesh_change_nothing():
     engine = jmmd.Engine(mesh=jax.make_mesh((4,), ("rows",)))
     same_trees(few(KEY, padded(X), lambda row: -row, engine=engine), few(KEY, X, -X), atol=0.011)
+
+
+def lognormal(rng):
+    logs = 2 * rng.normal(size=(200, 3))
+    return np.exp(logs), -(1 + logs / 4) / np.exp(logs)
+
+
+def log_gamma(rng):
+    x = np.log(rng.gamma(1.02, size=(200, 3))) + np.log(rng.random((200, 3))) / 0.02
+    return x, 0.02 - np.exp(x)
+
+
+@pytest.mark.parametrize(
+    ("draw", "kernel"), [(lognormal, None), (lognormal, RBF), (log_gamma, None)]
+)
+def test_skewed_densities_hold_the_level_and_their_misfit_is_seen(draw, kernel):
+    draws = [draw(np.random.default_rng(seed)) for seed in range(30)]
+    assert sum(few(KEY, x, scores, kernel).reject() for x, scores in draws) <= 4
+    x, _ = draws[0]
+    wrong = -(1 + np.log(x)) / x if draw is lognormal else 0.04 - np.exp(x)
+    assert few(KEY, x, wrong, kernel).reject()
+
+
+def test_rows_that_are_cut_off_or_clipped_are_no_steep_edge():
+    for x in (abs(X), np.maximum(X, -0.5), np.tanh(X)):
+        assert few(KEY, x, -x).reject()
+
+
+def test_the_columns_that_misfit_are_named():
+    for x, named in [
+        (X, [0, 0, 0]),
+        (X + 0.5 * np.eye(3)[1], [0, 1, 0]),
+        (X * [1, 1, 0.6], [0, 0, 1]),
+        (np.c_[X[:, :2], 0.8 * X[:, 2] + 0.6 * X[:, 0]], [1, 0, 1]),
+    ]:
+        assert (few(KEY, x, -x).feature_pvalues <= 0.05).tolist() == named
+
+
+def test_a_score_function_finds_far_rows_and_leaves_far_modes_and_heavy_tails():
+    far = X + 1000 * np.outer(np.arange(200) == 7, [0, 1, 0])
+    found = few(KEY, far, jax.lax.neg)
+    close([found.pvalue, found.feature_pvalues[1]], 0.01)
+    masked = jmmd.Sample(far, mask=np.arange(200) != 7)
+    assert not few(KEY, masked, jax.lax.neg).reject()
+    rng = np.random.default_rng(0)
+    comb = rng.integers(-100, 100, (200, 3)) + X / 100
+    for x, score in [
+        (far, lambda row: 1000 * (row > 500) - row),
+        (comb, lambda row: 1e4 * (row.round() - row)),
+        (rng.standard_cauchy((200, 3)), lambda row: -2 * row / (1 + row**2)),
+    ]:
+        close(few(KEY, x, score).pvalue, few(KEY, x, score(x)).pvalue)
+
+
+def chain(seed, rows):
+    x = np.random.default_rng(seed).normal(size=(rows, 3))
+    for t in range(1, rows):
+        x[t] = 0.8 * x[t - 1] + 0.6 * x[t]
+    return x
+
+
+def test_a_raw_chain_is_cut_into_blocks_or_refused_and_sorted_rows_are_not():
+    x = chain(0, 1000)
+    same_trees(few(KEY, x, -x), few(KEY, jmmd.time_blocks(x), -x))
+    assert sum(few(KEY, x, -x).reject() for x in (chain(i, 1000) for i in range(12))) <= 2
+    with pytest.raises(ValueError, match=r"time_blocks.*shuffle"):
+        few(KEY, x[:150], -x[:150])
+    ordered = X[np.argsort(X[:, 0])] + [0.4, 0, 0]
+    assert few(KEY, ordered, -ordered).reject()
+    for chains in (x.reshape(4, 250, 3), x[:, 0].reshape(4, 250), {"a": x.reshape(4, 250, 3)}):
+        with pytest.raises(ValueError, match=r"time_blocks\(x, chains=True\)"):
+            few(KEY, chains, lambda row: row)
+
+
+def test_a_pytree_of_draws_gives_what_its_columns_give():
+    def tree(rows):
+        return {"mu": rows[..., :2], "tau": rows[..., 2]}
+
+    score = jax.grad(lambda draw: -(jnp.sum(draw["mu"] ** 2) + draw["tau"] ** 2) / 2)
+    x = X * np.float32([1, 1, 0.6])
+    expected = few(KEY, x, -x)
+    for found in (few(KEY, tree(x), score), few(KEY, tree(x), tree(-x))):
+        same_trees(found, expected._replace(feature_pvalues=tree(expected.feature_pvalues)))
+    chains = chain(0, 1000).reshape(4, 250, 3)
+    expected = few(KEY, jmmd.time_blocks(chains, chains=True), -chains).pvalue
+    for given in (score, tree(-chains)):
+        close(few(KEY, jmmd.time_blocks(tree(chains), chains=True), given).pvalue, expected)
+
+
+@pytest.mark.slow
+def test_steep_edges_far_rows_and_pytrees_under_jit():
+    def run(x):
+        return few(KEY, {"x": x}, lambda row: {"x": -(1 + jnp.log(row["x"]) / 4) / row["x"]})
+
+    x = lognormal(np.random.default_rng(0))[0].astype(np.float32)
+    close(jax.jit(run)(x).pvalue, run(x).pvalue, atol=0.021)
+    far = X + np.float32(1000) * (np.arange(200) == 7)[:, None]
+    close(jax.jit(lambda x: few(KEY, x, jax.lax.neg).pvalue)(far), 0.01)
 
 
 def test_too_few_rows_and_weights_are_refused():
