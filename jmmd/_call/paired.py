@@ -1,4 +1,4 @@
-"""A `Call` on two samples whose rows go together, each with its own features and kernel."""
+"""A `Call` on samples whose rows go together, each with its own features and kernel."""
 
 import contextlib
 import functools
@@ -16,12 +16,15 @@ from jmmd._call.call import Call
 from jmmd._call.cleaning import usable
 from jmmd._devices import Engine
 from jmmd._pytree import is_traced
-from jmmd._samples.label_arrays import DESIGNS
-from jmmd._samples.sample import Sample, SampleLike, as_sample, namespace
+from jmmd._samples.label_arrays import DESIGNS, as_labels, columns_of, holds_labels
+from jmmd._samples.layout import is_tree
+from jmmd._samples.sample import Sample, SampleLike, as_array, as_sample, namespace
+
+_MOST_CLASSES = 4096
 
 
 class Paired(Call):
-    """Each sample is checked and centred on its own. The core gets both, with one design.
+    """Each sample is checked and centred on its own. The core gets them all, with one design.
 
     Args:
         named: The samples, under the names that errors give them.
@@ -39,7 +42,7 @@ class Paired(Call):
         whole: bool = False,
         **rules: Any,
     ) -> None:
-        samples = _with_one_design({name: as_sample(rows, name) for name, rows in named.items()})
+        samples = with_one_design(named)
         self._calls = [
             Call({name: sample}, own, whole=[name], **rules)
             for name, sample, own in zip(named, samples, kernels, strict=True)
@@ -47,7 +50,7 @@ class Paired(Call):
         vars(self).update(vars(self._calls[0]))
         self._given = [kernel for call in self._calls for kernel in call._given]
         self._kernels = [kernel for call in self._calls for kernel in call._kernels]
-        self._names = list(named)[: 1 if self._on_shard else 2]
+        self._names = list(named)[: 1 if self._on_shard else None]
         self._whole = self._names if whole else ()
         self.shapes = [call.samples[0].points.shape[1:] for call in self._calls]
         self._gather()
@@ -67,7 +70,9 @@ class Paired(Call):
 
     def _args(self, given: Sequence[Any], samples: Sequence[Sample]) -> tuple[Any, ...]:
         if self._on_shard:
-            parts = jnp.split(samples[0].points, [math.prod(self.shapes[0])], axis=1)
+            parts = jnp.split(
+                samples[0].points, np.cumsum(list(map(math.prod, self.shapes[:-1]))), axis=1
+            )
             both = zip(parts, self.shapes, strict=True)
             samples = [samples[0]._replace(points=own.reshape(-1, *shape)) for own, shape in both]
         return super()._args(given, samples)
@@ -84,24 +89,60 @@ def each_usable(engine: Engine, samples: Sequence[Sample], kernels: Sequence[Any
     return functools.reduce(operator.and_, checks)
 
 
-def _with_one_design(named: dict[str, Sample]) -> list[Sample]:
-    """A row counts if neither sample masks it. Weights and labels come from either."""
-    (first, x), (second, y) = named.items()
-    if x.points.shape[:1] != y.points.shape[:1]:
-        raise ValueError(
-            f"{first} has shape {x.points.shape} but {second} has {y.points.shape}. Their rows go "
-            f"together, so give one row of {second} for each row of {first}."
-        )
-    masks = [sample.mask for sample in (x, y) if sample.mask is not None]
-    design = {"mask": functools.reduce(operator.and_, masks) if masks else None}
-    for field in ("weights", *DESIGNS):
-        ours, theirs = getattr(x, field), getattr(y, field)
-        design[field] = theirs if ours is None else ours
-        if theirs is None or theirs is design[field]:
-            continue
-        if is_traced(ours) or is_traced(theirs) or not np.array_equal(ours, theirs):
+def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
+    """A row counts if no sample masks it. Weights, groups and strata come from any of them.
+
+    Class labels become one-hot rows.
+    """
+    masks = [s.mask for s in named.values() if isinstance(s, Sample) and s.mask is not None]
+    samples = {
+        name: as_sample(_one_hot(rows, name, masks[0] if masks else None), name)
+        for name, rows in named.items()
+    }
+    (first, x), *others = samples.items()
+    design = {field: getattr(x, field) for field in ("weights", *DESIGNS)}
+    for second, y in others:
+        if x.points.shape[:1] != y.points.shape[:1]:
             raise ValueError(
-                f"{first} and {second} each have {field} of their own, but their rows go together. "
-                f"Give the {field} to one of them."
+                f"{first} has shape {x.points.shape} but {second} has {y.points.shape}. Their rows "
+                f"go together, so give one row of {second} for each row of {first}."
             )
-    return [x._replace(**design), y._replace(**design)]
+        for field, ours in design.items():
+            theirs = getattr(y, field)
+            if ours is None:
+                design[field] = theirs
+            elif not (theirs is None or _same(ours, theirs)):
+                raise ValueError(
+                    f"{first} and {second} each have {field} of their own, but their rows go "
+                    f"together. Give the {field} to one of them."
+                )
+    design["mask"] = functools.reduce(operator.and_, masks) if masks else None
+    return [sample._replace(**design) for sample in samples.values()]
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if is_traced(ours) or is_traced(theirs):
+        return ours is theirs
+    return np.array_equal(ours, theirs)
+
+
+def _one_hot(rows: SampleLike, name: str, mask: Any) -> SampleLike:
+    """With a column for each class, in sorted order, in place of each column of labels."""
+    if isinstance(rows, Sample | jax.Array) or is_tree(rows):
+        return rows
+    columns = columns_of(rows, name)
+    if not any(map(holds_labels, columns.values())):
+        return rows
+
+    def encoded(title: str, column: Any) -> np.ndarray:
+        if not holds_labels(column):
+            return as_array(column, name)
+        labels = as_labels(column, f"{name} {title}".strip(), mask)
+        if len(classes := np.unique(labels)) > _MOST_CLASSES:
+            raise ValueError(
+                f"{name} has {len(classes):,} classes, past the limit of {_MOST_CLASSES}. Merge "
+                "the rare ones. If they are numbers that were read as text, convert them."
+            )
+        return labels[:, None] == classes
+
+    return np.column_stack(list(map(encoded, columns, columns.values())))

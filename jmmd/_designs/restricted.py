@@ -16,7 +16,7 @@ from jax import Array
 from jmmd._arrays import add_by, put_by, xp
 from jmmd._designs.selection import hashed, permute
 from jmmd._designs.sizes import bundle_size, rooms_for, tiers
-from jmmd._designs.units import Parts, any_by, depth_of, first_parts, look_up, numbers
+from jmmd._designs.units import Parts, any_by, depth_of, first_parts, look_up, numbers, turns_within
 from jmmd._designs.unlike import evened
 from jmmd._pytree import STATIC
 
@@ -182,12 +182,9 @@ class _Lots(NamedTuple):
 def _lots(kind: Array, side: Array, real: Array, shared: Array, held: Array, luck: Array) -> _Lots:
     lot = numbers([kind, side], real)
     count, of_kind = (add_by(real * 1, label, len(lot))[label] for label in (lot, kind))
-    return _Lots(side, lot, count, of_kind - count, _turns(lot, luck, real), real, shared, held)
-
-
-def _turns(lot: Array, order: Array, real: Array) -> Array:
-    rank = numbers([lot, order], real)
-    return rank - first_parts(rank, lot)[rank]
+    return _Lots(
+        side, lot, count, of_kind - count, turns_within(lot, luck, real), real, shared, held
+    )
 
 
 def _signature(side: Array, unit: Array, shared: Array, cells: int) -> list[Array]:
@@ -204,7 +201,7 @@ def _in_blocks(lots: _Lots, unit: Array) -> tuple[Array, Array]:
         return xp.sum(leads * xp.where(lots.held, 1, -(-lots.size // size)))
 
     size = bundle_size(xp.minimum(lots.size, lots.others), free.sum(), cells)
-    turn = xp.where(xp.any(free & (size > 1)), lots.turn, _turns(lots.lot, unit, lots.real))
+    turn = xp.where(xp.any(free & (size > 1)), lots.turn, turns_within(lots.lot, unit, lots.real))
     dealt = free & (turn // size < lots.size // size)
     return dealt - 1, dealt * (turn // size)
 

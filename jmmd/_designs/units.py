@@ -112,6 +112,12 @@ def numbers(keys: Sequence[Any], kept: Array) -> Array:
     return put_by(xp.cumsum(xp.append(False, changes), dtype=np.int32), order)
 
 
+def turns_within(label: Array, order: Array, kept: Array) -> Array:
+    """0, 1, ... in this order, among the kept entries with each label. Labels count from 0."""
+    rank = numbers([label, order], kept)
+    return rank - first_parts(rank, label)[rank]
+
+
 def any_by(flags: Array, index: Array) -> Array:
     """For each entry, whether any with its index is flagged."""
     return add_by(flags * 1, index, len(index))[index] > 0

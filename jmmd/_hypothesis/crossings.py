@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import in_turn, xp
 from jmmd._designs.pairings import crossed, crossed_matrices
-from jmmd._designs.selection import count, subsample
+from jmmd._designs.selection import count, hashed, subsample
 from jmmd._devices import Engine, gathered, local, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.rows import over_rows
@@ -24,6 +24,7 @@ _LANDMARKS, _COMPONENTS = 256, 64  # of a kernel, on many rows
 _LEAST_EIGENVALUE = 1e-5  # as a share of the largest
 _COLUMN_PAIRS, _MOST_COLUMNS = 1024, 64  # of x with y, and of y
 _MAX_PAIRS = 64  # of one sample's own columns
+_PATTERNS = 8
 
 
 class Variable(NamedTuple):
@@ -106,15 +107,26 @@ def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Arr
     """The largest squared z-score of a product of two columns of one with a column of the other."""
 
     def largest(own: Variable, other: Variable, swapped: bool) -> Array:
-        correlation = regression(own.head.points, own.head.mask.sum())[1]
-        first, second = closest_pairs(correlation, _MAX_PAIRS)
-        both = own.rows.points[:, first] * own.rows.points[:, second], other.rows.points
+        both = own_pairs(own), other.rows.points
         left, right = (_standardised(engine, v, own.rows) for v in both[:: 1 - 2 * swapped])
         return _squared_z(engine, left, right, own.rows, chosen).max(axis=(0, 1), initial=0)
 
     x, y = fewer_columns(None, x), fewer_columns(None, y)
     wide = [(a, b, a is y) for a, b in ((x, y), (y, x)) if a.rows.points.shape[1] > 1]
     return xp.stack([0 * chosen[0], *(largest(*pair) for pair in wide)]).max(axis=0)
+
+
+def own_pairs(own: Variable) -> Array:
+    """For each row, the products of the most correlated pairs of its columns."""
+    correlation = regression(own.head.points, own.head.mask.sum())[1]
+    first, second = closest_pairs(correlation, _MAX_PAIRS)
+    return own.rows.points[:, first] * own.rows.points[:, second]
+
+
+def stratum_signs(strata: Array, dtype: Any) -> Array:
+    """`(rows, patterns)`: signs by stratum, under which opposite relations do not cancel."""
+    bits = hashed(strata)[:, None] >> xp.arange(_PATTERNS, dtype=np.uint32)
+    return 1 - 2 * (bits & 1).astype(dtype)
 
 
 def fewer_columns(beside: Variable | None, own: Variable) -> Variable:

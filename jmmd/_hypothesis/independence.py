@@ -8,11 +8,13 @@ from jax import Array
 from jmmd import _random
 from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Given, optional
-from jmmd._call.paired import Paired, each_usable
+from jmmd._call.paired import Paired, each_usable, with_one_design
 from jmmd._checks import check_key, keyed
 from jmmd._designs.pairings import pairings
 from jmmd._designs.selection import count
 from jmmd._devices import Engine
+from jmmd._hypothesis.conditional import run_given
+from jmmd._hypothesis.contexts import Context, with_context
 from jmmd._hypothesis.crossings import column_products, criteria, embedded, interactions, variable
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.results import (
@@ -64,6 +66,7 @@ def independence_test(
     kernel_x: Kernel | None = None,
     kernel_y: Kernel | None = None,
     *,
+    given: Context | None = None,
     num_permutations: int = 1999,
     engine: Engine | None = None,
 ) -> IndependenceTestResult:
@@ -97,6 +100,14 @@ def independence_test(
         Dwivedi and Mackey (2025), Cheap Permutation Testing.
     """
     size, kernels = check_permutations(num_permutations), (kernel_x, kernel_y)
+    if given is not None:
+        x, y = with_one_design({"x": x, "y": y})
+        x, context = with_context(x, given, "given")
+        if context is not None:
+            outcome, named = run_given(
+                key, {"x": x, "y": y._replace(strata=None), "given": context}, size, engine
+            )
+            return IndependenceTestResult(*outcome, kernels, named)
     for design in DESIGNS:
         if any(isinstance(s, Sample) and getattr(s, design) is not None for s in (x, y)):
             raise ValueError(

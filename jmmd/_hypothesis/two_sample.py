@@ -13,6 +13,8 @@ from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
 from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
+from jmmd._hypothesis.conditional import run_given
+from jmmd._hypothesis.contexts import Context, with_contexts
 from jmmd._hypothesis.members import (
     Scores,
     check_columns,
@@ -86,6 +88,7 @@ def two_sample_test(
     x: SampleLike,
     y: SampleLike,
     *,
+    given: tuple[Context, Context] | None = None,
     num_permutations: int = 1999,
     engine: Engine | None = None,
 ) -> TwoSampleTestResult:
@@ -98,6 +101,10 @@ def two_sample_test(
     and each column's ranks, ties, tails and residuals. They share one set of permutations, among
     which the statistic is ranked. Rows must be independent, unless they are in a `Sample` with
     groups or strata.
+
+    With `given=(zx, zy)`, a context for each row of x and of y, it asks whether the samples differ
+    at like contexts. Contexts are read as in `independence_test`. If they hold numbers the level
+    is approximate, there are no kernels, and contexts that do not overlap are refused.
 
     Returns:
         A `TwoSampleTestResult`.
@@ -113,6 +120,11 @@ def two_sample_test(
         Resampling-Based Multiple Testing, for `feature_pvalues`.
     """
     size = check_permutations(num_permutations)
+    if given is not None:
+        x, y, pooled_rows = with_contexts(x, y, given)
+        if pooled_rows is not None:
+            outcome, columns = run_given(key, pooled_rows, size, engine, two_samples=True)
+            return TwoSampleTestResult(*outcome, None, columns[:0], columns, linear_time=True)
     call = Call({"x": x, "y": y}, min_rows=2, relabelled=True, designs=DESIGNS)
     check_columns(call.columns, "fuse_test")
     features = num_features(sum(call.all_rows(engine)))

@@ -1,7 +1,8 @@
-"""Reading the labels of groups and strata as arrays."""
+"""Reading labels as arrays: those of groups, strata and classes."""
 
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -38,6 +39,32 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
         )
     found = np.array([0 if cell is None else cell for cell in cells]).reshape(labels.shape)
     return found if found.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
+
+
+def columns_of(table: Any, name: str) -> dict[str, Any]:
+    """The columns of a frame, a dict or an array, by title. An array of numbers stays whole."""
+    titles = getattr(table, "column_names", getattr(table, "columns", None))
+    if isinstance(table, Mapping) or titles is not None:
+        titles = list(table if titles is None else titles)
+        if not titles or len(set(titles)) < len(titles):
+            raise ValueError(f"{name} needs columns with distinct names, but has {titles}.")
+        return {repr(title): table[title] for title in titles}
+    if not holds_labels(table, flags=True) or np.ndim(table) != 2:
+        return {"": table}
+    cells = table if hasattr(table, "dtype") else np.array(table, object)
+    return {f"column {i}": column for i, column in enumerate(cells.T)}
+
+
+def holds_labels(values: Any, flags: bool = False) -> bool:
+    """Whether there are strings or categories among these. With `flags`, booleans count too."""
+    dtype = getattr(values, "dtype", getattr(values, "type", None))
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return dtype.kind in ("USb" if flags else "US")
+    if str(dtype).lower().startswith(("categor", "enum", "dictionary")):
+        return True
+    cells = jax.tree.leaves(values) if dtype is None else np.asarray(values).ravel().tolist()
+    kinds = (str, bytes, bool, np.bool_) if flags else (str, bytes)
+    return any(issubclass(kind, kinds) for kind in set(map(type, cells)))
 
 
 def _label(cell: Any) -> int | str | None:

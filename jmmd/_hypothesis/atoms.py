@@ -1,0 +1,184 @@
+"""Atoms: the functions of a context from which its effect on other columns is built.
+
+Rows that share their labels make a cell, and each cell has a mean of its own. So every atom is
+centred within the cells. The rows of all devices are taken together.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jmmd import _random
+from jmmd._arrays import add_by, each, in_turn, put_by, scan, xp
+from jmmd._designs.units import numbers, turns_within
+from jmmd._numerics import mid_ranks, quotient
+
+_RANDOM_ATOMS = 12, 64  # batches, and atoms in each
+_MAX_PRODUCTS = 640
+MOST_ATOMS = _MAX_PRODUCTS + _RANDOM_ATOMS[0] * _RANDOM_ATOMS[1]
+_FREQUENCIES = 0.3, 8.0  # of waves and bumps, in a column's spread
+_CUT_SHARE, _LOCAL_SHARE = 0.15, 0.3  # of those: on one side of a threshold, and in one cell
+_ROWS_PER_FREE_CODE = 32  # so few codes cost little, and need no evidence
+_CODE_EVIDENCE = 2.5  # the sum of a z-score from x and one from y
+_RIDGE = 1e-4
+
+
+class Cells(NamedTuple):
+    """An entry for each row."""
+
+    number: Array
+    kept: Array  # 1 for a row that counts, and otherwise 0
+
+    @property
+    def sizes(self) -> Array:
+        """Of each row's cell."""
+        return xp.maximum(add_by(self.kept, self.number, len(self.kept)), 1)[self.number]
+
+    @property
+    def freedom(self) -> Array:
+        """The rows less the cells."""
+        return self.kept.sum() - (xp.max(self.kept * self.number) + 1).astype(self.kept.dtype)
+
+    def centred(self, values: Array) -> Array:
+        """`(functions, rows)`, less each cell's mean. Masked rows become 0."""
+        member = put_by(xp.arange(len(self.number)), self.number)[self.number]
+        # Less one of the cell's rows first, so that a constant gives exact zeros.
+        values, share = values - values[:, member], self.kept / self.sizes
+        means = each(lambda row: add_by(share * row, self.number, len(row))[self.number], values)
+        return self.kept * (values - means)
+
+
+class Atoms(NamedTuple):
+    """The stored atoms come first. A step after each row, in each column's order, is implicit."""
+
+    cells: Cells
+    stored: Array  # `(atoms, rows)`, of length 1 or 0. The context's own columns are the first
+    order: Array  # `(columns, rows)`
+    squared_lengths: Array  # of all atoms; 0 for a step between equal values
+
+    def products(self, values: Array) -> Array:
+        """`(functions, atoms)`, from `(functions, rows)` that are centred."""
+        steps = xp.cumsum(values[:, self.order], axis=2).reshape(len(values), -1)
+        return xp.concatenate([values @ self.stored.T, steps], axis=1)
+
+    def values(self, atom: Array) -> Array:
+        """One atom at every row."""
+        stored, rows = self.stored.shape
+        column, place = divmod(xp.maximum(atom - stored, 0), rows)
+        step = add_by(xp.where(xp.arange(rows) <= place, 1, 0), self.order[column], rows)
+        step = self.cells.centred(step[None].astype(self.stored.dtype))[0]
+        return xp.where(atom < stored, self.stored[xp.minimum(atom, stored - 1)], step)
+
+
+def softened(scaled: Array) -> Array:
+    """Values in units of their spread, nearly unchanged within 4, and logarithmic beyond."""
+    return 4 * xp.arcsinh(scaled / 4)
+
+
+def ranked_evenly(context: Array, kept: Array) -> Array:
+    """Each of `(columns, rows)` as ranks with mean 0 and variance 1."""
+    return 3**0.5 * each(lambda column: mid_ranks(column, kept > 0), context).astype(kept.dtype)
+
+
+def with_codes(cells: Cells, context: Array, targets: Array, in_x: int) -> Cells:
+    """Finer cells, by each column of the context whose values act as labels and not as amounts.
+
+    They do if their means explain more of the targets than a smooth curve and chance would. The
+    first `in_x` targets are from x, and the others from y.
+    """
+    soft, rows = softened(context), cells.kept.sum()
+    smooth = cells.centred(xp.concatenate([soft, soft**2, ranked_evenly(context, cells.kept)]))
+    rough = cells.centred(targets) - _coefficients(smooth, targets) @ smooth
+
+    def refine(coarse: Cells, column: Array) -> tuple[Cells, None]:
+        fine = coarse._replace(number=numbers([coarse.number, column], coarse.kept > 0))
+        before, after = (xp.sum(own.centred(rough) ** 2, axis=1) for own in (coarse, fine))
+        added, left = xp.maximum(coarse.freedom - fine.freedom, 1), xp.maximum(fine.freedom, 1)
+        ratio = quotient((before - after) / added, after / left + 1e-9 * before)
+        z = xp.log(xp.maximum(ratio, 1e-9)) / xp.sqrt(2 / added + 2 / left)
+        evident = z[:in_x].max() + z[in_x:].max() > _CODE_EVIDENCE
+        cheap = (rows - fine.freedom) * _ROWS_PER_FREE_CODE <= rows
+        taken = (evident | cheap) & (3 * fine.freedom >= rows)
+        return fine._replace(number=xp.where(taken, fine.number, coarse.number)), None
+
+    return scan(refine, cells, context, len(context))[0]
+
+
+def atoms_of(key: Array, cells: Cells, context: Array, targets: Array) -> Atoms:
+    """For a context in units of its spread. It and the centred targets are `(columns, rows)`."""
+    kept, soft = cells.kept, softened(context)
+    if len(context) > 1:
+        index = _leading_index(cells, soft, targets)
+        context, soft = (xp.concatenate([own, index]) for own in (context, soft))
+    ranks, masked_last = ranked_evenly(context, kept), xp.where(kept > 0, context, np.inf)
+    order, ordered = xp.argsort(masked_last, stable=True), xp.sort(masked_last)
+
+    def step_lengths(order: Array) -> Array:
+        turn = turns_within(cells.number[order], xp.arange(len(order)), kept[order] > 0)
+        return xp.cumsum(kept[order] * (1 - (2 * turn + 1).astype(kept.dtype) / cells.sizes[order]))
+
+    rises = (xp.roll(ordered, -1, axis=1) > ordered) & xp.isfinite(xp.roll(ordered, -1, axis=1))
+    lengths = rises * xp.maximum(each(step_lengths, order), 0)
+    gains = quotient(xp.sum(xp.cumsum(targets[:, order], axis=2) ** 2, axis=0), lengths)
+    below = context <= xp.take_along_axis(ordered, gains.argmax(axis=1)[:, None], axis=1)
+
+    factors = xp.concatenate([soft, below, ~below, ranks, soft**2], dtype=kept.dtype)
+    first, second = (own[:_MAX_PRODUCTS] for own in np.tril_indices(len(factors)))
+    plain = xp.concatenate([soft, context, ranks, soft**2, factors[first] * factors[second]])
+    batches, size = _RANDOM_ATOMS
+    luck = (_random.bits(key, (batches, size, 2 * len(soft) + 7)) >> 8).astype(kept.dtype) / 2**24
+    local = in_turn(lambda own: _unit(cells, _random_atoms(own, cells, soft, ranks)), luck, batches)
+    stored = xp.concatenate([_unit(cells, plain), *local])
+    return Atoms(cells, stored, order, xp.append(stored.any(axis=1), lengths))
+
+
+def _coefficients(functions: Array, targets: Array) -> Array:
+    """Of each target's least-squares fit by centred functions."""
+    gram = functions @ functions.T
+    ridge = xp.diag(_RIDGE * xp.diag(gram) + _RIDGE)
+    return xp.linalg.solve(gram + ridge, functions @ targets.T).T
+
+
+def _leading_index(cells: Cells, context: Array, targets: Array) -> Array:
+    """`(1, rows)`: the weighted sum of the context's columns that best predicts the targets."""
+    centred = cells.centred(context)
+    slopes = _coefficients(centred, targets)
+    fits = slopes @ centred
+    strongest = xp.sum(fits**2, axis=1).argmax()
+    weights = (fits @ fits[strongest]) @ slopes
+    index = weights[None] @ context
+    return quotient(index, xp.std(index, where=cells.kept[None] > 0))
+
+
+def _random_atoms(luck: Array, cells: Cells, soft: Array, ranks: Array) -> Array:
+    """Waves and bumps in a few random columns, round random rows. `luck` is uniform on [0, 1)."""
+    columns, counted = len(soft), xp.cumsum(cells.kept > 0)
+    turns, slants, (breadth, scale, place, of_ranks, is_wave, cut_column, extent) = (
+        luck[:, :columns],
+        4 * luck[:, columns:-7] - 2,
+        luck[:, -7:].T[..., None],
+    )
+    width = xp.asarray([1, 1, 2, 2, 3, columns])[(6 * breadth).astype(int)].clip(max=columns)
+    used = turns <= xp.take_along_axis(xp.sort(turns), width - 1, axis=1)
+    low, high = _FREQUENCIES
+    frequency = used * low * (high / low) ** scale / xp.sqrt(width.astype(luck.dtype))
+    frequency = xp.concatenate([frequency * (of_ranks < 0.5), frequency * (of_ranks >= 0.5)], 1)
+    both, centre = (
+        xp.concatenate([soft, ranks]),
+        xp.searchsorted(counted, place * counted[-1], "right"),
+    )
+    at = both.T[centre[:, 0]]
+    weights = frequency**2
+    squares = weights @ both**2 - 2 * (weights * at) @ both + xp.sum(weights * at**2, 1)[:, None]
+    phase = (frequency * xp.tile(slants, 2)) @ both + 4 * np.pi * is_wave
+    values = xp.where(is_wave < 0.5, xp.cos(phase), xp.exp(-xp.minimum(squares, 40) / 2))
+    cut = ranks[(columns * cut_column[:, 0]).astype(int)]
+    one_side = (cut > xp.take_along_axis(cut, centre, axis=1)) ^ (extent < _CUT_SHARE / 2)
+    one_cell = cells.number == cells.number[centre]
+    return values * xp.where(extent < _CUT_SHARE, one_side, (extent < 1 - _LOCAL_SHARE) | one_cell)
+
+
+def _unit(cells: Cells, values: Array) -> Array:
+    centred = cells.centred(values)
+    return centred * quotient(1, xp.linalg.norm(centred, axis=1, keepdims=True))

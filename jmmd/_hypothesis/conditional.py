@@ -1,0 +1,225 @@
+"""The test of whether x and y depend on each other, once a context of numbers is known.
+
+The context is regressed out of each column, and then out of features of what is left. Under the
+null a product of one feature of x and one of y has mean 0, which random signs test (Shah and
+Peters, 2020). Two samples are the case where y says which sample a row is from.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jmmd import _random
+from jmmd._arrays import add_by, each, in_turn, stop_gradient, tracing, xp
+from jmmd._call.paired import Paired
+from jmmd._checks import check_fits
+from jmmd._designs.units import count_units, kept_rows, numbers
+from jmmd._devices import Engine, gathered, local
+from jmmd._hypothesis.atoms import MOST_ATOMS, Cells, atoms_of, ranked_evenly, softened, with_codes
+from jmmd._hypothesis.columns import RANK_ROWS
+from jmmd._hypothesis.crossings import Variable, own_pairs, stratum_signs, variable
+from jmmd._hypothesis.fit import _BUNDLES, _dealt, _z_scores
+from jmmd._hypothesis.members import check_columns
+from jmmd._hypothesis.pursuit import MOST_TAKEN, fitted, pursued
+from jmmd._hypothesis.results import fused, pvalue, ranked_scores, tied_squares
+from jmmd._numerics import nan_unless, quotient
+from jmmd._samples.label_arrays import DESIGNS
+from jmmd._samples.sample import Sample
+from jmmd._scales import column_scales, sorted_columns
+from jmmd._series import is_series
+
+_FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_CONTEXT = 20, 10, 100
+_FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
+_MOST_PAIRS = 4096  # of a column of x and one of y, past which only linear relations are tested
+_TIED_SHARE = 0.2  # of a column's rows on one value, past which it has no residual worth ranking
+# How the level is shared. "varying" is a linear relation whose slope changes with the context.
+_WEIGHTS = {
+    "linear": 0.46,
+    "quadratic": 0.24,
+    "curved": 0.07,
+    "varying": 0.13,
+    "all linear": 0.05,
+    "interactions": 0.05,
+}
+
+# The statistic, its p-value and its null distribution; and a p-value for each column of x.
+Outcome = tuple[tuple[Array, Array, Array], Array]
+
+
+def run_given(
+    key: Array,
+    named: dict[str, Sample],
+    size: int,
+    engine: Engine | None,
+    two_samples: bool = False,
+) -> Outcome:
+    """`named` has x, y and the numbers of the context. Its labels are their strata."""
+    call = Paired(named, [[], [], []], min_rows=_FEWEST_UNITS, unweighted=True, designs=DESIGNS)
+    (in_x, in_y, context), rows = (shape[0] for shape in call.shapes), call.all_rows(engine)[0]
+    check_columns(max(in_x, in_y), "fewer at a time")
+    if context > _MOST_CONTEXT:
+        raise ValueError(
+            f"given has {context} columns of numbers, too many to allow for: the limit is "
+            f"{_MOST_CONTEXT}. Keep those that matter, or summarise them in a few scores."
+        )
+    floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 6 * context)
+    check_fits(4.0 * rows * floats, f"Allowing for a context on {rows:,} rows", "Test a subsample")
+    check_fits(
+        64.0 * size * (_BUNDLES + in_x + 16 * in_y), f"{size:,} draws", "Lower num_permutations"
+    )
+    return call.run(_test_given, engine, key, size=size, two_samples=two_samples)
+
+
+def _test_given(
+    engine: Engine, key: Array, *samples: Sample, size: int, two_samples: bool
+) -> Outcome:
+    # A step or a cell may join any rows, so every device works on all of them.
+    x, y, context = jax.tree.map(
+        lambda array: gathered(engine, stop_gradient(array)),
+        [sample._replace(mask=kept_rows(sample)) for sample in samples],
+    )
+    here, (fit_key, deal_key, sign_key) = local(engine), _random.split(key, 3)
+    left = _unexplained(here, fit_key, x, y, context, two_samples)
+    bundle = _dealt(here, deal_key, x).strata
+    used = xp.minimum(count_units(here, x), _BUNDLES).astype(x.points.dtype)
+    signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(used.dtype)
+    signs = xp.where(xp.arange(size + 1) == 0, left.shrinkage, signs)
+
+    def squared_z(ours: Array, theirs: Array) -> Array:
+        """`(pairs, draws)`, for each of our `(functions, rows)` with each of theirs."""
+        products = (ours[:, None] * theirs).reshape(-1, len(bundle))
+        sums = each(lambda product: add_by(product, bundle, _BUNDLES), products)
+        return _z_scores(sums, used, signs) ** 2
+
+    def strongest(ours: Array, theirs: Array) -> Array:
+        return in_turn(lambda one: squared_z(one[None], theirs).max(axis=0), ours, len(ours))
+
+    def of_column(ours: Array) -> tuple[dict[str, Array], Array]:
+        theirs, linear = left.y, squared_z(ours[:1], left.y[:, 0])
+        kinds = {"linear": [linear]}
+        if len(left.x) * len(left.y) <= _MOST_PAIRS:
+            kinds["varying"] = [squared_z(ours[0] * left.slants, theirs[:, 0])]
+            kinds["quadratic"] = [squared_z(ours[1:2], theirs[:, 0])]
+            kinds["curved"] = [squared_z(ours[2:], theirs[:, 0])]
+            if not two_samples:  # all features of a label are one
+                kinds["quadratic"].append(squared_z(ours[:1], theirs[:, 1]))
+                kinds["curved"].append(squared_z(ours[:1], xp.concatenate(theirs[:, 2:])))
+                kinds["curved"].append(squared_z(ours[1:2], theirs[:, 1]))
+        stacks = {name: xp.concatenate(parts) for name, parts in kinds.items()}
+        handicapped = [z + 2 * math.log(_WEIGHTS[name] / len(z)) for name, z in stacks.items()]
+        largest = {name: z.max(axis=0) for name, z in stacks.items()}
+        return largest | {"all linear": linear.sum(axis=0)}, xp.concatenate(handicapped).max(axis=0)
+
+    kinds, by_column = in_turn(of_column, left.x, len(left.x))
+    overall = {"all linear": kinds.pop("all linear").sum(axis=0)}
+    overall |= {name: values.max(axis=0) for name, values in kinds.items()}
+    if left.pairs:
+        each_side = [strongest(*both) for both in left.pairs]
+        overall["interactions"] = xp.concatenate(each_side).max(axis=0)
+    tied = tied_squares(signs)
+    combined = fused({name: (z[None], tied) for name, z in overall.items()}, _WEIGHTS)[1]
+    named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
+    return nan_unless(left.sound, (ranked_scores(combined), named))
+
+
+class _Unexplained(NamedTuple):
+    """What the context leaves of x and y. The last axis of each array is the rows."""
+
+    x: Array  # for each column: its normal score, the square of that, and cosines of its rank
+    y: Array
+    pairs: list[tuple[Array, Array]]  # products of two scores of one, and the scores of the other
+    slants: Array  # functions of the context, with which a slope may vary
+    shrinkage: Array  # a fit makes residuals look smaller than their sums are, by this factor
+    sound: Array
+
+
+def _unexplained(
+    engine: Engine, key: Array, x: Sample, y: Sample, context: Sample, two_samples: bool
+) -> _Unexplained:
+    (atom_key, head_key), kept = _random.split(key), x.mask.astype(x.points.dtype)
+    in_x, columns = x.points.shape[1], context.points.shape[1]
+
+    def in_spreads(sample: Sample) -> Array:
+        centre, spread = column_scales(engine, sorted_columns(sample), x.mask.sum(), [sample])
+        return xp.clip((sample.points - centre) / spread, -1e12, 1e12).T
+
+    def as_variable(values: Array) -> Variable:
+        return variable(engine, head_key, x._replace(points=values.T, groups=None, strata=None))
+
+    cells = Cells(numbers([] if x.strata is None else [x.strata], x.mask), kept)
+    needed = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
+    sound = _require(
+        cells.freedom + 1 >= needed,
+        f"given has {columns} column(s) of numbers, too many for the rows: that takes {needed} "
+        "rows, and one more for each further stratum. Give more rows, or a smaller context.",
+    )
+    z, targets = in_spreads(context), softened(xp.concatenate([in_spreads(x), in_spreads(y)]))
+    ranks = ranked_evenly(z, kept)
+    slants = [xp.tanh(2 * ranks), abs(ranks) - 3**0.5 / 2]
+    if x.strata is not None:
+        slants.append(stratum_signs(cells.number, kept.dtype).T)
+
+    cells = with_codes(cells, z, targets, in_x)
+    centred = cells.centred(targets)
+    atoms = atoms_of(atom_key, cells, z, centred)
+    fit = fitted(atoms, centred, in_x, columns)
+    residuals = fit.residuals(centred)
+    if two_samples:
+        sound &= _overlap(y.points[:, 0], residuals[-1], targets[-1], kept)
+    elif x.groups is None and not tracing():
+        refuse_series(*(x._replace(points=part.T) for part in np.split(residuals, [in_x])))
+
+    # Among the equal values of a count or a flag, the residual's rank is a function of the context.
+    repeats = as_variable(targets).ranks(targets.T)[1].max(axis=0)
+    is_tied = repeats > _TIED_SHARE * xp.minimum(kept.sum(), RANK_ROWS)
+    ranked = xp.where(is_tied[:, None], targets, residuals)
+    features = as_variable(ranked).ranks(ranked.T)[0].transpose(1, 2, 0)
+    shape = features.shape
+    centred = cells.centred(features.reshape(-1, len(kept))).reshape(shape)
+    fit = pursued(atoms, fit, centred[:, :2].reshape(-1, len(kept)), 2 * in_x)
+    sound &= _require(
+        fit.settled,
+        "The context sets both x and y too closely, or in too intricate a way, for these rows to "
+        "show what is left. Give more rows, or a smaller context.",
+    )
+    of_x, of_y = xp.split(fit.residuals(centred.reshape(-1, len(kept))).reshape(shape), [in_x])
+    pairs = [
+        (fit.residuals(cells.centred(own_pairs(as_variable(ours[:, 0])).T)), theirs[:, 0])
+        for ours, theirs in ((of_x, of_y), (of_y, of_x))
+        if len(ours) > 1
+    ]
+    free = kept * (1 - 1 / cells.sizes - xp.sum(fit.basis**2, axis=0))
+    shrinkage = xp.sqrt(quotient(free @ free, free.sum()))
+    return _Unexplained(of_x, of_y, pairs, xp.concatenate(slants), shrinkage, sound)
+
+
+def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:
+    """Whether the context leaves enough doubt about which sample a row is from."""
+    rows = kept.sum()
+    doubt = (residual @ residual) / (rows * xp.var(target, where=kept > 0))
+    full = rows * xp.var(side, where=kept > 0)  # m n / (m + n)
+    return _require(
+        (doubt * full >= xp.sqrt(rows) / 5) | (doubt >= 0.25),
+        "The contexts of x and y hardly overlap: the context alone tells which sample a row is "
+        "from, so no rows can be compared. Give rows with like contexts, or leave out of given "
+        "the column that separates them.",
+    )
+
+
+def refuse_series(x: Sample, y: Sample) -> None:
+    if is_series(x, y):
+        raise ValueError(
+            "The rows of both x and y resemble their neighbours, as in a time series, and two "
+            "unrelated series would seem to depend on each other. If the rows are in the order of "
+            "time, pass jmmd.time_blocks(x) as x. If they are independent, shuffle both together."
+        )
+
+
+def _require(condition: Array, message: str) -> Array:
+    """The condition. If it is false, concrete input is refused here, and traced input gives NaN."""
+    if not tracing() and not condition:
+        raise ValueError(message)
+    return condition
