@@ -39,6 +39,7 @@ from jmmd._series import time_blocks
 from jmmd._storage import load, save
 from jmmd._streaming.accumulator import Accumulator
 from jmmd._streaming.monitor import Monitor, MonitorInfo, monitor
+from jmmd._streaming.sequential import SequentialTest, SequentialTestResult, sequential_test
 from jmmd._tables.encode import EncodedTables, encode_tables
 
 __all__ = [
@@ -73,6 +74,8 @@ __all__ = [
     "Reference",
     "RowsNeeded",
     "Sample",
+    "SequentialTest",
+    "SequentialTestResult",
     "StratifiedEstimate",
     "SubsetEstimate",
     "TestResult",
@@ -116,6 +119,7 @@ __all__ = [
     "relative_test",
     "rows_needed",
     "save",
+    "sequential_test",
     "stack",
     "stratified_mmd2",
     "thin",

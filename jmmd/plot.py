@@ -3,7 +3,7 @@
 Each function draws on `ax`, or on a new figure if there is none, and returns the `Axes`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = [
+    "evidence",
     "feature_pvalues",
     "null_distribution",
     "pairwise",
@@ -171,6 +172,32 @@ def feature_pvalues(
     return _name_rows(ax, _texts(names, len(values), "column"), order)
 
 
+def evidence(
+    results: "Iterable[jmmd.SequentialTestResult] | jmmd.SequentialTestResult",
+    names: Sequence[str] | None = None,
+    *,
+    alpha: float = 0.05,
+    most: int = 3,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A `sequential_test`'s e-value against the pairs seen, with the `most` leading columns'.
+
+    `results` holds one result for each look, in a list or stacked as `jax.lax.scan` returns them.
+    """
+    looks: list[Any] = [results] if isinstance(results, _Frozen) else list(results)
+    for look in looks or [looks]:
+        _check_result(look, jmmd.SequentialTestResult, "sequential_test")
+    pairs, overall = (np.hstack([getattr(r, k) for r in looks]) for k in ("pairs", "evalue"))
+    columns = np.vstack([look.feature_evalues for look in looks], dtype=float)
+    texts, ax = _texts(names, columns.shape[1], "column"), _axes(ax)
+    order = np.argsort(-np.nan_to_num(columns).max(axis=0), kind="stable")[:most]
+    marks = ax.plot(pairs, overall.astype(float), ".-", color="black", markersize=3, zorder=3)
+    marks += [ax.plot(pairs, columns[:, column], linewidth=1)[0] for column in order]
+    ax.axhline(1 / alpha, color="black", linestyle=":")
+    ax.set(yscale="log", xlabel="pairs of rows", ylabel=f"e-value (dotted: rejects at {alpha:g})")
+    return _legend(ax, marks, ["whole rows", *(texts[column] for column in order)], "upper left")
+
+
 def ranking(
     result: "jmmd.Evaluation", names: Sequence[str] | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -241,8 +268,13 @@ def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
 
 
 def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str]) -> "Axes":
-    legend = ax.legend(marks, ["x", "y"], loc="upper right")
-    for text, label in zip(legend.get_texts(), _texts(labels, 2, "sample"), strict=True):
+    return _legend(ax, marks, _texts(labels, 2, "sample"), "upper right")
+
+
+def _legend(ax: "Axes", marks: Sequence[Any], labels: Sequence[str], corner: Any) -> "Axes":
+    """The labels are set afterwards, since matplotlib would hide one that starts with "_"."""
+    legend = ax.legend(marks, ["mark"] * len(marks), loc=corner)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **_AS_TEXT)
     return ax
 

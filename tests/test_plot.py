@@ -49,7 +49,8 @@ def test_heat_map(ax):
 
 
 @pytest.mark.parametrize(
-    "name", ["power_proxy", "pairwise", "null_distribution", "feature_pvalues", "ranking"]
+    "name",
+    ["evidence", "power_proxy", "pairwise", "null_distribution", "feature_pvalues", "ranking"],
 )
 def test_the_wrong_result_is_refused(name):
     with pytest.raises(TypeError, match="needs the result of"):
@@ -72,3 +73,15 @@ def test_rows_come_in_order_with_their_names(ax):
     assert [label.get_text() for label in ax.get_yticklabels()] == ["_a\\nb", NAMES[0]]
     jmmd.plot.ranking(jmmd.Evaluation(np.array([1.0, 2]), np.ones(2), RBF), NAMES, ax=ax)
     assert ax.get_yticklabels()[0].get_text() == NAMES[0]
+
+
+def test_evidence_from_a_list_or_a_stack(ax):
+    fields = [2.0, 1e37], [0.5, 0.0], [10, 20], [[1, 2], [3, 1e37]], None, None
+    stacked = jmmd.SequentialTestResult(*(v and np.array(v) for v in fields))
+    looks = [jmmd.SequentialTestResult(*(v and v[i] for v in fields)) for i in range(2)]
+    for results in looks, stacked:
+        ax.clear()
+        jmmd.plot.evidence(results, NAMES, ax=ax)
+        assert ax.lines[0].get_xydata().tolist() == [[10, 2], [20, 1e37]]
+        assert [text.get_text() for text in ax.get_legend().texts[1:]] == ["_a\\nb", NAMES[0]]
+        assert ax.lines[-1].get_ydata()[0] == 20

@@ -15,7 +15,7 @@ from jmmd._samples.precision import (
     shared_centre,
     some_rows,
 )
-from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, check_names, validate
 from jmmd._series import neighbours_alike
 
@@ -37,6 +37,16 @@ def checked(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
             "Give a batch as (rows, features), and a single row as row[None]."
         )
     return sample
+
+
+def checked_rows(name: str, batch: SampleLike, columns: int) -> Sample:
+    """`checked`, for a stream that also takes a single row, no rows, or None."""
+    if batch is None or (not isinstance(batch, Sample) and np.shape(batch) in ((0,), (0, columns))):
+        return as_sample(np.zeros((0, columns)), name)
+    if not isinstance(batch, Sample) and np.shape(batch) == (columns,):
+        named = hasattr(batch, "iloc") and columns > 1  # a row of a pandas frame
+        batch = batch.to_frame().T if named else as_sample(batch, name).points[None]
+    return checked(name, batch, (columns,))
 
 
 def most_dependent(samples: Sequence[np.ndarray]) -> int | None:
