@@ -1,5 +1,7 @@
 """Kernels, results and states as files: arrays and a description, with nothing that can run."""
 
+import contextlib
+import glob
 import itertools
 import json
 import os
@@ -21,6 +23,7 @@ from jmmd._kernels.deep import Deep
 from jmmd._pytree import Frozen, _restore, is_traced
 
 VERSION = 3  # of what is stored; 1 is the pickles, and 2 has no random keys
+_Stored = np.ndarray | jax.Array  # the second is a random key
 
 
 def save(path: str | os.PathLike[str], value: Any) -> None:
@@ -28,6 +31,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 
     The file is NumPy's `.npz`, under exactly this name. It replaces an earlier one at once or not
     at all, and never a file that `save` did not write. A `Deep` kernel's function is left out.
+    A save that is killed leaves a hidden draft, which the next one to that file clears.
 
     Examples:
         >>> path = getfixture("tmp_path") / "kernel.jmmd"
@@ -35,27 +39,48 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         >>> jmmd.load(path)
         RBF(sigma=2.0)
     """
-    path, arrays = Path(os.path.realpath(path)), []  # type: ignore[var-annotated]
+    path = Path(os.path.realpath(path))
+    arrays: list[_Stored] = []
     described = _described(value, arrays)
-    version = VERSION if '"generator": ' in json.dumps(described) else 2  # which more can read
-    description = {"format": "jmmd", "version": version, "value": described}
+    version = VERSION if any(map(_is_key, arrays)) else 2  # the lowest, which most releases read
+    description = json.dumps({"format": "jmmd", "version": version, "value": described})
     if path.exists() and path.stat().st_size and not _is_ours(path):
         raise FileExistsError(
             f"{path} exists, and jmmd.save did not write it. Choose another name."
         )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.draft"):
+        with contextlib.suppress(OSError):  # another user's, perhaps
+            draft.unlink()
+    plain = [jax.random.key_data(array) if _is_key(array) else array for array in arrays]
     try:
-        with open(draft, "xb") as file:
+        while not _replaced(path, plain, description):
+            pass
+    except OSError as error:
+        cause = f"{error.strerror or error}. Nothing was saved, or changed, in"
+        raise OSError(error.errno, cause, str(path)) from error
+
+
+def _replaced(path: Path, arrays: list[_Stored], description: str) -> bool:
+    """Write a draft and move it into place. False if another `save` cleared the draft meanwhile."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
+    draft.touch(exist_ok=False)
+    try:
+        with open(draft, "r+b") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            np.savez(file, *arrays, jmmd=np.frombuffer(json.dumps(description).encode(), np.uint8))
+            np.savez(file, *arrays, jmmd=np.frombuffer(description.encode(), np.uint8))
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
+    except FileNotFoundError:
+        if draft.exists():
+            raise
+        return False
     finally:
         draft.unlink(missing_ok=True)
+    return True
 
 
 def load(path: str | os.PathLike[str], *, apply_fn: Any = None) -> Any:
@@ -117,14 +142,15 @@ def _is_ours(path: Path) -> bool:
         return "jmmd.npy" in archive.namelist()
 
 
-def _described(value: Any, arrays: list[np.ndarray]) -> Any:
+def _described(value: Any, arrays: list[_Stored]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_described(item, arrays) for item in items]
 
     if is_traced(value):
         raise TypeError("A traced value cannot be saved. Call save outside jit, vmap and grad.")
     if _is_key(value):
-        data = _described(jax.random.key_data(value), arrays)
+        arrays.append(value)
+        data = {"array": len(arrays) - 1, "dtype": "", "jax": True}
         return {"key": data, "generator": str(jax.random.key_impl(value))}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)

@@ -1,3 +1,4 @@
+import errno
 import json
 import zipfile
 from pathlib import Path
@@ -92,3 +93,47 @@ def test_a_private_file_stays_private_and_a_missing_folder_is_named(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600
     with pytest.raises(FileNotFoundError, match="jobs does not exist"):
         jmmd.save(tmp_path / "jobs" / "state", RBF)
+
+
+def test_drafts_of_a_killed_save_are_cleared_and_nothing_else(tmp_path, monkeypatch):
+    path, others = tmp_path / "a[1]", [".a[1].20240101", ".a1.0123abcd.draft"]
+    for name in others:
+        (tmp_path / name).touch()
+    with monkeypatch.context() as killed:
+        killed.setattr("os.replace", lambda *_: None)
+        killed.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        jmmd.save(path, 1)
+    assert len(list(tmp_path.iterdir())) == 3 and not path.exists()
+    jmmd.save(path, 2)
+    assert {file.name for file in tmp_path.iterdir()} == {path.name, *others}
+
+
+def test_a_save_outlives_another_that_clears_its_draft(tmp_path, monkeypatch):
+    def another_save(_):
+        monkeypatch.undo()
+        jmmd.save(tmp_path / "state", "earlier")
+
+    monkeypatch.setattr("os.fsync", another_save)
+    jmmd.save(tmp_path / "state", "later")
+    assert jmmd.load(tmp_path / "state") == "later" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_failed_write_names_the_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    jmmd.save(path := tmp_path / "state", 1)
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=f"No space left.*Nothing was saved.*{path}") as caught:
+        jmmd.save(path, 2)
+    assert caught.value.errno == errno.ENOSPC
+    assert jmmd.load(path) == 1 and list(tmp_path.iterdir()) == [path]
+
+
+def test_only_a_random_key_raises_the_format(tmp_path):
+    named = RBF._replace(generator=1)  # a field of a user's kernel, as it might be
+    for value, version in (named, 2), ({"key": [KEY]}, 3):
+        jmmd.save(tmp_path / "state", value)
+        with np.load(tmp_path / "state") as arrays:
+            assert json.loads(arrays["jmmd"].tobytes())["version"] == version
+    assert jmmd.load(tmp_path / "state")["key"][0] == KEY
