@@ -1,5 +1,7 @@
 """Users' text, made safe to show."""
 
+import math
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -13,6 +15,27 @@ def listed(texts: Iterable[str], limit: int = 20) -> str:
     quoted = [repr(text[:60]) for text in texts]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more
+
+
+def width(text: str) -> int:
+    """In a terminal's cells, of which a Chinese or Japanese character takes two."""
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Printable text of at most this `width`. The middle goes, as names often differ at an end."""
+    text = printable(text)
+    if width(text) <= limit:
+        return text
+    half = (limit - 1) * len(text) // (2 * width(text))
+    return f"{text[:half]}…{text[len(text) - half :]}"
+
+
+def percent(share: float, digits: int = 0, down: bool = False) -> str:
+    """With as many more digits as keep it from looking like none or all. A bound rounds `down`."""
+    nearest = min(share, 1 - share)
+    digits = max(digits, math.ceil(-math.log10(nearest)) - 2 if nearest > 1e-9 else 0)
+    return f"{share - down * 0.4999 * 10.0 ** (-2 - digits):.{digits}%}"
 
 
 def counted(count: int, noun: str) -> str:

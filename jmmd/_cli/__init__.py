@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Do two samples come from one distribution, and how far apart are they?",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and back end")
+    parser.set_defaults(
+        **dict.fromkeys(["split", "groups", "ordered", "strata", "given", "period"])
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -79,19 +82,19 @@ def _parser() -> argparse.ArgumentParser:
         units = rows.add_mutually_exclusive_group()
         units.add_argument("--groups", metavar="COLUMN", help="rows with one value are one subject")
         units.add_argument("--ordered", action="store_true", help="the rows are a time series")
-        if each is test:
-            rows.add_argument(
-                "--strata", metavar="COLUMN", help="compare within each of its values"
-            )
+    test.add_argument("--strata", metavar="COLUMN", help="compare within each of its values")
+    text = "allow for these: compare rows with like numbers or categories there"
+    test.add_argument("--given", nargs="+", action="extend", metavar="COLUMN", help=text)
     for each in (test, tune, monitor):
         for flag, text in (("--columns", "use only these"), ("--ignore", "leave these out")):
             each.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
-    tune.set_defaults(strata=None)
     for each in (test, tune, demo):
         each.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
     test.add_argument("--alpha", type=float, default=0.05, help="the level (default: 0.05)")
     test.add_argument("--permutations", type=int, default=1999, metavar="N", help="default: 1999")
-    test.add_argument("--fail-on-drift", action="store_true", help="exit with 1 if they differ")
+    test.add_argument(
+        "--fail-on-drift", action="store_true", help="exit with 1 if they differ, or a check fails"
+    )
     test.add_argument("--rows", metavar="FILE", help="save the most changed rows as .csv")
     for each in (test, monitor):
         text = "drift is more than this share of rows"
@@ -109,7 +112,6 @@ def _parser() -> argparse.ArgumentParser:
     monitor.add_argument("files", metavar="FILE", nargs="+", help=text).required = False
     monitor.add_argument("--period", metavar="COLUMN", help="cut files by this column's dates")
     monitor.add_argument("--every", choices=["day", "week", "month"], help="default: month")
-    monitor.set_defaults(groups=None, strata=None, ordered=False)
     monitor.add_argument("--state", required=True, metavar="FILE", help="kept from run to run")
     monitor.add_argument("--false-alarm-rows", type=int, metavar="N", help="default: 100000")
     monitor.add_argument("--seed", type=_seed, metavar="N", help="default: 0")

@@ -10,6 +10,7 @@ import numpy as np
 from jmmd._tables import recipes
 from jmmd._tables.encode import EncodedTables
 from jmmd._tables.readings import Reading
+from jmmd._text import percent
 
 VALUE = "the value "
 FEW_VALUES = 12  # a numeric column with no more is described value by value
@@ -137,14 +138,6 @@ def _worth_telling(changes: list[Change], scarcity: float) -> list[Change]:
         if change.size > max(_MINOR * changes[0].size, change.noise * scarcity**0.5)
     ]
     return (clear or changes[:1])[:_TOLD]
-
-
-def percent(share: float, digits: int = 0, down: bool = False) -> str:
-    """With as many more digits as keep it from looking like none or all. A bound rounds `down`."""
-    nearest = min(share, 1 - share)
-    needed = int(np.ceil(-np.log10(nearest))) - 2 if nearest > 1e-9 else 0
-    digits = max(digits, needed)
-    return f"{share - down * 0.4999 * 10.0 ** (-2 - digits):.{digits}%}"
 
 
 def _numbers(values: np.ndarray, weights: np.ndarray) -> Numbers:

@@ -31,8 +31,10 @@ def run(arguments: Namespace) -> int:
 
 
 def _tune(arguments: Namespace) -> None:
-    given = inputs.compared(arguments, min_rows=4)
-    tables, rows, warnings = given.tables, given.rows, given.cautions
+    sources, notes = inputs.samples_of(arguments, min_rows=4)
+    given = inputs.encoded(arguments, sources, notes)
+    tables, warnings = given.tables, given.cautions
+    rows = np.concatenate([tables.x, tables.y])
     if len(given.samples) > 2:
         raise ValueError(
             f"Column {arguments.split!r} has {len(given.samples)} values, and tune compares two. "
@@ -42,7 +44,8 @@ def _tune(arguments: Namespace) -> None:
         rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     elif not arguments.ard:
         warnings += cautions.about_units(tables)
-    key, (x, y) = jax.random.key(arguments.seed), given.with_rows(rows)
+    key = jax.random.key(arguments.seed)
+    x, y = (s._replace(points=v) for s, v in zip(given.samples, given.cut(rows), strict=True))
     options: dict[str, Any] = {"ard": True, "num_steps": _ARD_STEPS} if arguments.ard else {}
     result = computed("Learning and testing", lambda: jmmd.tuned_test(key, x, y, **options))
     unit = "standard deviations" if arguments.standardize else "the columns' own units"
@@ -72,10 +75,10 @@ def _tune(arguments: Namespace) -> None:
     listings = []
     if arguments.ard:
         report["relevance"] = _relevance(tables, rows, result.kernel.sigma)
-        shares = [(f"{share:.0%}", name) for name, share in report["relevance"].items()]
+        shares = [(f"{share:4.0%}", name) for name, share in report["relevance"].items()]
         title = "Columns by their share of the learned distance:"
-        listings.append(wording.Listing(title, shares, "{:>4}  {}"))
-    report |= {"cautions": warnings} | wording.reading(given)
+        listings.append(wording.Listing(title, shares))
+    report |= {"cautions": warnings} | wording.reading(sources, given, notes)
     section = wording.Section(lines, warnings, listings + wording.account(report))
     wording.show(report, section, arguments.json)
 
@@ -106,7 +109,7 @@ def _evaluate(arguments: Namespace) -> None:
             say(f"{place:3}. {entry['mmd2']:10.4g} +- {entry['stderr']:<8.2g} {entry['file']}")
         say(*notes)
     if arguments.plot:
-        pictures.of_ranking(result, files).savefig(arguments.plot)
+        pictures.save(pictures.of_ranking(result, files), arguments.plot)
 
 
 def _demo(arguments: Namespace) -> None:

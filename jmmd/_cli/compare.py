@@ -11,7 +11,18 @@ import jax
 import numpy as np
 
 import jmmd
-from jmmd._cli import cautions, changes, digits, inputs, pictures, relations, saving, wording
+from jmmd._cli import (
+    cautions,
+    changes,
+    designs,
+    digits,
+    feed,
+    inputs,
+    pictures,
+    relations,
+    saving,
+    wording,
+)
 from jmmd._cli.changes import Change, Column
 from jmmd._cli.inputs import Compared
 from jmmd._cli.output import computed, number
@@ -22,13 +33,14 @@ from jmmd._effect.size import row_weights
 from jmmd._hypothesis.members import num_features
 from jmmd._samples.labels import StrataWarning
 from jmmd._samples.validate import known_units
+from jmmd._tables.rates import Failure
 
 
 class Tested(NamedTuple):
-    result: Any
+    result: jmmd.TwoSampleTestResult | jmmd.KSampleTestResult
     pair: tuple[int, int]  # the two samples that are described: of many, the farthest apart
     by_column: dict[str, float] | None  # p-values, if there are only two
-    report: dict[str, Any]
+    report: Report
 
 
 class Measured(NamedTuple):
@@ -36,8 +48,17 @@ class Measured(NamedTuple):
     auc: float | None = None
     columns: Sequence[Column] = ()  # the most changed first
     relations: Sequence[list[str]] = ()
-    scores: Sequence[np.ndarray] = ()
+    scores: Sequence[np.ndarray] = (np.zeros(1), np.zeros(1))
     cautions: Sequence[str] = ()
+
+
+# A report's keys, as they are where no test was run.
+UNTESTED: Report = dict.fromkeys(["pvalue", "alpha", "permutations", "tolerance", "auc"])
+UNTESTED |= {"drift": False, "changed_share": 0.0, "feature_pvalues": None, "rows_left_out": 0}
+UNTESTED |= {
+    key: [] for key in ("failures", "changed", "columns", "relations", "cautions", "notes")
+}
+UNTESTED |= {key: {} for key in ("tested", "left_out", "given")}
 
 
 def run(arguments: Namespace) -> int:
@@ -49,31 +70,43 @@ def run(arguments: Namespace) -> int:
             f"With {permutations} permutations no p-value can reach {alpha:g}. "
             f"Pass --permutations {round(20 / alpha)}."
         )
-    given = inputs.compared(arguments, min_rows=2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", StrataWarning)  # a caution says it
-        tested = (_many if len(given.samples) > 2 else two)(arguments, given)
-        size = measured(arguments, given, tested)
-    linear_time = bool(num_features(len(given.tables.x) + len(given.tables.y)))
-    report: Report = finding(arguments, given, tested, size) | {"linear_time": linear_time}
-    report |= wording.reading(given)
-    section = wording.of_test(report, wording.sizes(given))
+    sources, notes = inputs.samples_of(arguments, min_rows=2)
+    failed = with_progress("Checking", lambda: list(feed.failures(arguments, sources, alpha)))
+    given, tested, size = feed.encoded(arguments, sources, notes, failed), None, Measured()
+    report = UNTESTED | {"alpha": alpha, "permutations": permutations, "linear_time": False}
+    if given:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", StrataWarning)  # a caution says it
+            tested = (_many if len(given.samples) > 2 else two)(arguments, given)
+            size = measured(arguments, given, tested)
+        report |= finding(arguments, given, tested, size)
+        report["linear_time"] = bool(num_features(len(given.tables.x) + len(given.tables.y)))
+    report = with_failures(report | wording.reading(sources, given, notes), failed)
+    section = wording.of_test(report, [wording.sizes(given)] if given else [])
 
     def save() -> None:
+        pair = [
+            (given.sources if given else sources)[i] for i in (tested.pair if tested else (0, 1))
+        ]
         if arguments.rows:
-            saving.save_rows(arguments, given, tested.pair, size.scores)
+            saving.save_rows(arguments, pair, size.scores)
         if not (arguments.plot or arguments.report):
             return
-        labels, by_column = [given.labels[i] for i in tested.pair], tested.by_column
-        changed = [column for column in size.columns if column.name in report["changed"]]
-        figures = [] if by_column else [pictures.of_pairs(tested.result, given.labels, alpha)]
-        figures.append(
-            pictures.of_columns(changed or size.columns, labels, wording.headline(report))
+        labels, changed = (
+            [s.label for s in pair],
+            [c for c in size.columns if c.name in report["changed"]],
         )
+        shown = (changed or size.columns)[: pictures.COLUMNS]
+        many = tested.result if tested and not tested.by_column else None
+        pairs = [pictures.of_pairs(many, [s.label for s in sources], alpha)] if many else []
         if arguments.report:
-            saving.save_page(arguments.report, section, figures)
+            panels = {column.name: pictures.of_columns([column], labels) for column in shown}
+            saving.save_page(arguments.report, section, pairs, panels)
         if arguments.plot:
-            pictures.with_cautions(figures[0], report["cautions"]).savefig(arguments.plot)
+            figure = (
+                pairs[0] if pairs else pictures.of_columns(shown, labels, wording.headline(report))
+            )
+            pictures.save(pictures.with_warnings(figure, section.warnings), arguments.plot)
 
     try:
         wording.show(report, section, arguments.json)
@@ -82,19 +115,30 @@ def run(arguments: Namespace) -> int:
     return int(report["drift"] and arguments.fail_on_drift)
 
 
+def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
+    """A failed check counts as drift, and its column as changed."""
+    broken = [failure.column for failure in failed if failure.column is not None]
+    said = tuple(f"{name!r} is left out" for name in broken)
+    return report | {
+        "failures": [failure._asdict() for failure in failed],
+        "cautions": [text for text in report["cautions"] if not text.startswith(said)],
+        "drift": report["drift"] or bool(failed),
+        "changed": list(dict.fromkeys([*report["changed"], *broken])),
+    }
+
+
 def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measured) -> Report:
-    alpha, tolerance = arguments.alpha, arguments.tolerance
+    alpha, unused = arguments.alpha, int(tested.result.rows_left_out or 0)
     notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
-    unused = int(tested.result.rows_left_out or 0)
     notices += cautions.about_unit_sizes(given.samples, unused)
-    pvalue, by_column = number(tested.result.pvalue), tested.by_column
+    by_column = tested.by_column
     changed = [c for c in size.columns if (by_column[c.name] <= alpha if by_column else c.share)]
-    return {
-        "pvalue": pvalue,
+    report = tested.report | {
+        "pvalue": number(tested.result.pvalue),
         "alpha": alpha,
         "permutations": arguments.permutations,
-        "drift": pvalue <= alpha and (tolerance is None or size.share > tolerance),
-        "tolerance": tolerance,
+        "tolerance": arguments.tolerance,
+        "given": given.design.given,
         "rows_left_out": unused,
         "changed_share": size.share,
         "auc": size.auc,
@@ -102,26 +146,37 @@ def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measure
         "columns": [_as_json(column) for column in changed],
         "relations": list(size.relations),
         "feature_pvalues": by_column,
-        **tested.report,
         "cautions": [*notices, *cautions.about_strata(given.samples, given.labels)],
     }
+    return report | {"drift": wording.differs(report)}
 
 
 def two(arguments: Namespace, given: Compared) -> Tested:
     key, (x, y) = jax.random.key(arguments.seed), given.samples
+    options: dict[str, Any] = {"num_permutations": arguments.permutations}
+    if numbers := given.design.numbers:
+        if arguments.tolerance is not None or arguments.rows:
+            raise ValueError(
+                "With numbers in --given, the share of rows that changed is not measured. Leave "
+                "out --tolerance and --rows, or give categories alone."
+            )
+        zx, zy = given.cut(np.transpose(numbers))
+        options["given"] = jmmd.Sample(zx, strata=x.strata), jmmd.Sample(zy, strata=y.strata)
+        x, y = x._replace(strata=None), y._replace(strata=None)
     result = computed(
         f"Testing {len(x.points):,} rows against {len(y.points):,}",
-        lambda: jmmd.two_sample_test(key, x, y, num_permutations=arguments.permutations),
+        lambda: jmmd.two_sample_test(key, x, y, **options),
     )
     by_column = {k: number(p) for k, p in given.tables.by_column(result.feature_pvalues).items()}
     return Tested(result, (0, 1), by_column, {})
 
 
 def _many(arguments: Namespace, given: Compared) -> Tested:
-    if arguments.strata is not None:
+    if given.design.given:
         raise ValueError(
-            f"--strata compares two samples, and {arguments.split!r} has {len(given.samples)} "
-            "values. Leave it out, or split by a column with two."
+            f"--{'given' if arguments.given else 'strata'} compares two samples, and "
+            f"{arguments.split!r} has {len(given.samples)} values. Leave it out, or split by a "
+            "column with two."
         )
     key, samples = jax.random.key(arguments.seed), given.samples
     result = computed(
@@ -143,45 +198,55 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
 
 
 def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
-    (x, y), tables = (given.samples[i] for i in tested.pair), given.tables
-    rows, differences = digits.at_one_precision(x.points, y.points)
-    notices = list(cautions.about_digits(tables, differences, tested.by_column, arguments.alpha))
-    x, y, bounds = (
-        x._replace(points=rows[0]),
-        y._replace(points=rows[1]),
-        np.zeros(len(tables.names)),
+    (x, y), tables, pvalues = (
+        (given.samples[i] for i in tested.pair),
+        given.tables,
+        tested.by_column,
     )
-    share, auc, scores = 0.0, None, [np.zeros(len(own)) for own in rows]
-    if min(known_units(x), known_units(y)) >= FOLDS:
+    rows, size, bounds = [x.points, y.points], Measured(), np.zeros(len(tables.names))
+    alike, moves = digits.at_one_precision(*rows)
+    if given.design.numbers:  # no share is bounded, and columns are described at like contexts
+        bands = given.cut(designs.bands(given.design))
+        x, y = x._replace(strata=bands[0]), y._replace(strata=bands[1])
+    elif min(known_units(x), known_units(y)) >= FOLDS:
         # The pair was picked for being far apart, so the bound must hold for every pair.
-        key, confidence = (
+        confidence = 1 - arguments.alpha / math.comb(len(given.samples), 2)
+        key, pair = (
             jax.random.key(arguments.seed),
-            1 - arguments.alpha / math.comb(len(given.samples), 2),
+            (x._replace(points=alike[0]), y._replace(points=alike[1])),
         )
-        found = computed(
-            "Measuring the change", lambda: jmmd.effect_size(key, x, y, confidence=confidence)
+        effect = computed(
+            "Measuring the change", lambda: jmmd.effect_size(key, *pair, confidence=confidence)
         )
-        share, auc, bounds = number(found.changed_share), number(found.auc), found.feature_shares
-        scores = [found.scores_x, found.scores_y]
-
-    weights = [np.ones(len(own)) for own in rows]
-    if arguments.groups is not None or arguments.strata is not None:
-        weights = [np.asarray(own, float) for own in row_weights(x, y)]
+        bounds, scores = effect.feature_shares, [effect.scores_x, effect.scores_y]
+        size = Measured(number(effect.changed_share), number(effect.auc), scores=scores)
+    weights = [np.ones(len(points)) for points in rows]
+    if arguments.groups is not None or x.strata is not None:
+        weights = [np.asarray(each, float) for each in row_weights(x, y)]
 
     def described() -> list[Column]:
         names = list(dict.fromkeys(tables.columns))
-        if pvalues := tested.by_column:  # those that changed, or else enough for a picture
+        if pvalues:  # those that changed, or else enough for a picture
             names.sort(key=pvalues.__getitem__)
             flagged = sum(pvalue <= arguments.alpha for pvalue in pvalues.values())
             names = names[: flagged or pictures.COLUMNS]
-        found = (changes.column(tables, name, rows, weights, bounds) for name in names)
-        return sorted(found, key=lambda column: column.size, reverse=True)
+        columns = (changes.column(tables, name, rows, weights, bounds) for name in names)
+        return sorted(columns, key=lambda column: column.size, reverse=True)
 
     columns = with_progress("Describing the columns", described)
-    share, related = max(share, number(columns[0].share)), []
-    if tested.result.pvalue <= arguments.alpha and share >= 2 * columns[0].share:
-        related = relations.changed(tables, rows, weights, least=share / 4)
-    return Measured(share, auc, columns, related, scores, notices)
+    share, related = max(size.share, number(columns[0].share)), []
+    unexplained = share >= 2 * columns[0].share and not given.design.numbers
+    if tested.result.pvalue <= arguments.alpha and unexplained:
+        related = relations.changed(tables, alike, weights, least=share / 4)
+    notices = [
+        f"{tables.names[i]!r} differs in precision, by up to {move:.1g}. The p-value sees that, "
+        "and the share of rows that changed does not."
+        for i, move in moves.items()
+        if (not pvalues or pvalues[tables.columns[i]] <= arguments.alpha)
+        and not bounds[i]
+        and abs(np.mean(rows[0][:, i]) - np.mean(rows[1][:, i])) < min(r[:, i].std() for r in rows)
+    ]
+    return size._replace(share=share, columns=columns, relations=related, cautions=notices)
 
 
 def _as_json(column: Column) -> dict[str, Any]:

@@ -5,22 +5,23 @@ import dataclasses
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jmmd._cli import cautions
+from jmmd._cli import cautions, designs
 from jmmd._cli.terminal import say, with_progress
 from jmmd._samples import Sample
 from jmmd._series import in_blocks
 from jmmd._tables.columns import as_typed, fold, read_cells
 from jmmd._tables.encode import EncodedTables, encode_quietly
 from jmmd._tables.files import read_array, read_table
-from jmmd._tables.frames import Table, by_folded_name, length, select
+from jmmd._tables.frames import Table, by_folded_name, length, rows_of, select
 from jmmd._tables.identifiers import is_index
+from jmmd._tables.layout import NoRowsError
 from jmmd._tables.nested import parts_of
-from jmmd._tables.readings import long_integers, read_pooled
+from jmmd._tables.readings import long_integers
 from jmmd._tables.workbooks import SheetWarning
 from jmmd._text import counted, listed
 
@@ -41,69 +42,95 @@ class Compared(NamedTuple):
     samples: list[Sample]  # each with the design that was asked for
     sources: list[Source]
     cautions: list[str]
+    design: designs.Design
 
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(source.label for source in self.sources)
 
-    @property
-    def rows(self) -> np.ndarray:
-        return np.concatenate([self.tables.x, self.tables.y])
-
-    def with_rows(self, rows: np.ndarray) -> list[Sample]:
-        """The samples, with these in place of the pooled rows."""
-        pieces = _cut(rows, [len(sample.points) for sample in self.samples])
-        return [s._replace(points=own) for s, own in zip(self.samples, pieces, strict=True)]
-
-
-def compared(arguments: Namespace, min_rows: int) -> Compared:
-    labels = arguments.split, arguments.groups, arguments.strata
-    taken = [fold(name) for name in labels if name is not None]
-    if len(set(taken)) < len(taken):
-        raise ValueError("--split, --groups and --strata each need a column of their own.")
-    sources, notes = _sources(arguments)
-    for source in sources:
-        if 0 < (size := len(source.rows)) < min_rows:
-            raise ValueError(f"{source.label} has {size} row(s); this needs at least {min_rows}.")
-    return encoded(arguments, sources, notes, taken)
+    def cut(self, pooled: np.ndarray) -> list[np.ndarray]:
+        """Values for the rows of all samples, by sample."""
+        return np.split(pooled, np.cumsum([len(source.rows) for source in self.sources])[:-1])
 
 
 def encoded(
-    arguments: Namespace, sources: list[Source], notes: list[str], taken: Sequence[str] = ()
+    arguments: Namespace, sources: list[Source], notes: list[str], spared: Mapping[str, str] = {}
 ) -> Compared:
-    """`taken` are the folded names of the columns that are labels."""
-    (a, *others), sizes = (dict(s.table) for s in sources), [len(s.rows) for s in sources]
-    b = others[0]
+    """Columns that are `spared` stay out of the test for those reasons. `notes` gains its own."""
+    a, *others = (dict(source.table) for source in sources)
+    b, labels = others[0], (sources[0].label, sources[1].label)
     if len(others) > 1:
         b = {name: np.concatenate([table[name] for table in others]) for name in a}
-    designs = {
-        flag: _cut(_taken_labels(flag, column, a, b), sizes)
-        for flag in ("groups", "strata")
-        if (column := getattr(arguments, flag)) is not None
+        labels = labels[0], "the other samples"
+    if _numbered(a) and _numbered(b) and len(a) != len(b):
+        raise ValueError(
+            f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
+            "them. Give both the same columns, or a header."
+        )
+    names = {fold(name) for name in (*a, *b)}
+    columns, ignore = chosen(arguments, names)
+    design = designs.taken(arguments, _names(arguments.given, names), a, b)
+    if columns and arguments.command != "tune":  # the checks name those that one table lacks
+        columns = [name for name in columns if fold(name) in {*map(fold, a)} & {*map(fold, b)}]
+    spared = {
+        k: why for k, why in spared.items() if k in a and fold(k) not in map(fold, columns or ())
     }
-    known = {fold(name) for name in (*a, *b)}
-    columns, ignore = (_names(own, known, taken) for own in (arguments.columns, arguments.ignore))
-    tables = with_progress("Encoding the columns", lambda: encode_quietly(a, b, columns, ignore))
-    samples = [
-        Sample(rows, **{flag: values[i] for flag, values in designs.items()})
-        for i, rows in enumerate([tables.x, *_cut(tables.y, sizes[1:])])
+    ignore += [
+        *spared,
+        *(name for name in a if arguments.period and fold(name) == fold(arguments.period)),
     ]
-    notices = [*cautions.about_columns(a, b, tables), *cautions.about_clocks(tables)]
+    checked = arguments.command != "tune"
+    tables = with_progress(
+        "Encoding the columns", lambda: encode_quietly(a, b, columns, ignore, labels, checked)
+    )
+    roles = {name: f"allowed for, as {kind}" for name, kind in design.given.items()}
+    roles |= {arguments.groups: "it names the units"} if arguments.groups else {}
+    tables = dataclasses.replace(tables, left_out=tables.left_out | spared | roles)
+    given = Compared(tables, [], sources, list(tables.cautions), design)
+    labelled = {flag: given.cut(values) for flag, values in design.labels.items()}
+    samples = [
+        Sample(rows, **{flag: values[i] for flag, values in labelled.items()})
+        for i, rows in enumerate(given.cut(np.concatenate([tables.x, tables.y])))
+    ]
     if arguments.ordered:
         samples = in_blocks({f"samples[{i}]": sample for i, sample in enumerate(samples)})
-    elif not designs:
+    elif not design.labels:
         rows = [sample.points for sample in samples]
         remedy = "check with jmmd test, and pass" if arguments.command == "monitor" else "pass"
-        notices += cautions.about_dependence(a, b, tables, rows, remedy)
-    notes += _about_design(arguments, samples)
-    tables = dataclasses.replace(tables, notes=(*notes, *tables.notes))
-    return Compared(tables, samples, sources, notices)
+        given.cautions.extend(cautions.about_dependence(a, b, tables, rows, remedy))
+    notes += designs.notes(arguments, samples)
+    return given._replace(samples=samples)
 
 
-def read(path: str, arguments: Namespace) -> Table:
-    with _telling_of_sheets(path):
+def label_columns(arguments: Namespace, known: Collection[str]) -> list[str]:
+    """The folded names of the columns that say what to compare, and so are never compared."""
+    names = arguments.split, arguments.groups, arguments.strata, *_names(arguments.given, known)
+    keys = [fold(name) for name in names if name is not None]
+    if len(set(keys)) < len(keys):
+        raise ValueError("--split, --groups, --strata and --given each need a column of their own.")
+    return keys
+
+
+def chosen(arguments: Namespace, known: Collection[str]) -> tuple[list[str] | None, list[str]]:
+    """The names of `--columns` and of `--ignore`, but for label columns.
+
+    `known` has the tables' folded names. A monitor may ignore a column that only some files have.
+    """
+    labels = label_columns(arguments, known)
+    columns, ignore = (
+        [name for name in _names(texts, known) if fold(name) not in labels]
+        for texts in (arguments.columns, arguments.ignore)
+    )
+    ignore = [name for name in ignore if arguments.command != "monitor" or fold(name) in known]
+    select({key: key for key in sorted(known)}, [*columns, *ignore])
+    return arguments.columns and columns, ignore
+
+
+def read(path: str, arguments: Namespace, may_be_empty: bool = False) -> Table:
+    with _telling_of_sheets(path), contextlib.suppress(*[NoRowsError] * may_be_empty):
         options = reading_options(arguments)
         return with_progress(f"Reading {path}", lambda: read_table(path, **options))
+    return {}
 
 
 @contextlib.contextmanager
@@ -118,9 +145,9 @@ def _telling_of_sheets(path: str) -> Iterator[None]:
 def halves(table: Table, arguments: Namespace) -> EncodedTables:
     """One table, encoded as if its halves were two."""
     a, b = ({name: np.array_split(cells, 2)[i] for name, cells in table.items()} for i in (0, 1))
-    known = set(map(fold, table))
-    columns, ignore = (_names(own, known) for own in (arguments.columns, arguments.ignore))
-    return encode_quietly(a, b, columns, ignore)
+    columns, ignore = chosen(arguments, set(map(fold, table)))
+    dates = [name for name in table if arguments.period and fold(name) == fold(arguments.period)]
+    return encode_quietly(a, b, columns, [*ignore, *dates], checked=True)
 
 
 def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iterator[np.ndarray]:
@@ -207,82 +234,37 @@ def split_table(table: Table, column: str) -> tuple[str, dict[str, np.ndarray], 
     return name, groups, note
 
 
-def _sources(arguments: Namespace) -> tuple[list[Source], list[str]]:
-    """The samples, and notes on them."""
+def samples_of(arguments: Namespace, min_rows: int) -> tuple[list[Source], list[str]]:
+    """The samples of `jmmd test` or `jmmd tune`, and notes on them."""
     if (arguments.b is None) == (arguments.split is None):
         raise ValueError("Give either two files, or one file and --split COLUMN.")
-
+    a, notes = read(arguments.a, arguments), []
     if arguments.split is not None:
-        name, places, note = split_table(table := read(arguments.a, arguments), arguments.split)
-        return [
-            Source(
-                label,
-                arguments.a,
-                {k: cells[rows] for k, cells in table.items() if k != name},
-                rows + 1,
-            )
-            for label, rows in places.items()
-        ], [note]
-    a, b = (read(path, arguments) for path in (arguments.a, arguments.b))
-    labels = arguments.a, arguments.b
-    if _numbered(a) and _numbered(b):
-        _match_widths(a, b, labels)
-    a, b = _counted_like(a, b), _counted_like(b, a)
-    return [whole(labels[0], a), whole(labels[1], b)], []
+        name, places, note = split_table(a, arguments.split)
+        del a[name]
+        notes.append(note)
+        sources = [Source(k, arguments.a, rows_of(a, rows), rows + 1) for k, rows in places.items()]
+    else:
+        b = read(arguments.b, arguments, may_be_empty=arguments.command == "test")
+        a, b = named_alike(a, b)
+        sources = [whole(arguments.a, a), whole(arguments.b, b)]
+    for source in sources:
+        if 0 < (size := len(source.rows)) < min_rows:
+            raise ValueError(f"{source.label} has {size} row(s); this needs at least {min_rows}.")
+    return sources, notes
 
 
 def whole(path: str, table: Table) -> Source:
     return Source(path, path, table, 1 + np.arange(length(table)))
 
 
-def _taken_labels(flag: str, column: str, *tables: Table) -> np.ndarray:
-    """Remove a column from both tables, and give its cells end to end, spelled alike."""
-    names = [own[select(own, column).pop()] for own in map(by_folded_name, tables)]
-    a, b = (table.pop(name) for table, name in zip(tables, names, strict=True))
-    written = read_cells(a, b).as_text()
-    try:
-        cells = read_pooled(column, a, b, dated=True)[0].as_text()
-    except ValueError:  # either the day or the month comes first, which no label needs settled
-        cells = written
-    if blank := cells.missing.sum():
-        raise ValueError(
-            f"--{flag}: column {names[0]!r} is blank in {counted(blank, 'row')}. "
-            "Fill in those cells, or remove their rows."
-        )
-    firsts = np.unique(cells.codes, return_index=True)[1]
-    return written.spread(list(as_typed(written, a, b).values()), "")[firsts][cells.codes]
-
-
-def _about_design(arguments: Namespace, samples: list[Sample]) -> Iterator[str]:
-    if arguments.ordered:
-        length, mask = np.sum(samples[0].groups == 0), samples[0].mask
-        gaps = "" if mask is None else f", of which {np.sum(~mask[: 2 * length])} are a gap"
-        yield f"Relabelled blocks of {length:,} rows{gaps}, so the level is approximate."
-    if arguments.groups is not None:
-        own = np.concatenate([np.unique(sample.groups) for sample in samples])
-        counts = np.unique(own, return_counts=True)[1]
-        yield (
-            f"Relabelled whole units of {arguments.groups!r}: {len(counts):,} in all, of which "
-            f"{np.sum(counts > 1):,} are in more than one sample and so compared with themselves."
-        )
-    if arguments.strata is not None:
-        yield f"Compared within each value of {arguments.strata!r}, whatever their mix."
-
-
-def _cut(values: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum(sizes)[:-1])
-
-
-def _match_widths(a: Table, b: Table, labels: tuple[str, ...]) -> None:
+def named_alike(a: Table, b: Table) -> tuple[Table, Table]:
     """Without names, columns match by position. A separator at each line's end adds none."""
     narrow, wide = sorted((a, b), key=len)
-    if len(wide) == len(narrow) + 1 and read_cells(wide[str(len(wide))]).missing.all():
+    longer = narrow and _numbered(a) and _numbered(b) and len(wide) == len(narrow) + 1
+    if longer and read_cells(wide[str(len(wide))]).missing.all():
         wide.popitem()
-    if len(a) != len(b):
-        raise ValueError(
-            f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
-            "them. Give both the same columns, or a header."
-        )
+    return _counted_like(a, b), _counted_like(b, a)
 
 
 def _counted_like(table: Table, other: Table) -> Table:
@@ -303,10 +285,7 @@ def _numbered(names: Any) -> bool:
     return all(name == str(i) for i, name in enumerate(names, 1))
 
 
-def _names(given: list[str] | None, known: set[str], taken: Sequence[str] = ()) -> list[str] | None:
-    """Names come separated by spaces or by commas, unless a comma is part of one.
-
-    Those `taken` as labels are passed over, since they are never compared.
-    """
-    pieces = ([text] if fold(text) in {*known, *taken} else text.split(",") for text in given or ())
-    return given and [name for names in pieces for name in names if fold(name) not in taken]
+def _names(texts: list[str] | None, known: Collection[str]) -> list[str]:
+    """Names come separated by spaces or by commas, unless a comma is part of one."""
+    pieces = ([text] if fold(text) in known else text.split(",") for text in texts or ())
+    return [name for names in pieces for name in names]

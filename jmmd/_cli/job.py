@@ -1,15 +1,17 @@
 """What `jmmd monitor` keeps from run to run, and the alarms that it raises on one more table."""
 
+import itertools
 import math
+import os
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import jmmd
-from jmmd._cli import compare, digits, inputs
+from jmmd._cli import compare, digits, feed, wording
 from jmmd._cli.inputs import Compared, Source
 from jmmd._cli.output import computed, number
 from jmmd._cli.wording import Report, label
@@ -17,6 +19,7 @@ from jmmd._streaming.monitor import started
 from jmmd._tables import watched
 from jmmd._tables.encode import EncodedTables
 from jmmd._tables.frames import Table, length
+from jmmd._tables.rates import Failure
 
 Job = dict[str, Any]  # as `save` stores it
 _MOVED = 4.0  # standard errors, from which the running monitor names a column
@@ -24,37 +27,51 @@ _MOST_LABELLINGS = 256_000
 # Of the reference's rows, and of those to a file's. More would add little but time to a test.
 _LEAST_REFERENCE, _REFERENCE_RATIO = 1000, 10
 _WINDOWS = 32, 128, 512, 2048, 8192  # the last rows, in which a tolerance may be passed
-# What an entry has if there was no test, or if format 2 was written before there were any.
-_UNTESTED: Report = dict.fromkeys(
-    ["period", "pvalue", "alpha", "permutations", "tolerance", "auc", "feature_pvalues", "running"]
-) | {"drift": False, "changed_share": 0.0, "score": 0.0, "left_out": {}}
-_UNTESTED |= {key: [] for key in ("changed", "columns", "relations", "cautions", "notes")}
+_BLANK_ENTRY = compare.UNTESTED | {"period": None, "running": None, "score": 0.0, "reset": False}
 
 
-def begun(options: Namespace, table: Table, reference: EncodedTables) -> Job:
-    """The running monitor gets half of the false alarms, and the files' own tests the rest."""
+class Setup(NamedTuple):
+    """What a run of the monitor holds fixed."""
+
+    options: Namespace  # the arguments, with the job's settings
+    source: Source  # the reference, as it was read
+    reference: EncodedTables
+    period: str | None  # the reference's, if it is the first period of the one file
+    notes: list[str]  # for the run's report
+
+
+def begun(setup: Setup) -> Job:
+    """A running monitor. It gets half of the false alarms, and the files' own tests the rest."""
+    options, source, reference = setup[:3]
     features, key = watched.lasting_features(reference), jax.random.key(options.seed)
-    rows = watched.features_of(reference, features, table)
+    rows = watched.features_of(reference, features, source.table)
     state = computed(
         "Setting the threshold", lambda: started(key, rows, options.false_alarm_rows, sharers=2)[0]
     )
-    return {"features": features, "state": state, "files": [], "since": 0}
+    return {"features": features, "state": state, "recent": None}
 
 
 def upgraded(job: Job) -> Job:
-    """A job of release 0.1.0 had the running monitor alone, and left it in its alarm."""
+    """With today's keys. Release 0.1.0 had the running monitor alone, and left it in its alarm."""
 
-    def entry(old: Report) -> Report:
+    def entry(old: Report, place: int) -> Report:
+        blank = _BLANK_ENTRY | {
+            "reset": 0 < place == job["since"],
+            "path": os.path.realpath(old["file"]),
+        }
+        if "pvalue" in old:
+            return blank | old
         running = {"began_in": old["began_in"], "columns": old["changed"]}
         told = {"notes": ["Taken before files had tests of their own."]}
-        return _UNTESTED | old | told | {"running": running if old["score"] > 1 else None}
+        return blank | old | told | {"running": running if old["score"] > 1 else None}
 
-    state = job["state"].reset() if began_in(job) else job["state"]
-    return job | {"state": state, "files": list(map(entry, job["files"]))}
+    job = afresh(job) if "keys" not in job and began_in(job) else job
+    return job | {"files": list(map(entry, job["files"], itertools.count()))}
 
 
-def reset(job: Job) -> Job:
-    return job | {"state": job["state"].reset(), "since": len(job["files"]), "recent": None}
+def afresh(job: Job) -> Job:
+    """With a running monitor that has seen no rows."""
+    return job | {"state": job["state"].reset(), "recent": None}
 
 
 def began_in(job: Job) -> str | None:
@@ -62,26 +79,39 @@ def began_in(job: Job) -> str | None:
     return next((e["began_in"] for e in job["files"][job["since"] :] if e["alarm"]), None)
 
 
-def taken(
-    job: Job, options: Namespace, sources: list[Source], reference: EncodedTables, entry: Report
-) -> Job:
-    """The job with an entry for the second source. The first is the reference."""
-    size = length(sources[1].table)
-    entry, began = _UNTESTED | entry | {"rows": size}, began_in(job)
-    if size:
-        rows = watched.features_of(reference, job["features"], sources[1].table)
-        level = float(f"{min(size / (2 * options.false_alarm_rows), 0.05):.2g}")
-        options = Namespace(**vars(options), alpha=level)
-        given = inputs.encoded(options, sources, [])
-        entry |= {"left_out": given.tables.left_out, "cautions": given.cautions}
-        if size > 1 and level * _MOST_LABELLINGS >= 1:
+def level_of(options: Namespace, rows: int) -> float:
+    """A file's share of the false alarms."""
+    return float(f"{min(rows / (2 * options.false_alarm_rows), 0.05):.2g}")
+
+
+def recorded(job: Job, entry: Report, failed: Sequence[Failure] = ()) -> Job:
+    """The job with one more entry, which may raise the alarm."""
+    entry = compare.with_failures(_BLANK_ENTRY | entry, failed)
+    began = began_in(job) or (entry["running"] or {}).get("began_in")
+    began = began or (label(entry) if entry["drift"] else None)
+    entry |= {
+        "alarm": bool(began),
+        "began_in": began,
+        "reset": 0 < len(job["files"]) == job["since"],
+    }
+    return (afresh(job) if failed else job) | {"files": [*job["files"], entry]}
+
+
+def taken(job: Job, setup: Setup, source: Source, entry: Report, failed: list[Failure]) -> Job:
+    """The job with an entry for these rows. `failed` has what is known to be wrong with them."""
+    size, notes, sources = length(source.table), list(entry["notes"]), [setup.source, source]
+    options = Namespace(**vars(setup.options), alpha=level_of(setup.options, size))
+    entry = _BLANK_ENTRY | entry | {"rows": size, "notes": notes}
+    failed = [*failed, *feed.failures(options, sources, options.alpha)]
+    if given := feed.encoded(options, sources, notes, failed):
+        entry |= wording.uses(given.tables) | {"cautions": given.cautions}
+        if len(given.tables.y) > 1 and options.alpha * _MOST_LABELLINGS >= 1:
             entry |= _own_test(options, given, len(job["files"]))
         else:
-            entry["notes"] = [*entry["notes"], "Too few for a test of their own."]
-        job, entry = _watched(job, options, sources[0], reference, entry, rows)
-        began = began or (entry["running"] or {}).get("began_in")
-        began = began or (label(entry) if entry["drift"] else None)
-    return job | {"files": [*job["files"], entry | {"alarm": bool(began), "began_in": began}]}
+            notes.append("Too few for a test of their own.")
+    if not failed:
+        job, entry = _watched(job, setup._replace(options=options), source.table, entry)
+    return recorded(job, entry, failed)
 
 
 def _own_test(options: Namespace, given: Compared, seed: int) -> Report:
@@ -97,19 +127,14 @@ def _own_test(options: Namespace, given: Compared, seed: int) -> Report:
         least = min(number(tested.result.pvalue), *(tested.by_column or {}).values())
         if least > 2 * level + 4 / labellings:
             break
-    found = compare.measured(options, given, tested) if least <= level else compare.Measured()
-    return compare.finding(options, given, tested, found)
+    effect = compare.measured(options, given, tested) if least <= level else compare.Measured()
+    return compare.finding(options, given, tested, effect)
 
 
-def _watched(
-    job: Job,
-    options: Namespace,
-    source: Source,
-    reference: EncodedTables,
-    entry: Report,
-    rows: np.ndarray,
-) -> tuple[Job, Report]:
+def _watched(job: Job, setup: Setup, table: Table, entry: Report) -> tuple[Job, Report]:
     """The running monitor's turn. It starts afresh after a change, so that none is found twice."""
+    options, source, reference = setup[:3]
+    rows = watched.features_of(reference, job["features"], table)
     rows = np.random.default_rng(int(entry["digest"][:8], 16)).permutation(rows)  # often sorted
     state, info = computed(f"Watching {label(entry)}", lambda: job["state"].update(rows))
     back, recent = int(state._watch.rows - info.change_row) * bool(info.alarm), None
@@ -123,7 +148,7 @@ def _watched(
     entry = entry | {"score": number(info.score)}
     if back:
         entries, columns = [entry, *job["files"][::-1]], watched.columns_of(reference)
-        sizes = np.array([own["rows"] for own in entries])
+        sizes = np.array([each["rows"] for each in entries])
         # The earliest file that lies mostly after the change.
         first = entries[
             np.flatnonzero((sizes > 0) & (sizes.cumsum() - sizes / 2 < back)).max(initial=0)

@@ -1,18 +1,18 @@
 """The files that a command writes, none of which may replace anything but an earlier one."""
 
-import base64
 import csv
-import io
 import itertools
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jmmd._cli.inputs import Compared, Source, reading_options
+from jmmd._cli import pictures
+from jmmd._cli.inputs import Source, reading_options
+from jmmd._cli.pictures import Figure
 from jmmd._cli.wording import Section
 from jmmd._extras import require
 from jmmd._tables.columns import fold, to_number
@@ -56,14 +56,12 @@ def check_targets(arguments: Namespace) -> None:
             require("jinja2", "plot")
 
 
-def save_rows(
-    arguments: Namespace, given: Compared, pair: Sequence[int], scores: Sequence[np.ndarray]
-) -> None:
+def save_rows(arguments: Namespace, sources: list[Source], scores: Sequence[np.ndarray]) -> None:
     """The rows that are at least half as typical of their own sample as the most typical is."""
-    own = np.concatenate([-scores[0], scores[1]])
-    order = np.argsort(-own, kind="stable")[:_MOST_ROWS]
-    order = order[(own[order] > 0) & (own[order] >= own.max() / 2)]
-    sides, sources = (order >= len(scores[0])) * 1, [given.sources[i] for i in pair]
+    typical = np.concatenate([-scores[0], scores[1]])
+    order = np.argsort(-typical, kind="stable")[:_MOST_ROWS]
+    order = order[(typical[order] > 0) & (typical[order] >= typical.max() / 2)]
+    sides = (order >= len(scores[0])) * 1
     places = order - sides * len(scores[0])
     cells = [_cells_of(arguments, source, places[sides == i]) for i, source in enumerate(sources)]
     names = {fold(name): name for source in sources[::-1] for name in source.table}
@@ -74,7 +72,7 @@ def save_rows(
     with open(arguments.rows, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_cell, header))
-        for side, place, score in zip(sides, places, own[order], strict=True):
+        for side, place, score in zip(sides, places, typical[order], strict=True):
             source, row = sources[side], cells[side][place]
             ours = [source.label, source.rows[place], f"{score:.3f}"]
             writer.writerow(map(_cell, [*ours, *map(row.get, names)]))
@@ -84,7 +82,8 @@ def _cells_of(
     arguments: Namespace, source: Source, places: np.ndarray
 ) -> dict[int, dict[str, Any]]:
     """The cells of these places in a sample, by folded name. Text is read again, as typed."""
-    places = np.sort(places)
+    if not len(places := np.sort(places)):
+        return {}
     table = {name: values[places] for name, values in source.table.items()}
     typed = typed_cells(source.path, source.rows[places] - 1, **reading_options(arguments)) or {}
     if len(typed) == len(table):  # which also serves columns that were numbered anew
@@ -94,20 +93,21 @@ def _cells_of(
 
 
 def save_page(
-    path: str, summary: Section, figures: Sequence[Any], periods: Sequence[Section] = ()
+    path: str,
+    summary: Section,
+    figures: Sequence[Figure],
+    panels: Mapping[str, Figure] = {},
+    periods: Sequence[Section] = (),
 ) -> None:
-    """With the pictures inside the one file."""
-    jinja2, pictures = require("jinja2", "plot"), []
-    for figure in figures:
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        pictures.append(base64.b64encode(picture.getvalue()).decode())
+    """With the pictures inside the one file: wide `figures`, and small `panels` by their titles."""
+    jinja2 = require("jinja2", "plot")
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("jmmd._cli", ""),
         autoescape=True,
         finalize=lambda text: text if hasattr(text, "__html__") else printable(text),
     )
     page = pages.get_template("page.html").render(
-        summary=summary, pictures=pictures, periods=periods
+        summary=summary, figures=figures, panels=panels, periods=periods, address=pictures.address
     )
     Path(path).write_text(page, "utf-8")
 

@@ -3,30 +3,29 @@
 import hashlib
 import os
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 import numpy as np
 
 import jmmd
-from jmmd._cli import inputs, pictures, saving, wording
+from jmmd._cli import delivery, inputs, pictures, saving, wording
 from jmmd._cli import job as jobs
-from jmmd._cli.job import Job
+from jmmd._cli.job import Job, Setup
 from jmmd._cli.terminal import say, with_progress
 from jmmd._cli.wording import Report
 from jmmd._tables import arrivals, watched
 from jmmd._tables.columns import fold
-from jmmd._tables.encode import IGNORED, EncodedTables
-from jmmd._tables.frames import Table, length, rows_of
-from jmmd._tables.identifiers import CONSTANT, EMPTY
-from jmmd._tables.layout import NoRowsError
+from jmmd._tables.encode import IGNORED
+from jmmd._tables.frames import length, rows_of
+from jmmd._tables.identifiers import CONSTANT, EMPTY, ROW_NUMBERS
 from jmmd._tables.parquet import parts_in
 from jmmd._text import counted
 
 _FIXED = {"seed": 0, "false_alarm_rows": 100_000}
 _SETTINGS = *_FIXED, "columns", "ignore", "tolerance"
-_REMEMBERED_ROWS, _REMEMBERED_FILES = 2**22, 8  # the latest; whichever is more
+# The month, day and week of Unix time 0, which is a fault for the checks to name and no reference.
+_ZERO_PERIODS = "1970-01", "1970-01-01", "1969-12-29"
 
 
 def run(arguments: Namespace) -> int:
@@ -45,58 +44,41 @@ def run(arguments: Namespace) -> int:
 
 
 def _run_alone(arguments: Namespace) -> int:
-    files, notes = arguments.files or [arguments.reference], list[str]()
-    table, first = inputs.read(arguments.reference, arguments), None
-    if arguments.period and files == [arguments.reference]:
-        (first, table), *later = _periods(arguments, table, np.arange(length(table)), [])
-        if not later:
-            raise ValueError(f"All rows are of {first}. Give a shorter --every, or files to watch.")
-        notes.append(f"The reference is {first}, with {counted(length(table), 'row')}.")
-    job, options, reference = _opened(arguments, table, first)
-    source, found, cautioned = inputs.whole(arguments.reference, table), [], set[str]()
-
-    def tell(entry: Report) -> None:
-        found.append(entry)
-        if not arguments.json:
-            heading, *rest = _section(entry, cautioned).lines(spaced=False)
-            say(heading, *(f"  {line}" for line in rest))
-
-    for name in files:
-        digest = _digest(name)
-        same = (e for e in job["files"] if e["digest"] == digest)
-        if earlier := [entry for entry in same if entry["rows"] or entry["file"] == name]:
-            for entry in earlier:
-                tell(entry | {"file": name, "seen_before": True})
-            continue
-        job, pieces, told = _arrived(job, options, name, first, notes)
-        for period, piece in pieces:
-            entry = {"file": name, "period": period, "digest": digest, "notes": told}
-            try:
-                job = jobs.taken(
-                    job, options, [source, inputs.whole(name, piece)], reference, entry
-                )
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from error
-            tell(job["files"][-1] | {"seen_before": False})
-        jmmd.save(arguments.state, job)
-    left_out = {k: why for e in found for k, why in e["left_out"].items()} | reference.left_out
+    job, setup = _opened(arguments)
+    entries, cautioned = list[Report](), set[str]()
+    for name in arguments.files or [arguments.reference]:
+        digest, path, count = _digest(name), os.path.realpath(name), len(job["files"])
+        same = (entry for entry in job["files"] if entry["digest"] == digest)
+        if not (earlier := [e for e in same if e["file"] == name or e["path"] == path]):
+            arrival = {"file": name, "path": path, "digest": digest, "rows": 0, "notes": []}
+            jmmd.save(arguments.state, job := delivery.taken(job, setup, arrival))
+        for entry in earlier or job["files"][count:]:
+            entries.append(entry | {"file": name, "seen_before": bool(earlier)})
+            if not arguments.json:
+                heading, *rest = _section(entries[-1], cautioned).lines(spaced=False)
+                say(heading, *(f"  {line}" for line in rest))
+    left_out = {
+        k: why for e in entries for k, why in e["left_out"].items()
+    } | setup.reference.left_out
+    constant = [name for name, why in left_out.items() if why in (CONSTANT, EMPTY)]
     report = {
         "alarm": bool(began := jobs.began_in(job)),
         "began_in": began,
-        "files": found,
-        "left_out": {k: why for k, why in left_out.items() if why not in (CONSTANT, EMPTY)},
-        "notes": notes,
+        "files": entries,
+        "tested": wording.uses(setup.reference)["tested"] | dict.fromkeys(constant, "a constant"),
+        "left_out": {name: why for name, why in left_out.items() if name not in constant},
+        "notes": setup.notes,
     }
-    wording.show(report, summary := wording.of_job(report), arguments.json)
+    wording.show(report, wording.of_job(report, entries), arguments.json)
     if arguments.plot or arguments.report:
-        figure = pictures.of_periods(job["files"], options.tolerance)
+        figure, cautioned = pictures.of_periods(job["files"], setup.options.tolerance), set()
+        sections = [_section(entry, cautioned) for entry in job["files"]]
         if arguments.report:
-            cautioned.clear()
-            periods = [_section(entry, cautioned) for entry in job["files"]]
-            saving.save_page(arguments.report, summary, [figure], periods)
+            summary = wording.of_job(report, job["files"])
+            saving.save_page(arguments.report, summary, [figure], periods=sections)
         if arguments.plot:
-            cautions = [text for entry in job["files"][::-1] for text in entry["cautions"]]
-            pictures.with_cautions(figure, cautions).savefig(arguments.plot)
+            warnings = [text for section in sections[::-1] for text in section.warnings]
+            pictures.save(pictures.with_warnings(figure, warnings), arguments.plot)
     return int(bool(began) and arguments.fail_on_drift)
 
 
@@ -107,33 +89,40 @@ def _section(entry: Report, cautioned: set[str]) -> wording.Section:
     return wording.of_file(entry)._replace(cautions=cautions)
 
 
-def _opened(
-    arguments: Namespace, table: Table, period: str | None
-) -> tuple[Job, Namespace, EncodedTables]:
-    """The job, the arguments with its settings, and the encoded reference."""
+def _opened(arguments: Namespace) -> tuple[Job, Setup]:
+    table, period, notes = inputs.read(arguments.reference, arguments), None, list[str]()
+    if arguments.period and arguments.files in (None, [arguments.reference]):
+        if len(periods := delivery.periods(arguments, table, [])) < 2:
+            raise ValueError(
+                "All rows are of one period. Give a shorter --every, or files to watch."
+            )
+        period = min(periods, key=lambda name: name.endswith(_ZERO_PERIODS))
+        table = rows_of(table, periods[period])
+        notes.append(f"The reference is {period}, with {counted(length(table), 'row')}.")
     path, keys = Path(arguments.state), set(map(fold, table))
     digest = _digest(arguments.reference)
     if period:  # the file may grow
         digest = hashlib.sha256(np.sort(arrivals.fingerprints(table, keys)).tobytes()).hexdigest()
-    job = _resumed(path, digest, arguments) if path.exists() else {}
+    job: Job = _resumed(path, digest, arguments) if path.exists() else {"files": [], "since": 0}
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     settings = _FIXED | {k: v for k, v in job.get("settings", {}).items() if k in _SETTINGS} | given
-    options, dates = Namespace(**vars(arguments) | settings), fold(arguments.period or "")
-    options.ignore = [*(options.ignore or ()), *[arguments.period] * (dates in keys)]
-    reference = inputs.halves(table, options)
-    job = job or jobs.begun(options, table, reference)
-    lost = set(job["features"]) - watched.columns_of(reference).keys()
-    if not all(name.endswith(watched.MOVED) for name in lost):
-        raise ValueError(
-            f"The reference is now read otherwise than for {path}, which watches "
-            f"{min(lost)!r}. Give the same options, or start a new --state."
-        )
+    options = Namespace(**vars(arguments) | settings)
+    reference, source = inputs.halves(table, options), inputs.whole(arguments.reference, table)
+    setup = Setup(options, source._replace(label=period or source.label), reference, period, notes)
+    lost = set(job.get("features", ())) - watched.columns_of(reference).keys()
+    if lost := {name for name in lost if not name.endswith(watched.MOVED)}:
+        notes.append(f"The running monitor starts afresh, since it no longer has {min(lost)!r}.")
+    if lost or "state" not in job:
+        job |= jobs.begun(setup)
     # What tells rows apart. Row numbers can shift, and an ignored column may stamp each export.
-    loose = {fold(k) for k, why in reference.left_out.items() if why in (IGNORED, "row numbers")}
-    job = {"keys": sorted(keys - (loose - {dates})), "fingerprints": {}} | job
+    loose = {fold(k) for k, why in reference.left_out.items() if why in (IGNORED, ROW_NUMBERS)}
+    loose -= {fold(arguments.period or "")}
+    job = {"keys": sorted(keys - loose), "fingerprints": {}} | job
     job |= {"reference": digest, "settings": settings}
-    jmmd.save(path, job := jobs.reset(job) if arguments.reset else job)
-    return job, options, reference
+    if arguments.reset:
+        job = jobs.afresh(job) | {"since": len(job["files"])}
+    jmmd.save(path, job)
+    return job, setup
 
 
 def _resumed(path: Path, digest: str, arguments: Namespace) -> Job:
@@ -150,66 +139,7 @@ def _resumed(path: Path, digest: str, arguments: Namespace) -> Job:
             raise ValueError(
                 f"{path} was made with {flag} {earlier}. Leave {flag} out, or give a new --state."
             )
-    return job if "keys" in job else jobs.upgraded(job)
-
-
-def _arrived(
-    job: Job, options: Namespace, name: str, reference: str | None, notes: list[str]
-) -> tuple[Job, list[tuple[str | None, Table]], list[str]]:
-    """The job that knows this file's rows, the new ones by period, and what to say of them."""
-    try:
-        table = inputs.read(name, options)
-    except NoRowsError:
-        return job, [(None, {})], ["Passed over."]
-    key, known = os.path.realpath(name), job["fingerprints"]
-    new = arrivals.new_rows(key, rows := arrivals.fingerprints(table, job["keys"]), known)
-    if key not in known:
-        new = new[new >= _rows_taken_by_digest(job, name)]
-    known = [*((k, v) for k, v in known.items() if k != key), (key, rows)]
-    totals = np.cumsum([len(own) for _, own in known[::-1]])
-    kept = max(_REMEMBERED_FILES, int(np.sum(totals <= _REMEMBERED_ROWS)))
-    old = len(rows) - len(new)
-    told = [f"The file's other {counted(old, 'row')} came before."] * bool(old)
-    pieces: list[tuple[str | None, Table]] = [(None, rows_of(table, new))]
-    if options.period:
-        try:
-            pieces = [p for p in _periods(options, table, new, notes) if p[0] != reference]
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from error
-    return (
-        job | {"fingerprints": dict(known[-kept:])},
-        pieces or [(None, {})],
-        told or ["Passed over."] * (not pieces),
-    )
-
-
-def _rows_taken_by_digest(job: Job, name: str) -> int:
-    """Of a text file that grew, and whose rows the job does not know: those of its last entry."""
-    sizes = {e["digest"]: e["rows"] for e in job["files"] if e["file"] == name}
-    digest, taken = hashlib.sha256(), 0
-    if sizes and Path(name).is_file():
-        with open(name, "rb") as file:
-            for line in file:
-                for piece in (text := line.rstrip(b"\r\n"), line[len(text) :]):
-                    digest.update(piece)
-                    taken = sizes.get(digest.hexdigest(), taken)
-    return taken
-
-
-def _periods(
-    arguments: Namespace, table: Table, rows: np.ndarray, notes: list[str]
-) -> Iterator[tuple[str, Table]]:
-    """These rows by period, the earliest first. `notes` gains what is passed over."""
-    every = arguments.every or "month"
-    starts = arrivals.periods_of(table, arguments.period, every)[rows]
-    found, prefix = np.unique(starts[~np.isnat(starts)]), "week of " * (every == "week")
-    if blank := np.isnat(starts).sum():
-        notes.append(f"Passed over {counted(blank, 'row')} with no {arguments.period!r}.")
-    steps = np.diff(found).astype(int) // (7 if every == "week" else 1)
-    if empty := np.sum(steps - 1):
-        after = f"{prefix}{found[(steps > 1).argmax()]}"
-        notes.append(f"Passed over {counted(empty, every)} with no rows, the first after {after}.")
-    return ((f"{prefix}{start}", rows_of(table, rows[starts == start])) for start in found)
+    return jobs.upgraded(job)
 
 
 def _digest(name: str) -> str:

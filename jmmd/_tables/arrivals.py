@@ -1,7 +1,8 @@
 """Which rows of a table are new, and in which period each one falls."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import permutations
 
 import numpy as np
 
@@ -11,39 +12,60 @@ from jmmd._tables.readings import Reading
 from jmmd._text import listed
 
 _TELLING = 20  # distinct rows, which no other table starts or ends with by chance
-_DISTINCT, _SHARED = 0.99, 0.1  # of the rows: then chance alone shares about a fiftieth
+_DISTINCT = 0.99  # of the rows: then chance alone shares about a fiftieth
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def fingerprints(table: Table, keys: Collection[str]) -> np.ndarray:
-    """64 bits for each row, from the columns with these folded names, whatever their types."""
-    found = np.zeros(length(table), np.uint64)
-    for key, name in sorted(by_folded_name(table).items()):
-        if key in keys:
-            cells = read_cells(table[name])
-            words = (word.encode(errors="replace") for word in cells.words)
-            hashes = [int.from_bytes(hashlib.sha256(word).digest()[:7]) for word in words]
-            numbers = (cells.numbers + 0.0).view(np.uint64)
-            found += np.where(np.isnan(cells.numbers), np.uint64(cells.spread(hashes, 1)), numbers)
-            found = (found ^ found >> np.uint64(32)) * _MIXER
-    return found
+    """`row_hashes` of the columns with these folded names. A monitor's state keeps them."""
+    names = [name for key, name in sorted(by_folded_name(table).items()) if key in keys]
+    return row_hashes(table[name] for name in names) + np.zeros(length(table), np.uint64)
 
 
-def new_rows(name: str, rows: np.ndarray, earlier: Mapping[str, np.ndarray]) -> np.ndarray:
+def row_hashes(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """64 bits for each row, whatever the columns' types."""
+    hashes = np.zeros(1, np.uint64)
+    for cells in map(read_cells, columns):
+        words = (word.encode(errors="replace") for word in cells.words)
+        by_word = [int.from_bytes(hashlib.sha256(word).digest()[:7]) for word in words]
+        texts, numbers = np.uint64(cells.spread(by_word, 1)), (cells.numbers + 0.0).view(np.uint64)
+        hashes = hashes + np.where(np.isnan(cells.numbers), texts, numbers)
+        hashes = (hashes ^ hashes >> np.uint64(32)) * _MIXER
+    return hashes
+
+
+def earlier_copies(rows: np.ndarray) -> np.ndarray:
+    """For each of these hashes, how many equal ones come before it."""
+    order = rows.argsort(kind="stable")
+    return (np.arange(len(rows)) - rows[order].searchsorted(rows[order]))[order.argsort()]
+
+
+def are_the_same(rows: np.ndarray, others: np.ndarray) -> bool:
+    """Whether two tables' hashes are equal in any order, and too many to be so by chance."""
+    return np.array_equal(np.sort(rows), np.sort(others)) and len(np.unique(rows)) >= _TELLING
+
+
+def new_rows(
+    path: str, rows: np.ndarray, earlier: Mapping[str, np.ndarray], was_sound: bool
+) -> np.ndarray:
     """The places of the `fingerprints` that no earlier table had, if this one grew out of it.
 
-    It did if it starts or ends with that table. Under the same name it may also have been sorted,
-    mended or cut, but that shows only if rows hardly ever repeat by chance.
+    It did if it starts or ends with that table. At the same path it may also have lost its oldest
+    rows or, if it `was_sound`, been sorted, but that shows only if rows hardly ever repeat. Any
+    other table is new as a whole: the rows that were mended in it are no random sample.
     """
     places = np.arange(len(rows))
     readings = [places]
     for other, old in earlier.items():
         for had, rest in (np.split(places, [len(old)]), np.split(places, [-len(old)])[::-1]):
-            if np.array_equal(rows[had], old) and (other == name or len(set(old)) >= _TELLING):
+            if np.array_equal(rows[had], old) and (other == path or len(set(old)) >= _TELLING):
                 readings.append(rest)
-        if other == name and all(len(np.unique(v)) >= _DISTINCT * len(v) for v in (old, rows)):
-            known = np.isin(rows, old)
-            if known.sum() >= max(_TELLING, _SHARED * min(len(old), len(rows))):
+        if other == path and all(len(np.unique(v)) >= _DISTINCT * len(v) for v in (old, rows)):
+            count = (known := np.isin(rows, old)).sum()
+            moved_on = any(
+                np.array_equal(a[:count], b[-count:]) for a, b in permutations([rows, old])
+            )
+            if count >= _TELLING and (moved_on or (was_sound and np.isin(old, rows).all())):
                 readings.append(places[~known])
     return min(readings, key=len)
 

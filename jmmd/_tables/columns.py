@@ -114,7 +114,10 @@ def read_cells(*parts: np.ndarray) -> Cells:
     for part in parts:
         if part.dtype.kind == "m":
             part = part / np.timedelta64(1, "s")
-        long = part.dtype.kind in "iu" and max(-int(part.min()), int(part.max())) >= EXACT
+        long = (
+            part.dtype.kind in "iu"
+            and max(-int(part.min(initial=0)), int(part.max(initial=0))) >= EXACT
+        )
         if is_numeric(part.dtype) and part.ndim == 1 and not long:
             numbers.append(part.astype(np.float64))
             codes.append(np.full(len(part), -1))

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jmmd._tables.cautions import about, glimpse
+from jmmd._tables.cautions import LEVEL, about, glimpse
+from jmmd._tables.checks import cell_rates
 from jmmd._tables.columns import fold
 from jmmd._tables.frames import Table, as_columns, by_folded_name, joined, natural_order, select
 from jmmd._tables.identifiers import CONSTANT, EMPTY
-from jmmd._tables.nested import parts_of
+from jmmd._tables.nested import paired_parts, parts_of
+from jmmd._tables.rates import Labels, Rules, risen
 from jmmd._tables.recipes import Recipe, fitted
 from jmmd._text import listed
 
@@ -41,7 +43,7 @@ class EncodedTables:
         columns: Each feature's source column, spelled as in the first table.
         left_out: The reason for each column that gave no feature.
         notes: One sentence for each choice made about the other columns.
-        cautions: One for each change that the features can hide, or that may be a mere spelling.
+        cautions: One for each change that the features can hide, or that may lie in the spelling.
     """
 
     x: np.ndarray
@@ -124,8 +126,10 @@ def encode_quietly(
     b: Any,
     columns: Iterable[str] | None,
     ignore: Iterable[str] | None,
+    labels: Labels = ("the first table", "the second table"),
+    checked: bool = False,
 ) -> EncodedTables:
-    """Without warnings."""
+    """`encode_tables` without warnings, or cautions that would repeat it if they were `checked`."""
     first, second = as_columns(a, "the first table"), as_columns(b, "the second table")
     names_a, names_b = by_folded_name(first), by_folded_name(second)
     names = names_b | names_a
@@ -150,12 +154,13 @@ def encode_quietly(
                 raise ValueError(f"Column {name!r} is {left_out[name]}. Ask only for shared ones.")
         else:
             own, reasons = parts.setdefault(name, {}), {}
-            for ending, pair in _paired(name, first[name], second[names_b[key]]):
+            for ending, pair in paired_parts(name, first[name], second[names_b[key]]):
                 part = name + ending
                 found = fitted(part, *pair, key in asked)
                 use = found if isinstance(found, str) else found.recipe
                 x, y = (glimpse(values, use) for values in pair)
-                cautions += about(part, use, x, y, ("the first table", "the second table"))
+                cautions += about(part, use, x, y, labels)
+                cautions += [] if checked else _broken(part, use, *pair, labels)
                 own[ending] = Part(use, joined(x, y))
                 if isinstance(found, str):
                     reasons[part] = found
@@ -195,6 +200,7 @@ def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[st
             values, labels = found.get(ending, blank), ("the earlier tables", "the later table")
             features += [] if isinstance(use, str) else use.later(name + ending, values)
             cautions += about(name + ending, use, seen, glimpse(values, use), labels)
+            cautions += _broken(name + ending, use, seen, values, labels)
     cautions += [f"{listed(new, 5)} changed, but had no feature: it was absent."] * bool(new)
     return np.array(features, dtype=np.float64).T, cautions
 
@@ -210,12 +216,12 @@ def later_names(tables: EncodedTables, table: Table) -> dict[str, str]:
     return names
 
 
-def _paired(name: str, a: np.ndarray, b: np.ndarray) -> Iterable[tuple[str, tuple[Any, Any]]]:
-    """Each part of a column in both tables. Where one lacks it, its cells are missing."""
-    first, second = parts_of(name, a), parts_of(name, b)
-    blank = np.full(max(len(a), len(b)), np.nan)
-    for ending in sorted(first.keys() | second.keys(), key=natural_order):
-        yield ending, (first.get(ending, blank[: len(a)]), second.get(ending, blank[: len(b)]))
+def _broken(
+    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: Labels
+) -> list[str]:
+    """What the plain checks find in a column that is left out."""
+    rates = cell_rates(name, "", a, b, labels) if isinstance(use, str) else ()
+    return [failure.text for failure in risen(rates, Rules(labels, LEVEL))]
 
 
 def _warn(cautions: Iterable[str]) -> None:

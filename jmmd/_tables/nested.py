@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jmmd._tables.columns import fold, is_numeric
-from jmmd._tables.frames import Table, as_array
+from jmmd._tables.frames import Table, as_array, natural_order
 from jmmd._tables.layout import MAX_CELLS, MAX_COLUMNS, is_text
 
 _DEPTH, _TEXTS = 4, 8  # levels of nesting, and texts of one list, that are taken apart
@@ -35,6 +35,16 @@ def parts_of(name: str, values: np.ndarray) -> Table:
             if len(parts) > min(MAX_COLUMNS, MAX_CELLS // len(values)):
                 raise ValueError(f"Column {name!r} has too many items in its cells. Ignore it.")
     return {ending: as_array(cells) for ending, cells in parts.items()}
+
+
+def paired_parts(
+    name: str, a: np.ndarray, b: np.ndarray
+) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
+    """Each part of a column in both tables. Where one lacks it, its cells are missing."""
+    first, second = parts_of(name, a), parts_of(name, b)
+    blank = np.full(max(len(a), len(b)), np.nan)
+    for ending in sorted(first.keys() | second.keys(), key=natural_order):
+        yield ending, (first.get(ending, blank[: len(a)]), second.get(ending, blank[: len(b)]))
 
 
 def _items(cell: Any, depth: int) -> Iterator[tuple[str, Any]]:

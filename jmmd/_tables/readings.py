@@ -25,8 +25,13 @@ class Reading(NamedTuple):
     precision: np.dtype = np.dtype(float)
     values: np.ndarray = np.zeros(0)
 
-    def later(self, name: str, values: np.ndarray, words: Collection[str]) -> Cells:
-        """Cells in the spellings of the earlier ones, which had these `words`."""
+    def later(
+        self, name: str, values: np.ndarray, words: Collection[str], exact: bool = True
+    ) -> Cells:
+        """Cells in the spellings of the earlier ones, which had these `words`.
+
+        Unless dates must be `exact`, the day comes first wherever it can.
+        """
         if self.dates and values.dtype.kind == "M":
             return read_cells(times.typed_days(values))
         cells = read_cells(values)
@@ -34,7 +39,7 @@ class Reading(NamedTuple):
             {w: v for w, v in long_integers(cells).items() if w not in words}
         )
         if self.dates:
-            return times.to_days(name, cells)
+            return times.to_days(name, cells, exact)
         if self.unit:
             cells = cells.with_numbers(quantities(cells, always=True).get(self.unit, {}))
         cells, _ = times.in_seconds(cells, self.step)
@@ -45,7 +50,9 @@ class Reading(NamedTuple):
         return with_one_truth(Cells(numbers, cells.codes, cells.words), words)
 
 
-def read_pooled(name: str, a: np.ndarray, b: np.ndarray, dated: bool) -> tuple[Cells, Reading]:
+def read_pooled(
+    name: str, a: np.ndarray, b: np.ndarray, dated: bool, exact: bool = True
+) -> tuple[Cells, Reading]:
     """The cells of both end to end. Text that holds dates becomes days only if `dated`."""
     if a.dtype.kind == b.dtype.kind == "M":  # spares writing out every timestamp as text
         return read_cells(times.typed_days(a, b)), Reading(dates=True)
@@ -53,7 +60,7 @@ def read_pooled(name: str, a: np.ndarray, b: np.ndarray, dated: bool) -> tuple[C
     if len(set((long := long_integers(cells)).values())) == len(long):  # floats can tell them apart
         cells = cells.with_numbers(long)
     if times.holds_dates(cells):
-        return times.to_days(name, cells) if dated else cells, Reading(dates=True)
+        return times.to_days(name, cells, exact) if dated else cells, Reading(dates=True)
     cells, step = times.in_seconds(cells)
     unit = next(iter(units)) if len(units := quantities(cells)) == 1 else None
     cells = with_one_truth(cells.with_numbers(units[unit] if unit else {}))

@@ -13,6 +13,7 @@ from jmmd._tables.readings import Reading, read_pooled
 from jmmd._text import counted, listed
 
 MAX_LEVELS = 20
+_JUDGED = 5000  # the first cells of a table, which say what its column holds
 VALUE, MISSING, INFINITE = "", " is missing", " is infinite"  # the endings of features' names
 TEXT, RARE, LEVEL = " is not a number", " is a rare value", "="
 # These tell apart the words that share TEXT or RARE, if they fill this share of the cells.
@@ -85,6 +86,23 @@ class Recipe:
         ]
 
 
+class Kind(NamedTuple):
+    """What a column holds, judged from one table alone."""
+
+    reading: Reading
+    words: list[str]
+    numeric: bool
+    reason: str | None  # to leave it out, as no measurement and no category
+
+
+def kind_of(name: str, values: np.ndarray) -> Kind:
+    cells, reading = read_pooled(name, values[:_JUDGED], values[:0], dated=False)
+    numeric = holds_numbers(cells)
+    reason = why_identifying(name, cells if numeric else cells.as_text(), numeric)
+    reason = DATES if reading.dates else reason
+    return Kind(reading._replace(dates=reason == DATES), cells.words, numeric, reason)
+
+
 class Fitted(NamedTuple):
     recipe: Recipe
     features: list[np.ndarray]
@@ -105,7 +123,7 @@ def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted | str
         unit = "seconds" if reading.step else "their smallest unit"
         notes.append(f"holds durations or times of day, counted in {unit}")
     _refuse_grouped_digits(name, cells)
-    if not (numeric := _is_numeric(cells)):
+    if not (numeric := holds_numbers(cells)):
         cells = cells.as_text()
     if not asked and (reason := why_identifying(name, cells, numeric)):
         return reason
@@ -190,7 +208,7 @@ def _refuse_grouped_digits(name: str, cells: Cells) -> None:
         )
 
 
-def _is_numeric(cells: Cells) -> bool:
+def holds_numbers(cells: Cells) -> bool:
     numbers = cells.numbers[~np.isnan(cells.numbers)]
     if len(numbers) > cells.counts.sum():
         return True

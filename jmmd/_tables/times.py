@@ -28,6 +28,9 @@ _CLOCK = re.compile(
 )
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _DAY = datetime.timedelta(days=1)
+_ZEROS = -1, 0, -25569, -25568, -25567  # the days of Unix time 0 and of a spreadsheet's day 0
+_SPREADS, _NEAR = 4, 5 * 365  # a far date is so many interquartile ranges away, and so many days
+_MOVING_ON = 30 * 365, 50 * 365  # the days by which a whole table may go back, and ahead
 
 
 def in_seconds(cells: Cells, step: int | None = None) -> tuple[Cells, int | None]:
@@ -99,17 +102,21 @@ def typed_days(*parts: np.ndarray) -> np.ndarray:
     return (np.concatenate(parts, dtype="M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
-def to_days(name: str, cells: Cells) -> Cells:
-    """The cells with each date as a number of days since 1970."""
+def to_days(name: str, cells: Cells, exact: bool) -> Cells:
+    """Each date as days since 1970. If `exact`, day and month may not be in doubt."""
     counted = np.where(_is_compact(cells.numbers), np.nan, _counted_days(cells.numbers))
     rest = Cells(np.where(np.isnan(counted), cells.numbers, np.nan), cells.codes, cells.words)
     text = rest.as_text()
-    day_first, month_first = (
-        np.array([_days(word, order) for word in text.words]) for order in ("%d %m", "%m %d")
+    day_first = np.array([_days(word, "%d %m") for word in text.words])
+    month_first = np.array(
+        [
+            day if word[:4].isdigit() else _days(word, "%m %d")
+            for word, day in zip(text.words, day_first, strict=True)
+        ]
     )
     unread = np.isnan(day_first).sum() - np.isnan(month_first).sum()
     differ = np.flatnonzero(np.abs(day_first - month_first) > 0)
-    if unread == 0 and differ.size:
+    if exact and unread == 0 and differ.size:
         raise ValueError(
             f"Column {name!r} has dates such as {text.words[differ[0]]!r}, where either the day "
             "or the month may come first. Write them as 2024-01-31, or leave the column out."
@@ -117,6 +124,20 @@ def to_days(name: str, cells: Cells) -> Cells:
     read = zip(text.words, month_first if unread > 0 else day_first, strict=True)
     days = {word: day for word, day in read if not math.isnan(day)}
     return Cells(counted, text.codes, text.words).with_numbers(days)
+
+
+def far_days(first: np.ndarray, later: np.ndarray) -> list[np.ndarray]:
+    """Where each table has a date far from the middle halves of both, or one that stands for 0.
+
+    Dates move on, so the later table has a middle of its own unless it is decades away.
+    """
+    middle = np.nanquantile(first, [0.25, 0.75]) if np.isfinite(first).any() else np.zeros(2)
+    back, ahead = np.maximum(_SPREADS * np.ptp(middle), _MOVING_ON)
+    likely = later[(later > middle[0] - back) & (later < middle[1] + ahead)]
+    middle = np.append(middle, np.quantile(likely, [0.25, 0.75]) if likely.size else [])
+    reach = np.ptp(middle) / 2 + max(_SPREADS * np.ptp(middle), _NEAR)
+    centre = (middle.min() + middle.max()) / 2
+    return [(abs(days - centre) > reach) | np.isin(days // 1, _ZEROS) for days in (first, later)]
 
 
 def _days(word: str, order: str) -> float:

@@ -56,14 +56,12 @@ def test_a_separator_at_each_lines_end_is_no_column(capsys):
     )
 
 
-def test_cautions_name_what_the_verdict_can_miss(capsys, tmp_path):
+def test_three_rows_cannot_differ_but_can_lose_a_column(capsys, tmp_path):
     rows = [f"2026-05-0{i + 1},may,{i / 3},{i / 7}" for i in range(3)]
     (tmp_path / "a.csv").write_text("\n".join(["day,month,v,old", *rows]))
     (tmp_path / "b.csv").write_text("day,month,v\n,june,0.1\n,june,0.2\n,june,0.9")
     text = run(capsys, "test", "a.csv", "b.csv", "--plot", "p.png")
-    cautions = [line for line in text.splitlines() if line.startswith("Caution")]
-    expected = ["has 'old'", "'day' is left out, but is blank", "value of 'month'", "about 0.1."]
-    assert all(words in line for words, line in zip(expected, cautions, strict=True))
+    assert "Failed: 'old' is in a.csv and not in b.csv." in text and "below about 0.1." in text
 
 
 def test_tune_says_when_one_column_drowns_the_others(capsys):
@@ -161,3 +159,28 @@ def test_tune_says_how_it_went_and_ranks_columns(capsys):
     assert report["found_signal"] and type(report["converged"]) is bool and not report["cautions"]
     assert next(iter(report["relevance"])) == "2" and report["sigma"].keys() == set("123")
     assert sum(report["relevance"].values()) == pytest.approx(1, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (lambda lines: lines[0], "b.csv has no rows"),
+        (lambda lines: "".join(lines), "b.csv is a copy of a.csv"),
+        (lambda lines: "u,v,w\n" + "".join(lines[1:]), "'size' is in a.csv and not in b.csv"),
+    ],
+    ids=["no rows", "resent", "no column in common"],
+)
+def test_a_dead_feed_fails_the_job_with_a_whole_report(capsys, text, words):
+    keys = json.loads(run(capsys, "test", "a.csv", "a.csv", "--json", "--fail-on-drift")).keys()
+    Path("b.csv").write_text(text(Path("a.csv").read_text().splitlines(True)))
+    outputs = "--report", "r.html", "--plot", "p.svg", "--rows", "rows.csv"
+    assert words in run(capsys, "test", "a.csv", "b.csv", "--fail-on-drift", *outputs, status=1)
+    report = json.loads(run(capsys, "test", "a.csv", "b.csv", "--json"))
+    assert report["drift"] and report.keys() == keys
+
+
+def test_an_ignored_column_is_not_checked(capsys):
+    pd.read_csv("c.csv").assign(id=None, extra=1).to_csv("c.csv", index=False)
+    command = "test", "a.csv", "c.csv", "--fail-on-drift", "--ignore", "extra"
+    assert "'id' is blank in 40 of 40" in run(capsys, *command, status=1)
+    assert "Failed" not in run(capsys, *command, "id")

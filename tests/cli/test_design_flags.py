@@ -57,6 +57,23 @@ def test_a_stratum_of_one_file_is_named(capsys):
     assert found["cautions"][0].startswith("Only b.csv has the strata 'north', so its 20 row(s)")
 
 
+@pytest.mark.parametrize(("given", "kind"), [("site", "categories"), ("heat,site", "numbers")])
+def test_a_context_explains_one_difference_and_leaves_another(capsys, given, kind):
+    rng = np.random.default_rng(0)
+    for name, north in (("a.csv", 0.3), ("b.csv", 0.7)):
+        site = rng.random(300) < north
+        heat = rng.normal(north, 1, 300) * (kind == "numbers") + site
+        columns = {"site": np.where(site, "north", "south"), "heat": heat}
+        columns |= {"load": 2 * heat + rng.normal(size=300), "wear": rng.normal(2 * north, 1, 300)}
+        pd.DataFrame(columns).to_csv(name, index=False)
+    command = f"test a.csv b.csv --given {given} --columns load wear"
+    result = report(capsys, command)
+    assert result["changed"] == ["wear"] and result["given"][given.split(",")[0]] == kind
+    (median,) = result["columns"][0]["changes"]
+    assert median["after"] - median["before"] == pytest.approx(0.8, abs=0.3)
+    assert main(command.split()) == 0 and "'site' (as categories)" in capsys.readouterr().out
+
+
 def test_ordered(capsys):
     for name, seed in (("a", 0), ("b", 1)):
         noise = np.random.default_rng(seed).normal(size=(403, 2))
@@ -127,5 +144,6 @@ def test_units_are_paired_across_formats(labels):
     frame.to_csv("a.csv", index=False)
     frame.to_parquet("b.parquet")
     arguments = _parser().parse_args(["test", "a.csv", "b.parquet", "--groups", "unit"])
-    given = inputs.compared(arguments, min_rows=2)
-    assert "8 in all, of which 8 are in more" in given.tables.notes[0]
+    sources, notes = inputs.samples_of(arguments, min_rows=2)
+    inputs.encoded(arguments, sources, notes)
+    assert "8 in all, of which 8 are in more" in notes[0]

@@ -35,7 +35,9 @@ def test_a_last_digit_does_not_defeat_the_tolerance(change, share, capsys):
     for name, values in (("a.csv", a), ("b.csv", change(b))):
         pd.DataFrame({"rate": values.round(5)}).to_csv(name, index=False)
     status, found = report(capsys, "a.csv", "b.csv", "--tolerance", "5%", "--fail-on-drift")
-    assert found["pvalue"] <= 0.05 and "differs in precision" in " ".join(found["cautions"])
+    assert found["pvalue"] <= 0.05 and ("in precision" in " ".join(found["cautions"])) != bool(
+        share
+    )
     assert status == found["drift"] == bool(share) and found["changed_share"] >= share
 
 

@@ -63,11 +63,10 @@ def test_each_file_gets_its_own_verdict_and_the_alarm_stays(run):
     assert "&lt;b&gt;: 200 rows" in page and "<b>" not in page and Path("picture.png").exists()
 
     text = run("ref dear", 1)
-    assert "seen before" in text and "amount  median from" in text and "id: " in text
+    assert "seen before" in text and "amount  median from" in text and "not tested: " in text
     assert "No alarm." in run("ref later --reset", later=accounts(6))
     assert "another reference" in run("calm dear", 2)
     assert "made with --seed 0" in run("ref calm --seed 1", 2)
-    assert "bad: " in run("ref bad", 2, bad=accounts(7)[["plan"]])
     Path("job").write_bytes(Path("job").read_bytes()[:999])
     assert "damaged" in run("ref calm", 2)
 
@@ -78,12 +77,59 @@ def test_a_rare_class_that_vanishes_over_several_files(run):
     assert {name for entry in entries for name in entry["changed"]} == {"fraud"}
 
 
-def test_only_new_rows_count_and_empty_files_are_passed_over(run):
+def test_only_new_rows_count_and_empty_files_fail(run):
     log = accounts(1, 206)
     for size, new in ((200, 200), (202, 2), (206, 4)):
         assert run("ref log --json", log=log[:size])["files"][0]["rows"] == new
     text = run("ref none dear", 1, none=log[:0], dear=accounts(2, amount=doubled))
-    assert "none: 0 rows. Passed over." in text and "DRIFT since dear" in text
+    assert (
+        "Failed: none has no rows." in text
+        and "amount  median" in text
+        and "DRIFT since none" in text
+    )
+
+
+def test_a_broken_file_fails_and_the_next_is_still_taken(run):
+    files = {
+        "renamed": accounts(1).rename(columns={"amount": "cents"}),
+        "blank": accounts(2, id=lambda f: f.id.where(f.index >= 12)),
+        "twice": pd.concat([accounts(3)] * 2),
+        "sound": accounts(4),
+        "sorted": accounts(4)[::-1],
+        "half": pd.concat([accounts(5)[:100], accounts(4)[50:150]]),
+        "old": accounts(0, 1000),
+    }
+    entries = run(f"ref {' '.join(files)} --json", 1, **files)["files"]
+    assert [[(f["check"], f["column"]) for f in entry["failures"]] for entry in entries] == [
+        [("schema", "amount"), ("schema", "cents")],
+        [("blanks", "id")],
+        [("copies", None)],
+        [],
+        [("resent", None)],
+        [("old rows", None)],
+        [("resent", None)],
+    ]
+    assert [entry["drift"] for entry in entries] == [name != "sound" for name in files]
+    assert entries[2]["changed"] == entries[2]["cautions"] == [] and entries[2]["pvalue"] > 0.05
+
+    assert "No alarm." in run("ref ref ./sound twice --reset")
+    text = run("ref again --reset --report page.html", 1, again=accounts(4))
+    assert "again is a copy of sound" in text and "was reset" in Path("page.html").read_text()
+    later = accounts(6).rename(columns={"amount": "cents"})
+    assert "starts afresh" in run("ref later --reset --ignore amount cents", later=later)
+
+
+def test_a_mended_file_counts_as_a_whole(run):
+    right = accounts(1)
+    run("ref today", 1, today=right.assign(amount=right.amount.where(right.amount < 25, 0.01)))
+    (entry,) = run("ref today --reset --json", today=right)["files"]
+    assert entry["rows"] == 200 and entry["pvalue"] > 0.05
+
+
+def test_dates_that_fail_are_not_cut_into_periods(run):
+    days = np.where(np.arange(200) < 12, "", "2024-02-17")
+    files = {"ref": accounts(0, 1000, day="2024-01-17"), "new": accounts(1, day=days)}
+    assert "'day' is blank in 12 of 200" in run("ref new --period day", 1, **files)
 
 
 def test_a_tolerance_holds_for_both_kinds_of_alarm(run):

@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 from pathlib import Path
@@ -42,14 +43,14 @@ def printed(capsys, command, status=0):
 def test_columns_are_ranked_and_told_in_their_own_terms(capsys):
     lines = printed(capsys, "test a.csv b.csv --report r.html --plot p.svg").splitlines()
     assert re.fullmatch(r"At least 8\d% of the rows changed, with 95% confidence.", lines[1])
-    assert [re.split(r"\s{2,}", line)[2:] for line in lines[5:8]] == [
+    assert [re.split(r"\s{2,}", line)[2:] for line in lines[6:9]] == [
         ["price", "median from 84 to 102"],
         ["plan", f"'{HOSTILE}' from 12% to 31%"],
-        ["age", "blanks from 0% to 9%"],
+        ["age", "blanks from 0% to 9%; failed the check for blanks"],
     ]
     page = Path("r.html").read_text()
     assert "<script" not in page and "&lt;script&gt;$x^$" in page and "<td>price</td>" in page
-    assert re.findall(r'(?:src|href)="(\w+:)', page) == ["data:"]
+    assert set(re.findall(r'(?:src|href)="(\w+:)', page)) == {"data:"}
     report = json.loads(printed(capsys, "test a.csv b.csv --json --report r.html"))
     assert report["changed"] == ["price", "plan", "age"] and 0.8 < report["changed_share"] <= 0.93
     (median,) = report["columns"][0]["changes"]
@@ -67,6 +68,17 @@ def test_items_and_texts_among_numbers_are_told_by_name(capsys):
     text = printed(capsys, "test a.parquet b.parquet --rows rows.csv")
     assert "in e[1], median from" in text and "'studio' from 0% to 2" in text
     assert len(json.loads(pd.read_csv("rows.csv").e[0])) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_letters_that_no_font_has_draw_no_boxes(capsys):
+    names = {"price": "価格\U00020000" * 9, "Free": "無料\U00020000"}
+    for name in ("a.csv", "b.csv"):
+        pd.read_csv(name).rename(columns=names).replace(names).to_csv(name, index=False)
+    printed(capsys, "test a.csv b.csv --report r.html --plot p.png")
+    page = Path("r.html").read_text("utf-8")
+    pictures = b"".join(map(base64.b64decode, re.findall(r'base64,([^"]+)', page))).decode()
+    assert f"<h3>{names['price']}</h3>" in page and names["Free"] in pictures
 
 
 def test_a_tolerance_decides_the_verdict(capsys):
@@ -93,13 +105,13 @@ def test_the_changed_rows_keep_their_numbers_and_their_text(capsys):
     )
 
 
-def test_a_time_kept_as_a_number_gets_a_caution(capsys):
-    for i, name in enumerate("ab"):
-        month(i, False).assign(year=2020 + i + np.linspace(0, 0.9, 400)).to_csv(
-            f"{name}.csv", index=False
-        )
-    text = printed(capsys, "test a.csv b.csv")
-    assert "pass --ignore year" in text and "median from 2020.5 to 2021.5" in text
+def test_amounts_times_100_are_told_in_the_files_own_figures(capsys):
+    month(0, False).assign(price=lambda f: f.price.round(2) + 0.25).to_csv("a.csv", index=False)
+    month(1, False).assign(price=lambda f: (100 * f.price).round()).to_csv("b.csv", index=False)
+    report = json.loads(printed(capsys, "test a.csv b.csv --json"))
+    (median,) = report["columns"][0]["changes"]
+    assert (median["before"], median["after"]) == pytest.approx((84.25, 8400))
+    assert not report["cautions"] and not report["notes"] and not report["failures"]
 
 
 @pytest.mark.parametrize(

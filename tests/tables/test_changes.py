@@ -59,9 +59,8 @@ def test_rows_that_moved_to_new_values_have_new_features(a, b, share):
     assert new(both.y, both.x) == new(encode_later(first, table(b))[0], first.x) == share
 
 
-def test_a_test_sees_rare_levels_move_and_a_caution_counts_them():
-    with pytest.warns(UserWarning, match="absent from the first table.*in 5[23]%"):
-        tables = encode_tables({"c": rare(0)}, {"c": rare(30)})
+def test_a_test_sees_rare_levels_move():
+    tables = encode_tables({"c": rare(0)}, {"c": rare(30)})
     rows = tables.x[::5], tables.y[::5]
     assert two_sample_test(jax.random.key(0), *rows, num_permutations=99).pvalue < 0.02
 
@@ -138,17 +137,16 @@ def test_dates_are_no_measurements(name, cells):
         (["15%", "20%"] * 5, [0.15, 0.2] * 5, "15% is read as 15"),
         (["$15", "$20"] * 5, ["€15", "€20"] * 5, "one unit"),
         (["3 days", "5 days"] * 5, [3, 5] * 5, "in seconds"),
-        (["M", "F"] * 10, ["male", "female"] * 10, "spelling"),
-        (IDS[:200], IDS[200:370] + IDS[370:376] * 5, "absent from the first"),
-        (IDS[:200], IDS[200:380] + [None] * 20, "is blank in 0% of"),
-        (IDS[:200], IDS[200:380] + ["unknown"] * 20, "'unknown' in 0% of"),
-        (IDS[:200], [f"N{i}-{i}A" for i in range(200)], "has the form"),
+        (["M", "F"] * 10, ["male", "female"] * 10, "share no value"),
+        (IDS[:200], IDS[200:380] + [None] * 20, "is blank in 20 of 200"),
+        (IDS[:200], IDS[200:380] + ["unknown"] * 20, "cell is 'unknown'"),
+        (IDS[:200], [f"N{i}-{i}A" for i in range(200)], "has an unusual form"),
         (
-            *([f"{low + i % 30}/{60 + i // 7}" for i in range(200)] for low in (100, 130)),
-            "first number near",
+            *([f"{low + i % 30}/{60 + i // 50}" for i in range(200)] for low in (100, 130)),
+            "is left out, but has '13'",
         ),
-        (DAYS[:200], DAYS[200:380] + ["1970-01-01"] * 20, "is one and the same date"),
-        (DAYS[:200], DAYS[200:380] + ["#VALUE!"] * 20, "in 0% of"),
+        (DAYS[:200], DAYS[200:380] + ["1970-01-01"] * 20, "far from the rest in 20 of 200"),
+        (DAYS[:200], DAYS[200:380] + ["#VALUE!"] * 20, "is no date in 20 of 200"),
         ([f"{i} g" for i in range(99)], [f"{i} kg" for i in range(99)], "is left out, but has"),
         ([f"{i} was good" for i in IDS], [f"{i} was bad" for i in IDS], "is left out, but has"),
     ],
@@ -160,7 +158,7 @@ def test_cautions(a, b, words):
 def test_a_later_table_gets_the_same_cautions():
     first = encoded(IDS[:100], IDS[100:200])
     assert not encode_later(first, table(IDS[200:]))[1]
-    with pytest.warns(UserWarning, match="'c' is left out, but is blank"):
+    with pytest.warns(UserWarning, match="'c' is blank in 20 of 200"):
         first.encode(table(IDS[200:380] + [None] * 20))
 
 

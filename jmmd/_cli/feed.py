@@ -1,0 +1,86 @@
+"""The plain checks that `jmmd test` and `jmmd monitor` run before any kernel."""
+
+import math
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+
+import numpy as np
+
+from jmmd._cli import inputs
+from jmmd._cli.inputs import Compared, Source
+from jmmd._tables import checks
+from jmmd._tables.arrivals import earlier_copies, fingerprints
+from jmmd._tables.columns import fold, read_cells
+from jmmd._tables.frames import by_folded_name, length, rows_of
+from jmmd._tables.rates import PLAINLY, Failure, Rules
+from jmmd._tables.recipes import kind_of
+
+LEVEL_SHARE = 0.2  # the checks' level, as a share of the test's
+
+
+def failures(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
+    """Of the second file against the first. A split has no first, so its samples go in a ring."""
+    pairs = list(zip(sources, [*sources[1:], *sources[: bool(arguments.split)]], strict=False))
+    names = {fold(name) for source in sources for name in source.table}
+    columns, ignore = inputs.chosen(arguments, names)
+    ignored, keys = set(map(fold, ignore)), names if columns is None else set(map(fold, columns))
+    keys = keys | {*inputs.label_columns(arguments, names)}
+    if dates := fold(arguments.period or ""):  # which the reference may lack
+        keys = keys | {dates} if dates in map(fold, sources[0].table) else keys - {dates}
+    for pair in pairs:
+        a, b = ({k: v for k, v in s.table.items() if fold(k) not in ignored} for s in pair)
+        rules = Rules(
+            (pair[0].label, pair[1].label),
+            LEVEL_SHARE * alpha / len(pairs),
+            arguments.tolerance or 0,
+            # Another mix of contexts moves rates too.
+            leeway=PLAINLY if arguments.strata or arguments.given else 1,
+            units=_units(arguments, pair),
+        )
+        # Every column of a file may be ignored, and it still has rows.
+        failed = checks.failures(a, b or pair[1].table, keys - ignored, rules)
+        one_file = not arguments.split and os.path.samefile(pair[0].path, pair[1].path)
+        yield from (f for f in failed if not (one_file and f.check == checks.RESENT))
+
+
+def _units(arguments: Namespace, pair: tuple[Source, Source]) -> list[np.ndarray]:
+    """Each row's unit, if rows are not independent."""
+    sizes, key = [length(source.table) for source in pair], fold(arguments.groups or "")
+    if arguments.ordered:
+        return [np.arange(size) // math.isqrt(min(sizes) + 1) for size in sizes]
+    names = [by_folded_name(source.table).get(key) for source in pair]
+    cells = (source.table[name] for source, name in zip(pair, names, strict=True) if name)
+    return [read_cells(values).as_text().codes for values in cells] if all(names) else []
+
+
+def encoded(
+    arguments: Namespace, sources: list[Source], notes: list[str], failed: list[Failure]
+) -> Compared | None:
+    """What is left to test in tables that may have failed, or None. `notes` gains what was done.
+
+    Copies, and labels that only their fault makes look like values, would give false findings.
+    """
+    if not length(sources[1].table):
+        return None
+    reference = sources[0].table
+    for check in {failure.check for failure in failed} & {checks.COPIES, checks.RELABELLED}:
+        ignored = inputs.chosen(arguments, {fold(k) for s in sources for k in s.table})[1]
+        keys = {*map(fold, checks.copied_columns(reference, check))} - {*map(fold, ignored)}
+        firsts = (earlier_copies(fingerprints(source.table, keys)) == 0 for source in sources)
+        sources = [
+            source._replace(table=rows_of(source.table, kept), rows=source.rows[kept])
+            for source, kept in zip(sources, firsts, strict=True)
+        ]
+        notes.append("The test takes equal rows once, in each table.")
+    broken = {failure.column for failure in failed if failure.check != "schema"}
+    reasons = {
+        k: why for k, v in reference.items() if k in broken and (why := kind_of(k, v).reason)
+    }
+    try:
+        return inputs.encoded(arguments, sources, notes, spared=reasons)
+    except ValueError as error:
+        if not failed:
+            raise
+        notes.append(f"Not tested. {error}")
+        return None
