@@ -167,7 +167,7 @@ def _rises(moves: np.ndarray) -> np.ndarray:
 def _alike_within_classes(rows: np.ndarray) -> bool:
     if len(rows) < _FEWEST_MEANS:
         return False
-    features = _features(Sample(rows))
+    features = np.asarray(_features(Sample(rows)))
     margin = -statistics.NormalDist().inv_cdf(_FALSE_SERIES / features.shape[1])
     bounds = _correlation(features, margin)
     return any(
@@ -264,7 +264,7 @@ def _features(sample: Sample) -> Array:
     return kept[:, None] * (features - xp.mean(features, axis=0, where=kept[:, None]))
 
 
-def _correlation(values: Array, margin: float) -> Array:
+def _correlation(values: Array | np.ndarray, margin: float) -> Array:
     """Of each row with the next, less `margin` standard errors, on Fisher's scale."""
     values = values - values.mean(axis=0)
     before, after, squares = values[:-1], values[1:], xp.sum(values**2, axis=0)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, platform, tracing, xp
+from jmmd._arrays import jax_settings, platform, to_host, tracing, xp
 from jmmd._call import optional
 from jmmd._call.float64 import are_readable
 from jmmd._call.paired import Paired, each_usable, side_by_side
@@ -29,6 +29,7 @@ from jmmd._samples.sample import Sample, SampleLike, as_array, namespace
 from jmmd._series import as_draws
 
 Score = Callable[[PyTree], PyTree] | PyTree  # a function of one row, or its values at the rows
+MAX_PAIRS = 512  # of columns, that have a feature
 
 
 def ksd2(
@@ -66,7 +67,7 @@ def ksd2(
         Liu, Lee and Jordan (2016), A Kernelized Stein Discrepancy for Goodness-of-Fit Tests; Gorham
         and Mackey (2017), Measuring Sample Quality with Kernels.
     """
-    rules = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
+    rules: dict[str, Any] = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
     call = paired_call(*with_scores(x, score), check_is_kernel(kernel), **rules)
     return call.run(_ksd2, engine, checks_input=True, unbiased=bool(unbiased))
 
@@ -100,7 +101,7 @@ def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
         try:
             with jax.enable_x64(True):
                 values = _at_rows(score, x)
-                return values.astype(np.float32) if is_traced(values) else np.asarray(values)
+                return values.astype(np.float32) if is_traced(values) else to_host(values)
         except TypeError:
             check_not_blurred([x], "the score's own code does not take float64")
     return _at_rows(score, x)
@@ -113,6 +114,23 @@ def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
 def in_units(scored: Sample, sigma: Array) -> Sample:
     """Rows and scores, from `side_by_side`, with each column measured in its sigma."""
     return scored._replace(points=scored.points * xp.concatenate([1 / sigma, sigma]))
+
+
+def neighbouring_columns(columns: int) -> np.ndarray:
+    """Pairs of columns, the nearest first. Choosing them by the rows would break a test's level."""
+    first, gap = np.meshgrid(np.arange(columns), np.arange(1, min(columns, MAX_PAIRS) + 1))
+    return np.stack([first, first + gap])[:, first + gap < columns][:, :MAX_PAIRS]
+
+
+def stein_features(z: Array, s: Array, slope: Array | float, pairs: Array | np.ndarray) -> Array:
+    """`slope` g' + g s, for a few g of standardised rows z with scores s: a mean of 0 if they fit.
+
+    The features are each column's location, spread, peak and skew in turn, and then the pairs'.
+    """
+    step, bump = xp.tanh(2 * z), xp.exp(-(z**2) / 2)
+    singles = s, slope + z * s, slope * 2 * (1 - step**2) + step * s, bump * (s - slope * z)
+    both = z[:, pairs[0]] * s[:, pairs[1]] + z[:, pairs[1]] * s[:, pairs[0]]
+    return xp.concatenate([*singles, both], axis=1)
 
 
 def _at_rows(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
@@ -136,7 +154,7 @@ def _like_points(values: PyTree, x: Sample) -> Array:
 
     if structure != wanted or not all(map(fits, leaves, shapes)):
         raise ValueError(
-            f"The score has shape {structure.unflatten(map(np.shape, leaves))} at "
+            f"The score has shape {jax.tree.unflatten(structure, map(np.shape, leaves))} at "
             f"{rows:,} rows like {layout or list(shapes[0])}. It must be the gradient of the log "
             "density, with one entry per feature: try jax.grad(log_density)."
         )

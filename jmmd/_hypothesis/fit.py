@@ -18,7 +18,16 @@ from jmmd._devices import Engine, gathered, largest, own_share, total
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
 from jmmd._engine.projection import Features, by_cells
-from jmmd._estimators.stein import Score, in_units, paired_call, stein_gram, with_scores
+from jmmd._estimators.stein import (
+    MAX_PAIRS,
+    Score,
+    in_units,
+    neighbouring_columns,
+    paired_call,
+    stein_features,
+    stein_gram,
+    with_scores,
+)
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -47,7 +56,6 @@ _RULES: dict[str, Any] = {
 _BUNDLES = 256
 _KERNEL_ROWS = 8192  # of the default kernels. The features take all rows
 _WIDTHS = 0.15, 0.3, 0.6, 1.2  # in median distances
-_MAX_PAIRS = 512
 # How the level is shared. For each kind of feature: its largest column, and all columns together.
 _WEIGHTS = {
     "kernels": 0.3,
@@ -121,7 +129,7 @@ def goodness_of_fit_test(
     size = check_permutations(num_draws, "num_draws")
     x, scores = with_scores(x, score)
     call = paired_call(x, scores, kernel, **_RULES)
-    each = 16.0 * (_BUNDLES + _MAX_PAIRS + call.shapes[0][0])
+    each = 16.0 * (_BUNDLES + MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
     if x.groups is None and is_series(x):
         call = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES)
@@ -218,7 +226,7 @@ def _feature_members(
     spread = sigma * safe_sqrt(total(engine, weight * ((points - mean) / sigma) ** 2))
     # Each unit moves the mean too, which takes its share from the derivative in its rows.
     slope = 1 - 1 / count_units(engine, scored).astype(points.dtype)
-    pairs = _neighbours(columns)
+    pairs = neighbouring_columns(columns)
     phi = Partial(_features, mean, xp.where(spread > 0, spread, sigma), slope, pairs)
     features = Features(phi, xp.zeros(4 * columns + pairs.shape[1], points.dtype))
     sums = by_cells(engine, features, scored.points, _parts(engine, scored))[0].T
@@ -246,20 +254,9 @@ def _feature_members(
     return {name: (v, tied) for name, v in members.items()}, pvalue(by_column, by_draw, tied)
 
 
-def _neighbours(columns: int) -> np.ndarray:
-    """Pairs of columns, the nearest first. Choosing them by the rows would break the level."""
-    first, gap = np.meshgrid(np.arange(columns), np.arange(1, min(columns, _MAX_PAIRS) + 1))
-    return np.stack([first, first + gap])[:, first + gap < columns][:, :_MAX_PAIRS]
-
-
 def _features(mean: Array, spread: Array, slope: Array, pairs: Array, rows: Array) -> Array:
-    """g' + g s, which has mean 0 under the density, for a few g of each standardised column."""
     points, scores = xp.split(rows, 2, axis=1)
-    z, s = (points - mean) / spread, scores * spread
-    step, bump = xp.tanh(2 * z), xp.exp(-(z**2) / 2)
-    singles = s, slope + z * s, slope * 2 * (1 - step**2) + step * s, bump * (s - slope * z)
-    both = z[:, pairs[0]] * s[:, pairs[1]] + z[:, pairs[1]] * s[:, pairs[0]]
-    return xp.concatenate([*singles, both], axis=1)
+    return stein_features((points - mean) / spread, scores * spread, slope, pairs)
 
 
 def _z_scores(sums: Array, used: Array, signs: Array) -> Array:
