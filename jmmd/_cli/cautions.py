@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -46,32 +46,25 @@ def about_dependence(
         )
 
 
-def about_strata(samples: list[Sample], labels: tuple[str, ...]) -> Iterator[str]:
-    if samples[0].strata is None:
-        return
-    for label, alone in zip(labels, _lone_strata(samples), strict=True):
-        if len(alone):
+def about_unused_rows(samples: list[Sample], labels: Sequence[str], unused: int) -> Iterator[str]:
+    """Why the test left out so many rows."""
+    strata = [
+        np.asarray(sample.strata)[slice(None) if sample.mask is None else sample.mask]
+        for sample in samples
+        if sample.strata is not None
+    ]
+    for label, ours, other in zip(labels, strata, strata[::-1], strict=False):
+        if len(alone := ours[~np.isin(ours, other)]):
+            unused -= len(alone)
             yield (
                 f"Only {label} has the strata {listed(np.unique(alone).tolist(), 5)}, so its "
-                f"{len(alone):,} row(s) there are left out. Merge those strata with others to use "
-                "them."
+                f"{len(alone):,} row(s) there are left out. Merge strata to use them."
             )
-
-
-def about_unit_sizes(samples: list[Sample], left_out: int) -> Iterator[str]:
-    """`left_out` also counts the rows of strata that one sample lacks."""
-    if samples[0].strata is not None:
-        left_out -= sum(len(alone) for alone in _lone_strata(samples))
-    if left_out:
+    if unused:
         yield (
             "The samples' units are of unlike size, so the test kept one random row of each, and "
-            f"left out {left_out:,}."
+            f"left out {unused:,}."
         )
-
-
-def _lone_strata(samples: list[Sample]) -> list[np.ndarray]:
-    strata = [np.asarray(s.strata)[slice(None) if s.mask is None else s.mask] for s in samples]
-    return [ours[~np.isin(ours, other)] for ours, other in zip(strata, strata[::-1], strict=True)]
 
 
 def about_sizes(tables: EncodedTables, alpha: float) -> Iterator[str]:

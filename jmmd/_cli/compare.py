@@ -130,7 +130,8 @@ def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
 def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measured) -> Report:
     alpha, unused = arguments.alpha, int(tested.result.rows_left_out or 0)
     notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
-    notices += cautions.about_unit_sizes(given.samples, unused)
+    if not given.design.numbers:  # that test leaves out no rows
+        notices += cautions.about_unused_rows(given.samples, given.labels, unused)
     by_column = tested.by_column
     changed = [c for c in size.columns if (by_column[c.name] <= alpha if by_column else c.share)]
     report = tested.report | {
@@ -146,7 +147,7 @@ def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measure
         "columns": [_as_json(column) for column in changed],
         "relations": list(size.relations),
         "feature_pvalues": by_column,
-        "cautions": [*notices, *cautions.about_strata(given.samples, given.labels)],
+        "cautions": notices,
     }
     return report | {"drift": wording.differs(report)}
 

@@ -12,7 +12,7 @@ from jmmd._cli.inputs import Compared, Source
 from jmmd._tables import checks
 from jmmd._tables.arrivals import earlier_copies, fingerprints
 from jmmd._tables.columns import fold, read_cells
-from jmmd._tables.frames import by_folded_name, length, rows_of
+from jmmd._tables.frames import length, rows_of
 from jmmd._tables.rates import PLAINLY, Failure, Rules
 from jmmd._tables.recipes import kind_of
 
@@ -49,9 +49,10 @@ def _units(arguments: Namespace, pair: tuple[Source, Source]) -> list[np.ndarray
     sizes, key = [length(source.table) for source in pair], fold(arguments.groups or "")
     if arguments.ordered:
         return [np.arange(size) // math.isqrt(min(sizes) + 1) for size in sizes]
-    names = [by_folded_name(source.table).get(key) for source in pair]
-    cells = (source.table[name] for source, name in zip(pair, names, strict=True) if name)
-    return [read_cells(values).as_text().codes for values in cells] if all(names) else []
+    columns = (v for source in pair for k, v in source.table.items() if key and fold(k) == key)
+    codes = [read_cells(values).as_text().codes for values in columns]
+    # A row with a blank there is a unit of its own.
+    return [np.where(c < 0, -1 - np.arange(len(c)), c) for c in codes] if len(codes) == 2 else []
 
 
 def encoded(

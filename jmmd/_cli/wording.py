@@ -192,7 +192,7 @@ def _changes(report: Report) -> Told:
         told[name] = f"{percent(share, down=True) if share else '-':>4}", text
     for failure in (failure for failure in report["failures"] if failure["column"] is not None):
         name, failed = failure["column"], f"failed the check for {failure['check']}"
-        share, text = told.get(name, ("", ""))
+        share, text = told.get(name, ("", "not in both tables" * (failure["check"] == "schema")))
         told[name] = share, f"{text}; {failed}" if text else _untested(report, name) + failed
     return told
 

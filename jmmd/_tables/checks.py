@@ -104,7 +104,7 @@ def cell_rates(
             yield rate("unreadable values", "has an unusual form", *odd)
         before, after = _commonest(first), _commonest(later)
         if after.sum() > 2 * max(1, before.sum()):
-            yield rate("repeated values", "has its commonest value", before, after)._replace(
+            yield rate("repeated values", "has one and the same value", before, after)._replace(
                 swing=_SWING
             )
 
