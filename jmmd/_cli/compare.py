@@ -55,10 +55,8 @@ class Measured(NamedTuple):
 # A report's keys, as they are where no test was run.
 UNTESTED: Report = dict.fromkeys(["pvalue", "alpha", "permutations", "tolerance", "auc"])
 UNTESTED |= {"drift": False, "changed_share": 0.0, "feature_pvalues": None, "rows_left_out": 0}
-UNTESTED |= {
-    key: [] for key in ("failures", "changed", "columns", "relations", "cautions", "notes")
-}
-UNTESTED |= {key: {} for key in ("tested", "left_out", "given")}
+UNTESTED |= {k: [] for k in ("failures", "changed", "columns", "relations", "cautions", "notes")}
+UNTESTED |= {k: {} for k in ("tested", "left_out", "given")}
 
 
 def run(arguments: Namespace) -> int:
@@ -80,39 +78,39 @@ def run(arguments: Namespace) -> int:
             tested = (_many if len(given.samples) > 2 else two)(arguments, given)
             size = measured(arguments, given, tested)
         report |= finding(arguments, given, tested, size)
-        report["linear_time"] = bool(num_features(len(given.tables.x) + len(given.tables.y)))
+        report["linear_time"] = bool(given.design.numbers or num_features(int(given.ends[-1])))
     report = with_failures(report | wording.reading(sources, given, notes), failed)
     section = wording.of_test(report, [wording.sizes(given)] if given else [])
-
-    def save() -> None:
-        pair = [
-            (given.sources if given else sources)[i] for i in (tested.pair if tested else (0, 1))
-        ]
-        if arguments.rows:
-            saving.save_rows(arguments, pair, size.scores)
-        if not (arguments.plot or arguments.report):
-            return
-        labels, changed = (
-            [s.label for s in pair],
-            [c for c in size.columns if c.name in report["changed"]],
-        )
-        shown = (changed or size.columns)[: pictures.COLUMNS]
-        many = tested.result if tested and not tested.by_column else None
-        pairs = [pictures.of_pairs(many, [s.label for s in sources], alpha)] if many else []
-        if arguments.report:
-            panels = {column.name: pictures.of_columns([column], labels) for column in shown}
-            saving.save_page(arguments.report, section, pairs, panels)
-        if arguments.plot:
-            figure = (
-                pairs[0] if pairs else pictures.of_columns(shown, labels, wording.headline(report))
-            )
-            pictures.save(pictures.with_warnings(figure, section.warnings), arguments.plot)
-
     try:
         wording.show(report, section, arguments.json)
     finally:  # also if nobody reads on, as after `| head`
-        with_progress("Saving", save)
+        sources = given.sources if given else sources
+        with_progress("Saving", lambda: _save(arguments, sources, tested, size, report, section))
     return int(report["drift"] and arguments.fail_on_drift)
+
+
+def _save(
+    arguments: Namespace,
+    sources: list[inputs.Source],
+    tested: Tested | None,
+    size: Measured,
+    report: Report,
+    section: wording.Section,
+) -> None:
+    pair = [sources[i] for i in (tested.pair if tested else (0, 1))]
+    if arguments.rows:
+        saving.save_rows(arguments, pair, size.scores)
+    changed = [column for column in size.columns if column.name in report["changed"]]
+    shown, labels = (changed or size.columns)[: pictures.COLUMNS], [s.label for s in pair]
+    maps = []
+    if tested and "pairs" in report and (arguments.plot or arguments.report):
+        maps.append(pictures.of_pairs(tested.result, report["samples"], arguments.alpha))
+    if arguments.report:
+        panels = {column.name: pictures.of_columns([column], labels) for column in shown}
+        saving.save_page(arguments.report, section, maps, panels)
+    if arguments.plot:
+        figure = maps[0] if maps else pictures.of_columns(shown, labels, wording.headline(report))
+        pictures.save(pictures.with_warnings(figure, section.warnings), arguments.plot)
 
 
 def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
@@ -199,11 +197,8 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
 
 
 def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
-    (x, y), tables, pvalues = (
-        (given.samples[i] for i in tested.pair),
-        given.tables,
-        tested.by_column,
-    )
+    x, y = (given.samples[i] for i in tested.pair)
+    tables, pvalues, key = given.tables, tested.by_column, jax.random.key(arguments.seed)
     rows, size, bounds = [x.points, y.points], Measured(), np.zeros(len(tables.names))
     alike, moves = digits.at_one_precision(*rows)
     if given.design.numbers:  # no share is bounded, and columns are described at like contexts
@@ -212,10 +207,7 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
     elif min(known_units(x), known_units(y)) >= FOLDS:
         # The pair was picked for being far apart, so the bound must hold for every pair.
         confidence = 1 - arguments.alpha / math.comb(len(given.samples), 2)
-        key, pair = (
-            jax.random.key(arguments.seed),
-            (x._replace(points=alike[0]), y._replace(points=alike[1])),
-        )
+        pair = x._replace(points=alike[0]), y._replace(points=alike[1])
         effect = computed(
             "Measuring the change", lambda: jmmd.effect_size(key, *pair, confidence=confidence)
         )

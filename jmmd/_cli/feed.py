@@ -22,12 +22,11 @@ LEVEL_SHARE = 0.2  # the checks' level, as a share of the test's
 def failures(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
     """Of the second file against the first. A split has no first, so its samples go in a ring."""
     pairs = list(zip(sources, [*sources[1:], *sources[: bool(arguments.split)]], strict=False))
-    names = {fold(name) for source in sources for name in source.table}
-    columns, ignore = inputs.chosen(arguments, names)
-    ignored, keys = set(map(fold, ignore)), names if columns is None else set(map(fold, columns))
-    keys = keys | {*inputs.label_columns(arguments, names)}
+    tables = [source.table for source in sources]
+    columns, ignored, _, labels = inputs.chosen(arguments, *tables)
+    keys = labels | (columns or {fold(name) for table in tables for name in table})
     if dates := fold(arguments.period or ""):  # which the reference may lack
-        keys = keys | {dates} if dates in map(fold, sources[0].table) else keys - {dates}
+        keys = keys | {dates} if dates in map(fold, tables[0]) else keys - {dates}
     for pair in pairs:
         a, b = ({k: v for k, v in s.table.items() if fold(k) not in ignored} for s in pair)
         rules = Rules(
@@ -66,8 +65,8 @@ def encoded(
         return None
     reference = sources[0].table
     for check in {failure.check for failure in failed} & {checks.COPIES, checks.RELABELLED}:
-        ignored = inputs.chosen(arguments, {fold(k) for s in sources for k in s.table})[1]
-        keys = {*map(fold, checks.copied_columns(reference, check))} - {*map(fold, ignored)}
+        ignored = inputs.chosen(arguments, reference, sources[1].table).ignore
+        keys = {*map(fold, checks.copied_columns(reference, check))} - ignored
         firsts = (earlier_copies(fingerprints(source.table, keys)) == 0 for source in sources)
         sources = [
             source._replace(table=rows_of(source.table, kept), rows=source.rows[kept])
@@ -75,9 +74,8 @@ def encoded(
         ]
         notes.append("The test takes equal rows once, in each table.")
     broken = {failure.column for failure in failed if failure.check != "schema"}
-    reasons = {
-        k: why for k, v in reference.items() if k in broken and (why := kind_of(k, v).reason)
-    }
+    kinds = {name: kind_of(name, reference[name]) for name in reference if name in broken}
+    reasons = {name: kind.reason for name, kind in kinds.items() if kind.reason}
     try:
         return inputs.encoded(arguments, sources, notes, spared=reasons)
     except ValueError as error:

@@ -1,7 +1,6 @@
 """From the command line's file arguments to arrays."""
 
 import contextlib
-import dataclasses
 import sys
 import warnings
 from argparse import Namespace
@@ -18,9 +17,10 @@ from jmmd._tables.columns import as_typed, fold, read_cells
 from jmmd._tables.encode import EncodedTables, encode_quietly
 from jmmd._tables.files import read_array, read_table
 from jmmd._tables.frames import Table, by_folded_name, length, rows_of, select
-from jmmd._tables.identifiers import is_index
+from jmmd._tables.identifiers import DATES, is_index
 from jmmd._tables.layout import NoRowsError
 from jmmd._tables.nested import parts_of
+from jmmd._tables.rates import Labels
 from jmmd._tables.readings import long_integers
 from jmmd._tables.workbooks import SheetWarning
 from jmmd._text import counted, listed
@@ -48,9 +48,39 @@ class Compared(NamedTuple):
     def labels(self) -> tuple[str, ...]:
         return tuple(source.label for source in self.sources)
 
+    @property
+    def ends(self) -> np.ndarray:
+        return np.cumsum([len(source.rows) for source in self.sources])
+
     def cut(self, pooled: np.ndarray) -> list[np.ndarray]:
         """Values for the rows of all samples, by sample."""
-        return np.split(pooled, np.cumsum([len(source.rows) for source in self.sources])[:-1])
+        return np.split(pooled, self.ends[:-1])
+
+
+class Chosen(NamedTuple):
+    """The folded names of the columns that the options name."""
+
+    columns: set[str] | None
+    ignore: set[str]
+    given: list[str]
+    labels: set[str]  # of those that say what to compare, and so are never compared
+
+
+def chosen(arguments: Namespace, *tables: Table) -> Chosen:
+    names = {key: name for table in tables for key, name in by_folded_name(table).items()}
+    texts = arguments.columns, arguments.ignore, arguments.given
+    columns, ignore, given = (split_names(each, names) for each in texts)
+    flags = arguments.split, arguments.groups, arguments.strata, *given
+    labels = [fold(name) for name in flags if name is not None]
+    if len(set(labels)) < len(labels):
+        raise ValueError("--split, --groups, --strata and --given each need a column of their own.")
+    if arguments.command == "monitor":  # which may ignore a column that only some files have
+        ignore = [name for name in ignore if fold(name) in names]
+    asked, ignored = (
+        select(names, [name for name in wanted if fold(name) not in labels])
+        for wanted in (columns, ignore)
+    )
+    return Chosen(asked if columns else None, ignored, given, set(labels))
 
 
 def encoded(
@@ -67,30 +97,15 @@ def encoded(
             f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
             "them. Give both the same columns, or a header."
         )
-    names = {fold(name) for name in (*a, *b)}
-    columns, ignore = chosen(arguments, names)
-    design = designs.taken(arguments, _names(arguments.given, names), a, b)
-    if columns and arguments.command != "tune":  # the checks name those that one table lacks
-        columns = [name for name in columns if fold(name) in {*map(fold, a)} & {*map(fold, b)}]
-    spared = {
-        k: why for k, why in spared.items() if k in a and fold(k) not in map(fold, columns or ())
-    }
-    ignore += [
-        *spared,
-        *(name for name in a if arguments.period and fold(name) == fold(arguments.period)),
-    ]
-    checked = arguments.command != "tune"
-    tables = with_progress(
-        "Encoding the columns", lambda: encode_quietly(a, b, columns, ignore, labels, checked)
-    )
+    design = designs.taken(arguments, chosen(arguments, a, b).given, a, b)
+    tables = with_progress("Encoding the columns", lambda: _tables(arguments, a, b, labels, spared))
     roles = {name: f"allowed for, as {kind}" for name, kind in design.given.items()}
-    roles |= {arguments.groups: "it names the units"} if arguments.groups else {}
-    tables = dataclasses.replace(tables, left_out=tables.left_out | spared | roles)
+    tables.left_out.update(roles | ({arguments.groups: "the units"} if arguments.groups else {}))
     given = Compared(tables, [], sources, list(tables.cautions), design)
     labelled = {flag: given.cut(values) for flag, values in design.labels.items()}
     samples = [
         Sample(rows, **{flag: values[i] for flag, values in labelled.items()})
-        for i, rows in enumerate(given.cut(np.concatenate([tables.x, tables.y])))
+        for i, rows in enumerate([tables.x, *np.split(tables.y, given.ends[1:-1] - len(tables.x))])
     ]
     if arguments.ordered:
         samples = in_blocks({f"samples[{i}]": sample for i, sample in enumerate(samples)})
@@ -102,28 +117,23 @@ def encoded(
     return given._replace(samples=samples)
 
 
-def label_columns(arguments: Namespace, known: Collection[str]) -> list[str]:
-    """The folded names of the columns that say what to compare, and so are never compared."""
-    names = arguments.split, arguments.groups, arguments.strata, *_names(arguments.given, known)
-    keys = [fold(name) for name in names if name is not None]
-    if len(set(keys)) < len(keys):
-        raise ValueError("--split, --groups, --strata and --given each need a column of their own.")
-    return keys
+def halves(table: Table, arguments: Namespace) -> EncodedTables:
+    """One table, encoded as if its halves were two."""
+    a, b = ({k: np.array_split(cells, 2)[i] for k, cells in table.items()} for i in (0, 1))
+    return _tables(arguments, a, b, ("its first half", "its second half"), {})
 
 
-def chosen(arguments: Namespace, known: Collection[str]) -> tuple[list[str] | None, list[str]]:
-    """The names of `--columns` and of `--ignore`, but for label columns.
-
-    `known` has the tables' folded names. A monitor may ignore a column that only some files have.
-    """
-    labels = label_columns(arguments, known)
-    columns, ignore = (
-        [name for name in _names(texts, known) if fold(name) not in labels]
-        for texts in (arguments.columns, arguments.ignore)
-    )
-    ignore = [name for name in ignore if arguments.command != "monitor" or fold(name) in known]
-    select({key: key for key in sorted(known)}, [*columns, *ignore])
-    return arguments.columns and columns, ignore
+def _tables(
+    arguments: Namespace, a: Table, b: Table, labels: Labels, spared: Mapping[str, str]
+) -> EncodedTables:
+    (columns, ignore, *_), checked = chosen(arguments, a, b), arguments.command != "tune"
+    if columns and checked:  # the checks name those that one table lacks
+        columns &= {*map(fold, a)} & {*map(fold, b)}
+    reasons = {k: spared[k] for k in a if k in spared and fold(k) not in (columns or ())}
+    reasons |= {k: DATES for k in a if arguments.period and fold(k) == fold(arguments.period)}
+    tables = encode_quietly(a, b, columns, [*ignore, *reasons], labels, checked)
+    tables.left_out.update(reasons)
+    return tables
 
 
 def read(path: str, arguments: Namespace, may_be_empty: bool = False) -> Table:
@@ -140,14 +150,6 @@ def _telling_of_sheets(path: str) -> Iterator[None]:
         yield
     for warning in seen:
         say(f"jmmd: {path}: {warning.message}", file=sys.stderr)
-
-
-def halves(table: Table, arguments: Namespace) -> EncodedTables:
-    """One table, encoded as if its halves were two."""
-    a, b = ({name: np.array_split(cells, 2)[i] for name, cells in table.items()} for i in (0, 1))
-    columns, ignore = chosen(arguments, set(map(fold, table)))
-    dates = [name for name in table if arguments.period and fold(name) == fold(arguments.period)]
-    return encode_quietly(a, b, columns, [*ignore, *dates], checked=True)
 
 
 def embeddings(paths: list[str], arguments: Namespace, notes: list[str]) -> Iterator[np.ndarray]:
@@ -285,7 +287,7 @@ def _numbered(names: Any) -> bool:
     return all(name == str(i) for i, name in enumerate(names, 1))
 
 
-def _names(texts: list[str] | None, known: Collection[str]) -> list[str]:
+def split_names(texts: list[str] | None, known: Collection[str]) -> list[str]:
     """Names come separated by spaces or by commas, unless a comma is part of one."""
     pieces = ([text] if fold(text) in known else text.split(",") for text in texts or ())
     return [name for names in pieces for name in names]

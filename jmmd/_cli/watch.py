@@ -20,7 +20,7 @@ from jmmd._tables.encode import IGNORED
 from jmmd._tables.frames import length, rows_of
 from jmmd._tables.identifiers import CONSTANT, EMPTY, ROW_NUMBERS
 from jmmd._tables.parquet import parts_in
-from jmmd._text import counted
+from jmmd._text import counted, listed
 
 _FIXED = {"seed": 0, "false_alarm_rows": 100_000}
 _SETTINGS = *_FIXED, "columns", "ignore", "tolerance"
@@ -57,10 +57,12 @@ def _run_alone(arguments: Namespace) -> int:
             if not arguments.json:
                 heading, *rest = _section(entries[-1], cautioned).lines(spaced=False)
                 say(heading, *(f"  {line}" for line in rest))
-    left_out = {
-        k: why for e in entries for k, why in e["left_out"].items()
-    } | setup.reference.left_out
+    left_out = {k: why for entry in entries for k, why in entry["left_out"].items()}
+    left_out |= setup.reference.left_out
     constant = [name for name, why in left_out.items() if why in (CONSTANT, EMPTY)]
+    known = {fold(k) for k in (*left_out, *(k for e in job["files"] for k in e["left_out"]))}
+    if unknown := [k for k in inputs.split_names(arguments.ignore, known) if fold(k) not in known]:
+        setup.notes.append(f"No file so far has {listed(unknown)}, which --ignore names.")
     report = {
         "alarm": bool(began := jobs.began_in(job)),
         "began_in": began,
@@ -116,7 +118,6 @@ def _opened(arguments: Namespace) -> tuple[Job, Setup]:
         job |= jobs.begun(setup)
     # What tells rows apart. Row numbers can shift, and an ignored column may stamp each export.
     loose = {fold(k) for k, why in reference.left_out.items() if why in (IGNORED, ROW_NUMBERS)}
-    loose -= {fold(arguments.period or "")}
     job = {"keys": sorted(keys - loose), "fingerprints": {}} | job
     job |= {"reference": digest, "settings": settings}
     if arguments.reset:
