@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jmmd._tables.encode import EncodedTables
 from jmmd._tables.readings import Reading
 from jmmd._text import percent
 
+Both = Sequence[np.ndarray]  # one array for each of the two samples
 VALUE = "the value "
 FEW_VALUES = 12  # a numeric column with no more is described value by value
 _ITEMS = 16  # of a list or a record, which are looked at
@@ -62,54 +63,60 @@ class Column(NamedTuple):
         return "; ".join(change.text for change in self.changes) or "no change in its values"
 
 
-def column(tables: EncodedTables, name: str, rows: Any, weights: Any, bounds: np.ndarray) -> Column:
+def column(
+    tables: EncodedTables, name: str, rows: Both, weights: Both, bounds: np.ndarray
+) -> Column:
     """From both samples' encoded rows, what each row counts for, and each feature's bound."""
     assert tables._parts is not None
     first, parts = tables.columns.index(name), {}
     for ending, (use, _) in tables._parts[name].items():
         if isinstance(use, recipes.Recipe):
-            places = {own: first + i for i, own in enumerate(use.endings)}
+            places = {feature: first + i for i, feature in enumerate(use.endings)}
             parts[ending], first = (use, places), first + len(places)
     # Of a list or a record, one item speaks for all: that with the highest bound.
     likeliest = sorted(parts, key=lambda e: -bounds[list(parts[e][1].values())].max())[:_ITEMS]
-    found = {e: _described(name, *parts[e], rows, weights, bounds) for e in likeliest}
-    ending = max(found, key=lambda ending: found[ending].size)
+    by_part = {e: _described(name, *parts[e], rows, weights, bounds) for e in likeliest}
+    ending = max(by_part, key=lambda ending: by_part[ending].size)
     start = f"in {name}{ending}, " * bool(ending)
-    told = [change._replace(text=start + change.text) for change in found[ending].changes]
-    return found[ending]._replace(changes=told)
+    told = [change._replace(text=start + change.text) for change in by_part[ending].changes]
+    return by_part[ending]._replace(changes=told)
 
 
 def _described(
-    name: str, recipe: recipes.Recipe, places: dict[str, int], rows: Any, weights: Any, bounds: Any
+    name: str,
+    recipe: recipes.Recipe,
+    places: dict[str, int],
+    rows: Both,
+    weights: Both,
+    bounds: np.ndarray,
 ) -> Column:
     marks = [places.pop(ending, None) for ending in recipes.MARKS]
     value = places.pop(recipes.VALUE, None)
-    indicators = [own[:, list(places.values())] for own in rows]
-    shares = np.transpose([w @ own / w.sum() for own, w in zip(indicators, weights, strict=True)])
+    indicators = [sample[:, list(places.values())] for sample in rows]
+    shares = np.transpose([w @ v / w.sum() for v, w in zip(indicators, weights, strict=True)])
     # No row has two of these indicators, so those that moved the same way add up.
-    gaps, own = shares[:, 1] - shares[:, 0], bounds[list(places.values())]
-    share = max(own[gaps > 0].sum(), own[gaps < 0].sum(), 0 if value is None else bounds[value])
+    gaps, moved = shares[:, 1] - shares[:, 0], bounds[list(places.values())]
+    share = max(moved[gaps > 0].sum(), moved[gaps < 0].sum(), 0 if value is None else bounds[value])
     names = _KINDS | {ending: repr(text) for ending, text in recipe.spellings.items()}
-    levels = {names[ending]: own for ending, own in zip(places, shares, strict=True)}
+    levels = {names[ending]: pair for ending, pair in zip(places, shares, strict=True)}
     rest = 1 - shares.sum(axis=0)
     levels |= {names[ending]: rest for ending in recipe.spellings.keys() - places.keys()}
     if marks[0] is not None:
         share = max(share, *(bounds[place] for place in marks if place is not None))
-        levels |= _shared_words(
-            [recipe.typed[w] for w in recipe.words], [own[:, marks[0]] for own in rows], weights
-        )
+        words, ranks = [recipe.typed[w] for w in recipe.words], [v[:, marks[0]] for v in rows]
+        levels |= _shared_words(words, ranks, weights)
     changes, numbers = [], None
     if value is not None:
-        plain = (w * ~own.any(axis=1) for own, w in zip(indicators, weights, strict=True))
-        numbers = [_numbers(own[:, value], w) for own, w in zip(rows, plain, strict=True)]
+        plain = (w * ~flags.any(axis=1) for flags, w in zip(indicators, weights, strict=True))
+        numbers = [_numbers(sample[:, value], w) for sample, w in zip(rows, plain, strict=True)]
         values = np.union1d(numbers[0].values, numbers[1].values)
         at = np.array([np.bincount(values.searchsorted(v), s, len(values)) for v, s in numbers])
         if len(values) <= FEW_VALUES:
             texts = (VALUE + recipe.typed.get(t, t) for t in _texts(recipe.reading, values))
             levels, numbers = dict(zip(texts, at.T * rest, strict=True)) | levels, None
         elif all(len(sample.values) for sample in numbers):
-            found = _of_numbers(recipe.reading, numbers, values, at)
-            changes = [change._replace(size=change.size * rest.min()) for change in found]
+            shifts = _of_numbers(recipe.reading, numbers, values, at)
+            changes = [change._replace(size=change.size * rest.min()) for change in shifts]
     told = sorted(levels, key=lambda what: levels[what].sum())
     if len(told) == 2 and np.allclose(sum(levels.values()), 1):  # the commoner says the same
         told.pop()
@@ -118,13 +125,13 @@ def _described(
     return Column(name, float(share), _worth_telling(changes, scarcity), levels, numbers)
 
 
-def _shared_words(words: list[str], ranks: list[np.ndarray], weights: Any) -> dict[str, np.ndarray]:
+def _shared_words(words: list[str], ranks: Both, weights: Both) -> dict[str, np.ndarray]:
     """Both samples' shares of the words that changed most, among those that share an indicator."""
-    places = (np.rint(own * len(words)).astype(int) for own in ranks)
-    own = (
+    places = (np.rint(rank * len(words)).astype(int) for rank in ranks)
+    by_sample = (
         np.bincount(p, w / w.sum(), len(words) + 1) for p, w in zip(places, weights, strict=True)
     )
-    shares = np.transpose(list(own))[1:]
+    shares = np.transpose(list(by_sample))[1:]
     moved = np.argsort(-np.ptp(shares, axis=1), kind="stable")[:_TOLD]
     return {repr(words[i][:60]): shares[i] for i in moved if np.ptp(shares[i])}
 
@@ -172,8 +179,8 @@ def _of_numbers(
             limit = _round_limit(values, moved)
             below = upto[:, values.searchsorted(limit, "right") - 1].clip(0, 1)
             what, shares = ("above", 1 - below) if below.mean() > 0.5 else ("up to", below)
-            found = _of_shares(f"values {what} {_texts(reading, [limit])[0]}", *shares)
-            yield found._replace(size=tail)
+            change = _of_shares(f"values {what} {_texts(reading, [limit])[0]}", *shares)
+            yield change._replace(size=tail)
         else:
             text = "median from {} to {}".format(*_texts(reading, medians))
             yield Change("median", medians[0], medians[1], text, at_medians)

@@ -199,11 +199,11 @@ def read_matrix(path: str, **options: Any) -> tuple[np.ndarray, list[str]]:
         cells = read_cells(values)
         columns[name] = numbers = cells.with_numbers(long_integers(cells)).numbers
         if (bad := np.flatnonzero(~np.isfinite(numbers))).size:
-            found = (
+            fault = (
                 "is missing" if cells.missing[bad[0]] else f"holds {listed([str(values[bad[0]])])}"
             )
             raise ValueError(
-                f"Cannot read {str(path)!r}. Row {bad[0] + 1} of column {name!r} {found}, and "
+                f"Cannot read {str(path)!r}. Row {bad[0] + 1} of column {name!r} {fault}, and "
                 "every cell must be a finite number. Remove that row or column."
             )
     return np.column_stack([*columns.values()]), list(columns)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jmmd._cli.changes import Both
 from jmmd._hypothesis.columns import closest_pairs, regression
 from jmmd._tables.encode import EncodedTables
 
@@ -14,10 +15,10 @@ _BINS = 3, 8, 24
 _CLEAR = 4.0  # standard errors
 
 
-def changed(tables: EncodedTables, rows: Any, weights: Any, least: float) -> list[list[str]]:
+def changed(tables: EncodedTables, rows: Both, weights: Both, least: float) -> list[list[str]]:
     """Pairs of columns, or a column and those that predict it, in which over `least` changed."""
     rng = np.random.default_rng(0)
-    drawn = [rng.permutation(np.flatnonzero(own))[:_ROWS] for own in weights]
+    drawn = [rng.permutation(np.flatnonzero(counted))[:_ROWS] for counted in weights]
     pooled, weight = (np.r_[v[0][drawn[0]], v[1][drawn[1]]] for v in (rows, weights))
     in_y, half = np.arange(len(pooled)) >= len(drawn[0]), np.arange(len(pooled)) % 2
     weight = weight / np.where(in_y, weight[in_y].sum(), -weight[~in_y].sum())
@@ -29,15 +30,15 @@ def changed(tables: EncodedTables, rows: Any, weights: Any, least: float) -> lis
 
     names = list(dict.fromkeys(tables.columns))
     values = np.transpose([_one_number(pooled[:, np.equal(tables.columns, n)]) for n in names])
-    bins = [_binned(own) for own in values.T]
-    alone = np.array([max(0, *map(gap, own)) for own in bins])
-    found: dict[frozenset[int], float] = {}
+    bins = [_binned(column) for column in values.T]
+    alone = np.array([max(0, *map(gap, binnings)) for binnings in bins])
+    excess: dict[frozenset[int], float] = {}
     for members, cells in _candidates(values, bins):
         beyond = max(map(gap, cells)) - alone[members].sum()
         if beyond > max(least, _CLEAR * np.linalg.norm(weight) / 2):
-            found.setdefault(frozenset(members), beyond)
+            excess.setdefault(frozenset(members), beyond)
     told: list[frozenset[int]] = []
-    for group in sorted(found, key=lambda group: -found[group]):
+    for group in sorted(excess, key=lambda group: -excess[group]):
         told += [group] * (not any(group <= other or other <= group for other in told))
     return [[names[i] for i in sorted(group)] for group in told[:_TOLD]]
 
@@ -67,4 +68,4 @@ def _binned(values: np.ndarray) -> list[np.ndarray]:
         distinct if len(distinct) <= count else np.quantile(values, np.arange(1, count) / count)
         for count in _BINS
     )
-    return [own.searchsorted(values) for own in edges]
+    return [cuts.searchsorted(values) for cuts in edges]

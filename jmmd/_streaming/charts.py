@@ -55,11 +55,11 @@ def groups_of(columns: int, width: int) -> np.ndarray:
 
 def statistics(means: Array, columns: int) -> Array:
     """Of `(..., features)` running means: `groups_of`, the common spread and the largest square."""
-    squares, own = means**2, KINDS * columns
+    squares, by_column = means**2, KINDS * columns
     ends = np.array([0, 1, 2, KINDS]) * columns
     sums = [part.sum(axis=-1) for part in jnp.split(squares, ends[1:], axis=-1)]
     common = means[..., columns : 2 * columns].sum(axis=-1) ** 2
-    return jnp.stack([*sums, common, squares[..., :own].max(axis=-1)], axis=-1)
+    return jnp.stack([*sums, common, squares[..., :by_column].max(axis=-1)], axis=-1)
 
 
 def running(features: Array, rates: Array, start: Array) -> Array:
@@ -74,11 +74,11 @@ def running(features: Array, rates: Array, start: Array) -> Array:
 
     run, step = min(len(features), RUN), jnp.log1p(-rates)
     runs = features.reshape(-1, run, features.shape[1])
-    own = jnp.einsum("rij,gjf->girf", rates[:, None, None] * decays(step, run, run), runs)
-    ends = jnp.concatenate([start[None], own[:-1, -1]])
+    added = jnp.einsum("rij,gjf->girf", rates[:, None, None] * decays(step, run, run), runs)
+    ends = jnp.concatenate([start[None], added[:-1, -1]])
     before = jnp.einsum("rgh,hrf->grf", decays(run * step, len(runs), len(runs)), ends)
     left = decays(step, run + 1, 1)[:, 1:].swapaxes(0, 1)
-    return (own + left * before[:, None]).reshape(len(features), *start.shape)
+    return (added + left * before[:, None]).reshape(len(features), *start.shape)
 
 
 def calibrated(
@@ -128,20 +128,20 @@ def _simulated(columns: int, keys: Array, features: Array, size: Any, rates: Arr
         bits = jax.random.bits(key, (_STEPS + len(features), _STREAMS), np.uint32)
         draws, resamples = jnp.split((bits % size.astype(np.uint32)).astype(np.int32), [_STEPS])
         share = ((jnp.arange(len(features)) < size) / size).astype(features.dtype)
-        weights = jax.vmap(lambda own: jnp.zeros_like(share).at[own].add(share))(resamples.T)
+        weights = jax.vmap(lambda drawn: jnp.zeros_like(share).at[drawn].add(share))(resamples.T)
         centre = weights @ features
         scale = jnp.maximum(
             jnp.sqrt(jnp.maximum(weights @ features**2 - centre**2, 0)), _LEAST_SPREAD
         )
         ours = standard(features, share)
-        own = Standard(
+        theirs = Standard(
             centre,
             scale,
             weights @ ours(features) + ours.offset - (centre - ours.centre) / ours.scale,
         )
 
         def step(carry: Any, rows: Array) -> Any:
-            means = carry[0] + rates[:, None] * (own(features[rows])[:, None] - carry[0])
+            means = carry[0] + rates[:, None] * (theirs(features[rows])[:, None] - carry[0])
             return (means, jnp.maximum(carry[1], statistics(means, columns))), None
 
         def chunk(means: Array, rows: Array) -> Any:

@@ -279,9 +279,9 @@ def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, Monito
     rows = jnp.nan_to_num(batch.points)[jnp.argsort(~kept, stable=True)]
     rows = extended(rows, -(-len(rows) // size) * size).reshape(-1, size, rows.shape[1])
     counts = (count - size * jnp.arange(len(rows))).clip(0, size).astype(np.int32)
-    watch, scores = jax.lax.scan(lambda w, own: _taken(sensor, w, *own), watch, (rows, counts))
-    found = (watch.alarm_row >= 0) & (watch.change_row < 0)
-    start = jax.lax.cond(found, lambda: _start(sensor, watch), lambda: watch.change_row)
+    watch, scores = jax.lax.scan(lambda w, chunk: _taken(sensor, w, *chunk), watch, (rows, counts))
+    is_new = (watch.alarm_row >= 0) & (watch.change_row < 0)
+    start = jax.lax.cond(is_new, lambda: _start(sensor, watch), lambda: watch.change_row)
     columns = len(sensor.ranks[0])
     errors = watch.at_peak[:, : charts.KINDS * columns] * jnp.sqrt(2 / sensor.rates - 1)[:, None]
     by_column = abs(errors).reshape(-1, columns).max(axis=0)
@@ -304,12 +304,12 @@ def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Wat
         scores = jnp.maximum(scores, absences.max(axis=1) / classes.threshold)
     scores = (places < count) * jnp.maximum(scores, 0)
     quiet, first, best = watch.alarm_row < 0, (scores > 1).argmax(), scores.argmax()
-    found, numbers = quiet & (scores[first] > 1), watch.rows + places.clip(max=_LAST - watch.rows)
+    raised, numbers = quiet & (scores[first] > 1), watch.rows + places.clip(max=_LAST - watch.rows)
     change_row = watch.change_row
     if sensor.classes:  # as long ago as the sum takes to climb, which may be before the history
         absent = absences[first].argmax()
         climb = (absences[first, absent] / classes.gain[absent]).astype(np.int32)
-        vanished = found & (absences[first, absent] > classes.threshold)
+        vanished = raised & (absences[first, absent] > classes.threshold)
         change_row = jnp.where(vanished, jnp.maximum(numbers[first] + 1 - climb, 0), change_row)
 
     def picked(flag: Array, place: Array, otherwise: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -318,7 +318,7 @@ def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Wat
 
     last = picked(count > 0, count - 1, (watch.means, watch.absences))
     at_peak = picked(scores[best] > watch.peak, best, (watch.at_peak, watch.absences_at_peak))
-    stored = quiet & (places < jnp.where(found, first + 1, count))
+    stored = quiet & (places < jnp.where(raised, first + 1, count))
     slots = jnp.where(stored, numbers % _HISTORY, _HISTORY)
     return Watch(
         watch.rows + jnp.minimum(count, _LAST - watch.rows),
@@ -326,7 +326,7 @@ def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Wat
         jnp.maximum(scores[best], watch.peak),
         at_peak[0],
         watch.history.at[slots].set(features, mode="drop"),
-        jnp.where(found, numbers[first], watch.alarm_row),
+        jnp.where(raised, numbers[first], watch.alarm_row),
         change_row,
         last[1],
         at_peak[1],

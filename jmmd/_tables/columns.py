@@ -70,8 +70,8 @@ class Cells:
         """With numbers in place of some words."""
         if not values:
             return self
-        found = self.spread([values.get(word, np.nan) for word in self.words], np.nan)
-        cells = dataclasses.replace(self, numbers=np.where(self.codes < 0, self.numbers, found))
+        numbers = self.spread([values.get(word, np.nan) for word in self.words], np.nan)
+        cells = dataclasses.replace(self, numbers=np.where(self.codes < 0, self.numbers, numbers))
         return cells.with_words(["" if word in values else word for word in self.words])
 
 
@@ -179,7 +179,7 @@ def signs_in(*parts: np.ndarray) -> list[str]:
 def quantities(cells: Cells, always: bool = False) -> dict[str, dict[str, float]]:
     """By unit, the values of words like "39.1 mm" or "USD 12", if there are many such words."""
     matches = [match for word in cells.words if (match := QUANTITY.fullmatch(word))]
-    found: dict[str, dict[str, float]] = {}
+    by_unit: dict[str, dict[str, float]] = {}
     for match in matches if always or len(matches) > max(5, len(cells.words) // 2) else ():
-        found.setdefault(match[1] or match[3], {})[match[0]] = float(match[2].replace(",", ""))
-    return found
+        by_unit.setdefault(match[1] or match[3], {})[match[0]] = float(match[2].replace(",", ""))
+    return by_unit

@@ -153,23 +153,23 @@ def encode_quietly(
             if key in asked:
                 raise ValueError(f"Column {name!r} is {left_out[name]}. Ask only for shared ones.")
         else:
-            own, reasons = parts.setdefault(name, {}), {}
+            by_ending, reasons = parts.setdefault(name, {}), {}
             for ending, pair in paired_parts(name, first[name], second[names_b[key]]):
                 part = name + ending
-                found = fitted(part, *pair, key in asked)
-                use = found if isinstance(found, str) else found.recipe
+                fit = fitted(part, *pair, key in asked)
+                use = fit if isinstance(fit, str) else fit.recipe
                 x, y = (glimpse(values, use) for values in pair)
                 cautions += about(part, use, x, y, labels)
                 cautions += [] if checked else _broken(part, use, *pair, labels)
-                own[ending] = Part(use, joined(x, y))
-                if isinstance(found, str):
-                    reasons[part] = found
+                by_ending[ending] = Part(use, joined(x, y))
+                if isinstance(fit, str):
+                    reasons[part] = fit
                     continue
-                named = zip(found.recipe.endings, found.features, strict=True)
+                named = zip(fit.recipe.endings, fit.features, strict=True)
                 features += [(part + end, name, values) for end, values in named]
-                notes += [f"Column {part!r} {note}." for note in found.notes]
+                notes += [f"Column {part!r} {note}." for note in fit.notes]
             left_out |= {k: why for k, why in reasons.items() if why not in (CONSTANT, EMPTY)}
-            if len(reasons) == len(own) and name not in left_out:
+            if len(reasons) == len(by_ending) and name not in left_out:
                 left_out[name] = max(reasons.values(), key=lambda why: why != EMPTY)
     if not features:
         told = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:8])
@@ -194,10 +194,10 @@ def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[st
     new, cautions = [name for key, name in names.items() if key not in known], list[str]()
     blank = np.full(len(next(iter(table.values()))), np.nan)
     for name, parts in (item for item in tables._parts.items() if fold(item[0]) in names):
-        found = parts_of(name, table[names[fold(name)]])
-        new += [name + ending for ending in found if ending and ending not in parts]
+        cells = parts_of(name, table[names[fold(name)]])
+        new += [name + ending for ending in cells if ending and ending not in parts]
         for ending, (use, seen) in parts.items():
-            values, labels = found.get(ending, blank), ("the earlier tables", "the later table")
+            values, labels = cells.get(ending, blank), ("the earlier tables", "the later table")
             features += [] if isinstance(use, str) else use.later(name + ending, values)
             cautions += about(name + ending, use, seen, glimpse(values, use), labels)
             cautions += _broken(name + ending, use, seen, values, labels)

@@ -98,7 +98,7 @@ def _with_index(frame: Any) -> Any:
 
 def _periods(table: Any) -> dict[str, np.ndarray]:
     """The columns of an Arrow table that pandas stored as counts of periods, as dates."""
-    found = {}
+    by_name = {}
     for field, column in zip(table.schema, table.columns, strict=True):
         metadata = field.metadata or {}  # which has the type's name unless pandas has registered it
         if getattr(field.type, "extension_name", None) == "pandas.period":
@@ -110,10 +110,10 @@ def _periods(table: Any) -> dict[str, np.ndarray]:
         unit = frequency.lstrip("0123456789").partition("-")[0]
         counts = np.asarray(column.fill_null(np.iinfo(np.int64).min))  # which is NaT
         dates = counts.astype(f"M8[{_PERIODS.get(unit, unit)}]").astype("M8[us]")
-        found[field.name] = dates - np.timedelta64(
+        by_name[field.name] = dates - np.timedelta64(
             10 * (unit == "W"), "D"
         )  # week 1 is of 1970-01-01
-    return found
+    return by_name
 
 
 def _cells(series: Any, narwhals: Any) -> Any:

@@ -24,7 +24,7 @@ def parts_of(name: str, values: np.ndarray) -> Table:
     """By the ending of their names: "[0]", " length", ".field", and "" for cells that are plain."""
     if values.ndim == 2 and is_numeric(values.dtype):
         size = np.full(len(values), values.shape[1])
-        return {f"[{i}]": own for i, own in enumerate(values.T)} | {" length": size}
+        return {f"[{i}]": item for i, item in enumerate(values.T)} | {" length": size}
     plain = values.ndim == 1 and values.dtype.kind not in "OUT"
     if plain or not any(map(_is_nested, values.tolist())):
         return {"": values}

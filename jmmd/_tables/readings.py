@@ -106,11 +106,13 @@ def _matched(numbers: np.ndarray, known: np.ndarray, precision: np.dtype) -> np.
     if not known.size:
         return numbers
     narrow = precision.itemsize < 8
-    keys, own = (_rounded(v, precision if narrow else np.dtype("f4")) for v in (known, numbers))
-    places = keys.searchsorted(own).clip(max=len(keys) - 1)
+    keys, stored_as = (
+        _rounded(v, precision if narrow else np.dtype("f4")) for v in (known, numbers)
+    )
+    places = keys.searchsorted(stored_as).clip(max=len(keys) - 1)
     stored = narrow | _is_widened(numbers) | _is_widened(known)[places]
     return np.where(
-        (keys[places] == own) & stored & ~np.isin(numbers, known), known[places], numbers
+        (keys[places] == stored_as) & stored & ~np.isin(numbers, known), known[places], numbers
     )
 
 

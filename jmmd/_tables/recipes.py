@@ -41,16 +41,17 @@ class Recipe:
             cells = cells.as_text()
         else:
             _refuse_grouped_digits(name, cells)
-        found, new = self.features(cells), cells.spread([w not in known for w in cells.words], 0)
+        by_ending = self.features(cells)
+        new = cells.spread([word not in known for word in cells.words], 0)
         if MARKS[0] not in self.endings:
-            found[TEXT] = np.where(new, _NEW_VALUE, found[TEXT])
-        features = [found[ending] for ending in self.endings]
+            by_ending[TEXT] = np.where(new, _NEW_VALUE, by_ending[TEXT])
+        features = [by_ending[ending] for ending in self.endings]
         if self.span is not None and VALUE in self.endings:
             low, _, high = self.span
             for kind in (kind for kind in _BEYOND if kind not in self.endings):
                 steps = _BEYOND[kind] * np.where(cells.numbers == -np.inf, -1, 1)
                 beyond = np.where(steps < 0, low, high) + steps * (high - low)
-                features[0] = np.where(found[kind], beyond, features[0])
+                features[0] = np.where(by_ending[kind], beyond, features[0])
         elif self.span is not None:
             new = ~np.any(features, axis=0) & (cells.numbers != self.span[1])
             features[0] = np.where(new, _NEW_VALUE, features[0])
@@ -65,17 +66,18 @@ class Recipe:
     def features(self, cells: Cells) -> dict[str, np.ndarray]:
         """By ending: this recipe's, and one for every kind of cell."""
         codes = {LEVEL + word: code for code, word in enumerate(cells.words)}
-        found = {e: cells.codes == codes.get(e, -2) for e in self.endings if e.startswith(LEVEL)}
-        shared = (cells.codes >= 0) & ~np.any([*found.values()], axis=0)
-        found |= {MISSING: cells.missing, TEXT: shared, RARE: shared}
+        levels = (ending for ending in self.endings if ending.startswith(LEVEL))
+        by_ending = {ending: cells.codes == codes.get(ending, -2) for ending in levels}
+        shared = (cells.codes >= 0) & ~np.any([*by_ending.values()], axis=0)
+        by_ending |= {MISSING: cells.missing, TEXT: shared, RARE: shared}
         if self.span is not None:
             low, middle, high = self.span
             filled = np.nan_to_num(cells.numbers, neginf=low, nan=middle, posinf=high)
-            found |= {VALUE: filled, INFINITE: np.isinf(cells.numbers)}
+            by_ending |= {VALUE: filled, INFINITE: np.isinf(cells.numbers)}
         if not set(MARKS).isdisjoint(self.endings):
             marks = cells.spread([self._marks(word) for word in cells.words], [0.0] * len(MARKS))
-            found |= dict(zip(MARKS, marks.T * shared, strict=True))
-        return found
+            by_ending |= dict(zip(MARKS, marks.T * shared, strict=True))
+        return by_ending
 
     def _marks(self, word: str) -> list[float]:
         rank = (bisect.bisect_left(self.words, word) + bisect.bisect(self.words, word) + 1) / 2
@@ -143,13 +145,13 @@ def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted | str
         more.append(f"has {counted(missing, 'missing cell')}, marked by a feature{filled}")
     endings += MARKS if marked else ()
     recipe = Recipe(reading, tuple(endings), _span(cells) if numeric else None, cells.words, {})
-    found = recipe.features(cells)
-    if not (kept := tuple(e for e in endings if found[e].min() < found[e].max())):
+    by_ending = recipe.features(cells)
+    if not (kept := tuple(e for e in endings if by_ending[e].min() < by_ending[e].max())):
         return "hardly any value repeats" if len(cells.words) > 1 else CONSTANT
     named = (w for w in cells.words if LEVEL + w in kept or (not numeric and len(typed) <= 2))
     spellings = {LEVEL + word: typed[word] for word in named}
     recipe = dataclasses.replace(recipe, endings=kept, spellings=spellings, typed=typed)
-    return Fitted(recipe, [found[ending] for ending in kept], notes + more)
+    return Fitted(recipe, [by_ending[ending] for ending in kept], notes + more)
 
 
 def _span(cells: Cells) -> tuple[float, float, float]:

@@ -39,17 +39,17 @@ def in_seconds(cells: Cells, step: int | None = None) -> tuple[Cells, int | None
     The step is the seconds in the last place of "8:15", which only longer spellings beside it can
     tell. Without any it is 0, and such cells are counted in that last place.
     """
-    found = {word: time for word in cells.words if (time := _duration(word))}
-    if step is None and len(found) <= min(max(5, len(cells.words) // 2), len(cells.words) - 1):
+    durations = {word: time for word in cells.words if (time := _duration(word))}
+    if step is None and len(durations) <= min(max(5, len(cells.words) // 2), len(cells.words) - 1):
         return cells, None
-    if not found:
+    if not durations:
         return cells, step
-    long = [seconds for seconds, is_short in found.values() if not is_short]
-    own = 0 if not long else 1 if any(seconds % 60 for seconds in long) else 60
-    step = own if step is None else step
+    long = [seconds for seconds, is_short in durations.values() if not is_short]
+    shown = 0 if not long else 1 if any(seconds % 60 for seconds in long) else 60
+    step = shown if step is None else step
     values = {
-        word: float(seconds * (step or 1) if is_short else seconds / (1 if step else own))
-        for word, (seconds, is_short) in found.items()
+        word: float(seconds * (step or 1) if is_short else seconds / (1 if step else shown))
+        for word, (seconds, is_short) in durations.items()
     }
     return cells.with_numbers(values), step
 
@@ -81,12 +81,12 @@ def holds_dates(cells: Cells) -> bool:
 
 def _is_compact(numbers: np.ndarray) -> np.ndarray:
     """Where they read as 20240131, 202401310930 or 20240131093000."""
-    found = (numbers > 1900_00_00) & (numbers < 2100_00_00_00_00_00)
-    full = numbers[found] * np.select([numbers[found] < 1e8, numbers[found] < 1e12], [1e6, 100], 1)
+    fits = (numbers > 1900_00_00) & (numbers < 2100_00_00_00_00_00)
+    full = numbers[fits] * np.select([numbers[fits] < 1e8, numbers[fits] < 1e12], [1e6, 100], 1)
     month, day, hour, minute, second = (full // 100**i % 100 for i in range(4, -1, -1))
     dated = (abs(full - 2e13) < 1e12) & (abs(month - 6.5) < 6) & (abs(day - 16) < 16)
-    found[found] = dated & (hour < 24) & (minute < 60) & (second < 60) & (numbers[found] % 1 == 0)
-    return found
+    fits[fits] = dated & (hour < 24) & (minute < 60) & (second < 60) & (numbers[fits] % 1 == 0)
+    return fits
 
 
 def _counted_days(numbers: np.ndarray) -> np.ndarray:

@@ -43,21 +43,22 @@ def columns_of(reference: EncodedTables) -> dict[str, str]:
 
 def features_of(reference: EncodedTables, names: Sequence[str], table: Table) -> np.ndarray:
     """A constant column that this table lacks, or that is now ignored, has not moved."""
-    own, wanted, blank = later_names(reference, table), set(names), np.full(length(table), np.nan)
-    keys = own.keys() & map(fold, reference._parts or ())
-    cells = {key: parts_of(own[key], table[own[key]]) for key in keys}
-    found = {name: np.zeros(len(blank)) for name in names if name.endswith(MOVED)}
+    spelled, wanted = later_names(reference, table), set(names)
+    blank = np.full(length(table), np.nan)
+    keys = spelled.keys() & map(fold, reference._parts or ())
+    cells = {key: parts_of(spelled[key], table[spelled[key]]) for key in keys}
+    by_name = {name: np.zeros(len(blank)) for name in names if name.endswith(MOVED)}
     for column, part, (use, seen) in _parts(reference):
         if fold(column) not in cells:
             continue
         name, values = column + part, cells[fold(column)].get(part, blank)
         if name + MOVED in wanted:
             codes = read_pooled(name, seen[:1], values, dated=False)[0].as_text().codes
-            found[name + MOVED] = codes[1:] != codes[0]
+            by_name[name + MOVED] = codes[1:] != codes[0]
         elif isinstance(use, Recipe) and (kept := [e for e in _endings(use) if name + e in wanted]):
             features = dataclasses.replace(use, endings=tuple(kept)).later(name, values)
-            found |= {name + ending: own for ending, own in zip(kept, features, strict=True)}
-    return np.array([found[name] for name in names], float).T
+            by_name |= dict(zip((name + ending for ending in kept), features, strict=True))
+    return np.array([by_name[name] for name in names], float).T
 
 
 def _parts(reference: EncodedTables) -> Iterator[tuple[str, str, Part]]:
