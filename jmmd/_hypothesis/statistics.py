@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import in_turn, xp
+from jmmd._arrays import at, in_turn, xp
 from jmmd._checks import check_fits
 from jmmd._designs.bundles import Bundled, Pool
 from jmmd._designs.restricted import Restricted
@@ -15,6 +15,7 @@ from jmmd._devices import Engine
 from jmmd._engine.blocks import from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import WITHIN_STRATA, Quadratic, Tables
+from jmmd._engine.projection import Features, by_cells, project
 from jmmd._kernels.base import Kernel
 
 _ROUNDING = 256  # in epsilons of the null's spread: statistics closer than this are tied
@@ -74,6 +75,24 @@ def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabel
     rounding = (_ROUNDING + design.size / design.bundles).astype(mmd2.dtype) * eps * found.typical
     tolerance = rounding * scarcity + _WILD_ROUNDING * eps * xp.abs(density).max(axis=1)
     return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, found.mean_square)
+
+
+def labelled_sums(
+    engine: Engine, pool: Pool, features: Features, points: Array
+) -> tuple[Array, Array]:
+    """Each feature's sum under each labelling's centred labels, and the sum of its square.
+
+    The first is `(features, labellings + 1)`, and its last column is the plain sum.
+    """
+
+    def by_table(bundled: Bundled) -> tuple[Array, Array]:
+        sums, squares, _ = by_cells(engine, features, points, bundled.parts)
+        return sums.T @ bundled.labels, squares
+
+    def by_rows() -> tuple[Array, Array]:
+        return at(project(engine, [features], points, pool.design), 0)[::2]
+
+    return pool.summed(engine, by_table, by_rows)
 
 
 def unbiased_mmd2(found: Quadratic, m: Any, n: Any, shared: Any) -> Array:

@@ -15,6 +15,7 @@ from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
 from jmmd._hypothesis.conditional import run_given
 from jmmd._hypothesis.contexts import Context, with_contexts
+from jmmd._hypothesis.islands import loss_of_island
 from jmmd._hypothesis.members import (
     Scores,
     check_columns,
@@ -54,6 +55,7 @@ _WEIGHTS = {
     "repeats": 0.07,
     "tails": 0.07,
     "residuals": 0.14,
+    "islands": 0.6,
 }
 # Likewise within each column's own p-value.
 _COLUMN_WEIGHTS = {
@@ -98,9 +100,9 @@ def two_sample_test(
 
     It needs no options and no split, and does not depend on any column's unit. The members are
     the MMD at thirteen bandwidths, the pooled density at each sample's rows, each pair of columns,
-    and each column's ranks, ties, tails and residuals. They share one set of permutations, among
-    which the statistic is ranked. Rows must be independent, unless they are in a `Sample` with
-    groups or strata.
+    small clusters that one sample lacks, and each column's ranks, ties, tails and residuals. They
+    share one set of permutations, among which the statistic is ranked. Rows must be independent,
+    unless they are in a `Sample` with groups or strata.
 
     With `given=(zx, zy)`, a context for each row of x and of y, it asks whether the samples differ
     at like contexts. Contexts are read as in `independence_test`. If they hold numbers the level
@@ -146,6 +148,7 @@ def _two_sample_test(
     members = {
         "mmd2": (found.mmd2, found.tolerance),
         "density": (abs(found.density), found.density_tolerance),
+        "islands": (loss_of_island(engine, pool, head)[None], tied),
         **{name: (values, tied) for name, values in overall.items()},
     }
     scores, combined = fused(members, _WEIGHTS)

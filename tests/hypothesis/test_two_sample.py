@@ -5,6 +5,9 @@ from calls import TESTS
 from cases import KEY, close, normals
 
 import jmmd
+from jmmd._designs.bundles import pooled
+from jmmd._hypothesis.islands import loss_of_island
+from jmmd._hypothesis.members import scaled_pool
 
 ONE = jmmd.RBF(1.0)
 
@@ -76,3 +79,29 @@ def test_bundles_of_sorted_rows_hold_the_level_and_the_power(monkeypatch):
 
     assert 0.15 < np.mean([pvalue(seed, 0) <= 0.301 for seed in range(100)]) < 0.45
     assert pvalue(0, 0.7) <= 0.02
+
+
+def clusters(seed, sizes, lost):
+    """Fifty tight clusters, of which the second sample lacks the first `lost`."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(50, 6))
+    chosen = rng.integers(50, size=sizes[0]), rng.integers(lost, 50, size=sizes[1])
+    return [centres[places] + 0.05 * rng.normal(size=(len(places), 6)) for places in chosen]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lost_cluster_is_found_in_either_sample(order):
+    samples = (clusters(seed, (700, 500), 1)[::order] for seed in range(10))
+    assert sum(jmmd.two_sample_test(KEY, *s, num_permutations=199).reject() for s in samples) >= 8
+
+
+def test_the_evidence_of_a_lost_island_is_its_likelihood_ratio():
+    """Three far clusters. All 12 rows of the first are from x, which has 30 of the 50 rows."""
+    rng = np.random.default_rng(0)
+    x, y = (np.repeat(3 * np.eye(3), counts, axis=0) for counts in ([12, 9, 9], [0, 10, 10]))
+    x, y = (jmmd.Sample(np.float32(s + 0.01 * rng.normal(size=s.shape))) for s in (x, y))
+    engine = jmmd.Engine()
+    pool, head, _ = scaled_pool(engine, pooled(engine, KEY, x, y, 19))
+    evidence = loss_of_island(engine, pool, head)
+    close(evidence[0], 12 * np.log(1 / (0.6 + 0.4 * 0.001)))
+    assert (evidence[1:] == 4).all()
