@@ -111,7 +111,11 @@ def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
             theirs = getattr(y, field)
             if ours is None:
                 design[field] = theirs
-            elif not (theirs is None or _same(ours, theirs)):
+            elif theirs is None:
+                continue
+            elif is_traced(same := _agree(field, ours, theirs)):
+                samples[second] = y = y._replace(points=jnp.where(same, y.points, np.nan))
+            elif not same:
                 raise ValueError(
                     f"{first} and {second} each have {field} of their own, but their rows go "
                     f"together. Give the {field} to one of them."
@@ -120,10 +124,13 @@ def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
     return [sample._replace(**design) for sample in samples.values()]
 
 
-def _same(ours: Any, theirs: Any) -> bool:
-    if is_traced(ours) or is_traced(theirs):
+def _agree(field: str, ours: Any, theirs: Any) -> Any:
+    """Whether two samples' weights or labels say the same. It is traced if they are."""
+    if ours is theirs or ours.shape != theirs.shape:
         return ours is theirs
-    return np.array_equal(ours, theirs)
+    if field == "groups" and ours.dtype.kind == theirs.dtype.kind == "i":
+        ours, theirs = ours - ours[0], theirs - theirs[0]  # `time_blocks` numbers y's after x's
+    return (ours == theirs).all()
 
 
 def _one_hot(rows: SampleLike, name: str, mask: Any) -> SampleLike:

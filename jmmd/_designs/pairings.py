@@ -4,21 +4,27 @@ Rows are dealt at random into bundles, in turns. A permutation of the bundles gi
 the row of y that was dealt in the same turn to another bundle. Such permutations are a group, so
 the test is exact, and any sum over rows follows from one table of bundles against bundles. The few
 rows that fill no turn make one more bundle, which keeps its partners.
+
+With groups or strata, units make teams of one size, each from one stratum. A team is dealt to a
+block of as many bundles, a whole unit to each, and each block is permuted on its own.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import xp
-from jmmd._checks import check_fits
+from jmmd._arrays import add_by, in_turn, put_by, tracing, xp
+from jmmd._checks import check_fits, require
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute
-from jmmd._devices import Engine, combine, num_devices, places_here
+from jmmd._designs.units import kept_rows, look_up, numbers, turns_within
+from jmmd._devices import Engine, combine, gathered, num_devices, places_here
 from jmmd._samples import Sample
 
 ROOM = 33  # bundles, with the one that stays
+_FEWEST_TEAMS = 0, 0, 6, 2, 1  # by their size, for a p-value to reach 0.05
 
 
 class Pairings(NamedTuple):
@@ -26,32 +32,101 @@ class Pairings(NamedTuple):
 
     samples: list[Sample]
     chosen: Array  # `(ROOM², pairings)`: whether a bundle of x meets a bundle of y
+    averaging: Array | None  # `(ROOM, ROOM)`: takes each block's mean, if there are teams
+    sound: Array | bool  # whether each unit lies in one stratum
+
+
+class _Deal(NamedTuple):
+    rank_at: Callable[[Array], Array]  # each place's row, or a rank past the last if it is empty
+    turns: int  # at most
+    block_size: Array
+    blocks: Array | int
+    sound: Array | bool = True
 
 
 def pairings(engine: Engine, key: Array, samples: list[Sample], size: int) -> Pairings:
+    """`size` random pairings after the observed one. The samples share their mask and labels."""
     rows = samples[0]
     check_fits(32.0 * ROOM**2 * size, f"{size:,} permutations", "Lower num_permutations")
-    (deal_key, key), n = _random.split(key), count(engine, rows)
-    bundles = n // xp.maximum(-(-n // (ROOM - 1)), 1)
-    turns, most = n // xp.maximum(bundles, 1), -(-capacity(engine, rows) // (ROOM - 1))
-    share = ROOM * -(-(most + most // (ROOM // 2)) // num_devices(engine))
+    (deal_key, key), plain = _random.split(key), rows.groups is None and rows.strata is None
+    deal = (_of_rows if plain else _of_teams)(engine, draw_permutations(deal_key), rows)
+    share = ROOM * -(-deal.turns // num_devices(engine))
+    room, kept = (
+        share * num_devices(engine),
+        deal.rank_at(places_here(engine, share)) < count(engine, rows),
+    )
+    dealt = [
+        arrange(engine, [sample._replace(groups=None)], deal.rank_at, room, room)._replace(
+            mask=kept
+        )
+        for sample in samples
+    ]
+    block = xp.minimum(xp.arange(ROOM) // deal.block_size, deal.blocks)
+    luck = (_random.bits(key, (size + 1, ROOM)) >> 1).astype(np.int32)
+    luck = luck * (xp.arange(size + 1)[:, None] > 0) * (block < deal.blocks)
+    partner = xp.lexsort([luck, xp.broadcast_to(block, luck.shape)])
+    chosen = (partner[..., None] == xp.arange(ROOM)).reshape(size + 1, -1).T
+    averaging = ((block[:, None] == block) / deal.block_size).astype(rows.points.dtype)
+    return Pairings(dealt, chosen.astype(averaging.dtype), None if plain else averaging, deal.sound)
+
+
+def _of_rows(engine: Engine, bits: Array, rows: Sample) -> _Deal:
+    n = count(engine, rows)
+    bundles = xp.maximum(n // xp.maximum(-(-n // (ROOM - 1)), 1), 1)
+    turns, most = n // bundles, -(-capacity(engine, rows) // (ROOM - 1))
 
     def rank_at(places: Array) -> Array:
         turn, bundle = places // ROOM, places % ROOM
         rank = xp.where(bundle < bundles, turn * bundles + bundle, turns * bundles + turn)
-        return xp.where((turn < turns) & (bundle <= bundles), rank, n)
+        return permute(bits, xp.where((turn < turns) & (bundle <= bundles), rank, n), n)
 
-    bits, room = draw_permutations(deal_key), share * num_devices(engine)
-    dealt = [
-        arrange(engine, [own], lambda at: permute(bits, rank_at(at), n), room, room)
-        for own in samples
-    ]
-    luck = (_random.bits(key, (size + 1, ROOM)) >> 1).astype(np.int32)
-    luck = xp.where(xp.arange(size + 1)[:, None] == 0, 0, luck)
-    partner = xp.argsort(xp.where(xp.arange(ROOM) < bundles, luck, 2**31 - 1), stable=True)
-    chosen = (partner[..., None] == xp.arange(ROOM)).reshape(size + 1, -1).T
-    kept = rank_at(places_here(engine, share)) < n
-    return Pairings([own._replace(mask=kept) for own in dealt], chosen.astype(rows.points.dtype))
+    return _Deal(rank_at, most + most // (ROOM // 2), bundles, 1)
+
+
+def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
+    """A team's units are next to one another in length, and are cut to that of the shortest."""
+    kept = gathered(engine, kept_rows(rows))
+    n, index = len(kept), xp.arange(len(kept))
+    unit = numbers([index if rows.groups is None else gathered(engine, rows.groups)], kept)
+    stratum = numbers([] if rows.strata is None else [gathered(engine, rows.strata)], kept)
+    sound = require(
+        xp.all(stratum == put_by(stratum, unit)[unit]),
+        "A group has rows in several strata. A unit is moved whole, so give it one stratum, or "
+        "test each stratum on its own.",
+    )
+    turn, length = turns_within(unit, index, kept), add_by(kept * 1, unit, n)[unit]
+    leads, luck = kept & (turn == 0), permute(bits, unit, xp.max(kept * (unit + 1)))
+    in_line = numbers([stratum, -length, luck], kept)
+    in_stratum, lengths = turns_within(stratum, in_line, kept), put_by(length, in_line)
+    peers = add_by(leads * 1, stratum, n)[stratum]
+
+    def team_length(size: Array) -> Array:
+        """For each row. It is 0 if the row's unit is left over."""
+        behind = size - 1 - in_stratum % size
+        return (in_stratum + behind < peers) * look_up(lengths, in_line + behind)
+
+    # A team tells a little less than its units do, and a unit's rows less than so many units.
+    sizes = xp.arange(2, ROOM)
+    worth = in_turn(lambda s: (1 - 1 / s) * xp.sqrt(leads * team_length(s)).sum(), sizes, ROOM - 2)
+    size = sizes[(worth >= 0.999 * worth.max()).argmax()]
+    blocks, length = (ROOM - 1) // size, team_length(size)
+    team = numbers([-length, stratum, in_stratum // size], length > 0)
+    require(
+        xp.sum(leads & (length > 0)) >= size * look_up(xp.asarray(_FEWEST_TEAMS), size),
+        "Too few units can be exchanged for a p-value to reach 0.05. It takes 4 groups or rows in "
+        "one stratum, or 6 strata with two each. Give more units, or coarser strata.",
+    )
+
+    # Teams go round the blocks, and each starts at the turn where the one before it there ends.
+    block, taken = index % blocks, put_by(length, team)
+    order, loads = xp.argsort(block, stable=True), add_by(taken, block, ROOM)
+    start = put_by(xp.cumsum(taken[order]), order) - taken - (xp.cumsum(loads) - loads)[block]
+    used = (turn < length) & (start[team] + turn <= kept.sum() // 4)
+    place = used * ((start[team] + turn) * ROOM + block[team] * size + in_stratum % size)
+    most = n // (ROOM // 2 + 1 if rows.groups is None else 4)
+    turns = 1 + (most if tracing() else int(place.max()) // ROOM)
+    ranks = n + add_by(used * (xp.cumsum(kept) - 1 - n), place, turns * ROOM + 1)
+    return _Deal(lambda places: look_up(ranks, places), turns, size, blocks, sound)
 
 
 def crossed(engine: Engine, left: Array, right: Array) -> Array:

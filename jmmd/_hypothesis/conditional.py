@@ -9,13 +9,12 @@ import math
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 
 from jmmd import _random
 from jmmd._arrays import add_by, each, in_turn, stop_gradient, tracing, xp
 from jmmd._call.paired import Paired
-from jmmd._checks import check_fits
+from jmmd._checks import check_fits, require
 from jmmd._designs.units import count_units, kept_rows, numbers
 from jmmd._devices import Engine, gathered, local
 from jmmd._hypothesis.atoms import MOST_ATOMS, Cells, atoms_of, ranked_evenly, softened, with_codes
@@ -151,7 +150,7 @@ def _unexplained(
 
     cells = Cells(numbers([] if x.strata is None else [x.strata], x.mask), kept)
     needed = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
-    sound = _require(
+    sound = require(
         cells.freedom + 1 >= needed,
         f"given has {columns} column(s) of numbers, too many for the rows: that takes {needed} "
         "rows, and one more for each further stratum. Give more rows, or a smaller context.",
@@ -169,8 +168,8 @@ def _unexplained(
     residuals = fit.residuals(centred)
     if two_samples:
         sound &= _overlap(y.points[:, 0], residuals[-1], targets[-1], kept)
-    elif x.groups is None and not tracing():
-        refuse_series(*(x._replace(points=part.T) for part in np.split(residuals, [in_x])))
+    else:
+        refuse_series_within([x, y], xp.split(residuals, [in_x]), cells)
 
     # Among the equal values of a count or a flag, the residual's rank is a function of the context.
     repeats = as_variable(targets).ranks(targets.T)[1].max(axis=0)
@@ -180,7 +179,7 @@ def _unexplained(
     shape = features.shape
     centred = cells.centred(features.reshape(-1, len(kept))).reshape(shape)
     fit = pursued(atoms, fit, centred[:, :2].reshape(-1, len(kept)), 2 * in_x)
-    sound &= _require(
+    sound &= require(
         fit.settled,
         "The context sets both x and y too closely, or in too intricate a way, for these rows to "
         "show what is left. Give more rows, or a smaller context.",
@@ -201,7 +200,7 @@ def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:
     rows = kept.sum()
     doubt = (residual @ residual) / (rows * xp.var(target, where=kept > 0))
     full = rows * xp.var(side, where=kept > 0)  # m n / (m + n)
-    return _require(
+    return require(
         (doubt * full >= xp.sqrt(rows) / 5) | (doubt >= 0.25),
         "The contexts of x and y hardly overlap: the context alone tells which sample a row is "
         "from, so no rows can be compared. Give rows with like contexts, or leave out of given "
@@ -209,17 +208,18 @@ def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:
     )
 
 
-def refuse_series(x: Sample, y: Sample) -> None:
-    if is_series(x, y):
+def refuse_series_within(samples: list[Sample], residuals: list[Array], cells: Cells) -> None:
+    """Refuse x and y if they are series even in their `(columns, rows)` of residuals."""
+    if samples[0].groups is None and not tracing():
+        counted = cells.kept * cells.sizes >= _FEWEST_ROWS  # centring makes a few rows alike
+        rests = [samples[0]._replace(points=rest.T, mask=counted) for rest in residuals]
+        refuse_series(samples + rests)
+
+
+def refuse_series(samples: list[Sample]) -> None:
+    if is_series(*samples):
         raise ValueError(
             "The rows of both x and y resemble their neighbours, as in a time series, and two "
             "unrelated series would seem to depend on each other. If the rows are in the order of "
             "time, pass jmmd.time_blocks(x) as x. If they are independent, shuffle both together."
         )
-
-
-def _require(condition: Array, message: str) -> Array:
-    """The condition. If it is false, concrete input is refused here, and traced input gives NaN."""
-    if not tracing() and not condition:
-        raise ValueError(message)
-    return condition

@@ -1,13 +1,14 @@
 """Statistics of x against y under every pairing: of two kernels, and of two columns."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import in_turn, xp
-from jmmd._designs.pairings import crossed, crossed_matrices
+from jmmd._arrays import scan, top, xp
+from jmmd._designs.pairings import ROOM, crossed, crossed_matrices
 from jmmd._designs.selection import count, hashed, subsample
 from jmmd._devices import Engine, gathered, local, total
 from jmmd._engine.choose import bind, frame_of
@@ -24,7 +25,9 @@ _LANDMARKS, _COMPONENTS = 256, 64  # of a kernel, on many rows
 _LEAST_EIGENVALUE = 1e-5  # as a share of the largest
 _COLUMN_PAIRS, _MOST_COLUMNS = 1024, 64  # of x with y, and of y
 _MAX_PAIRS = 64  # of one sample's own columns
-_PATTERNS = 8
+_FEATURE_PAIRS = 2**17  # of all x's columns with all y's, that are tried under every pairing
+_PATTERNS = 8  # of signs, by stratum
+_STILL = 1e-4  # a squared z-score that is only rounding
 
 
 class Variable(NamedTuple):
@@ -32,9 +35,11 @@ class Variable(NamedTuple):
 
     rows: Sample  # as they were dealt
     head: Sample
+    averaging: Array | None = None  # as in `Pairings`
 
     def mapped(self, change: Any) -> "Variable":
-        return Variable._make(own._replace(points=change(own.points)) for own in self)
+        rows, head = (own._replace(points=change(own.points)) for own in (self.rows, self.head))
+        return self._replace(rows=rows, head=head)
 
     @property
     def ranks(self) -> Ranks:
@@ -46,8 +51,8 @@ class Variable(NamedTuple):
         return self.mapped(lambda points: scores(points)[0][..., 0])
 
 
-def variable(engine: Engine, key: Array, rows: Sample) -> Variable:
-    return Variable(rows, subsample(engine, key, [rows], RANK_ROWS))
+def variable(engine: Engine, key: Array, rows: Sample, averaging: Array | None = None) -> Variable:
+    return Variable(rows, subsample(engine, key, [rows], RANK_ROWS), averaging)
 
 
 def embedded(engine: Engine, own: Variable, kernel: Any, exact: bool) -> Array:
@@ -63,9 +68,7 @@ def embedded(engine: Engine, own: Variable, kernel: Any, exact: bool) -> Array:
     vectors = kept[:, None] * (vectors - xp.mean(vectors, axis=0, where=kept[:, None]))
     values = xp.where(values > _LEAST_EIGENVALUE * abs(values[-1]), values, np.inf)
     visit = Partial(_components, gram.against(points, vectors * values**-0.5))
-    return _deviations(
-        engine, over_rows(here, visit, Rows(gram.widened(rows.points), None)).a, rows
-    )
+    return _deviations(engine, over_rows(here, visit, Rows(gram.widened(rows.points), None)).a, own)
 
 
 def criteria(engine: Engine, left: Array, right: Array, chosen: Array, exact: bool) -> Any:
@@ -79,28 +82,60 @@ def criteria(engine: Engine, left: Array, right: Array, chosen: Array, exact: bo
     return found, 1e-3 * found.std() + 64 * np.finfo(found.dtype).eps * abs(found).max()
 
 
-def column_products(engine: Engine, x: Variable, y: Variable, chosen: Array) -> dict[str, Array]:
+def column_products(
+    engine: Engine, x: Variable, y: Variable, chosen: Array, one_hot: Sequence[Array]
+) -> tuple[dict[str, Array], Array]:
     """For each column of x and each pairing, the largest squared z-score of each kind.
 
-    A column's features are its normal score, the square of that, and cosines of its rank.
+    A column's features are its normal score, the square of that, and cosines of its rank. Where x
+    or y is `one_hot`, linear scores add up over its classes, as in an analysis of variance. The
+    second result is the linear score of x as a whole.
     """
-    y = fewer_columns(x, y)
-    theirs = y.ranks(y.rows.points)[0]
-    right, ranks = _standardised(engine, theirs.reshape(len(theirs), -1), y.rows), x.ranks
+    few, ranks, columns = fewer_columns(x, y), x.ranks, x.rows.points.shape[1]
+    theirs = few.ranks(few.rows.points)[0]
+    right = _standardised(engine, theirs.reshape(len(theirs), -1), y)
+    # Principal components would hide one column of many, so each also has its first features.
+    depth = 2 if 4 * columns * y.rows.points.shape[1] <= _FEATURE_PAIRS else 1
+    if few is not y:
+        scores = y.rows.points
+        every = _standardised(engine, xp.hstack([scores, scores**2][:depth]), y)
+    most = min(y.rows.points.shape[1], _FEATURE_PAIRS // columns)
 
-    def of_column(column: tuple[Array, Array, Array]) -> dict[str, Array]:
+    def of_column(summed: Array, column: tuple[Array, ...]) -> tuple[Array, dict[str, Array]]:
         ordered, ends, values = column
         ours = Ranks(ordered[None], ends[None], ranks.table)(values[:, None])[0][:, 0]
-        z = _squared_z(engine, _standardised(engine, ours, x.rows), right, x.rows, chosen)
-        z = z.reshape(len(z), *theirs.shape[1:], -1).max(axis=1)
-        return {
+        left = _standardised(engine, ours, x)
+        z = _squared_z(engine, left, right, x, chosen).reshape(len(left.T), *theirs.shape[1:], -1)
+        linear, z = z[0, :, 0], z.max(axis=1)
+        kinds = {
             "linear": z[0, 0],
             "quadratic": xp.maximum(z[1, :2].max(axis=0), z[0, 1]),
             "curved": xp.maximum(z[2:, 0].max(axis=0), z[0, 2:].max(axis=0)),
             "other": z[1:, 1:].max(axis=(0, 1)),
         }
+        if few is not y:
+            z = _squared_z(engine, left[:, :depth], every, x, chosen, depth * most)
+            linear, squares = xp.split(z.reshape(-1, z.shape[-1]), [most])
+            kinds["linear"] = xp.maximum(kinds["linear"], linear.max(axis=0))
+            kinds["quadratic"] = xp.maximum(kinds["quadratic"], squares.max(axis=0, initial=0))
+        kinds["linear"] = xp.where(one_hot[1], _as_one(linear.sum(axis=0)), kinds["linear"])
+        if x.rows.strata is not None:
+            signed = left[:, :1] * stratum_signs(x.rows.strata, left.dtype)
+            z = _squared_z(engine, signed, right[:, :: theirs.shape[2]], x, chosen)
+            kinds["by stratum"] = _as_one(z.sum(axis=0)).max(axis=0)
+        return summed + linear, kinds
 
-    return in_turn(of_column, (*ranks[:2], x.rows.points.T), len(ranks.ordered))
+    start = xp.zeros_like(x.head.points, shape=(most, chosen.shape[1]))
+    summed, kinds = scan(of_column, start, (*ranks[:2], x.rows.points.T), columns)
+    by_classes = xp.where(one_hot[1], summed.sum(axis=0), summed.max(axis=0))
+    return kinds, xp.where(one_hot[0], by_classes, kinds["linear"].max(axis=0))
+
+
+def is_one_hot(engine: Engine, rows: Sample) -> Array:
+    """Whether each row marks one of three or more classes."""
+    cells = rows.points.reshape(len(rows.points), -1)
+    marks = ((cells == 0) | (cells == 1)).all(axis=1) & (cells.sum(axis=1) == 1)
+    return (total(engine, ~marks) == 0) & (cells.shape[1] > 2)
 
 
 def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Array:
@@ -108,8 +143,8 @@ def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Arr
 
     def largest(own: Variable, other: Variable, swapped: bool) -> Array:
         both = own_pairs(own), other.rows.points
-        left, right = (_standardised(engine, v, own.rows) for v in both[:: 1 - 2 * swapped])
-        return _squared_z(engine, left, right, own.rows, chosen).max(axis=(0, 1), initial=0)
+        left, right = (_standardised(engine, v, own) for v in both[:: 1 - 2 * swapped])
+        return _squared_z(engine, left, right, own, chosen).max(axis=(0, 1), initial=0)
 
     x, y = fewer_columns(None, x), fewer_columns(None, y)
     wide = [(a, b, a is y) for a, b in ((x, y), (y, x)) if a.rows.points.shape[1] > 1]
@@ -148,21 +183,43 @@ def _centred(matrix: Array, kept: Array) -> Array:
     return kept * kept[:, None] * (matrix - means - means[:, None] + xp.mean(means, where=kept))
 
 
-def _deviations(engine: Engine, values: Array, rows: Sample) -> Array:
-    kept, size = rows.mask[:, None], count(engine, rows).astype(values.dtype)
-    return kept * (values - total(engine, kept * values) / size)
+def _deviations(engine: Engine, values: Array, own: Variable) -> Array:
+    """From the mean of the rows that each row can be exchanged with."""
+    kept, size = own.rows.mask[:, None], count(engine, own.rows).astype(values.dtype)
+    if own.averaging is None:
+        return kept * (values - total(engine, kept * values) / size)
+    means = own.averaging @ values.reshape(-1, ROOM, values.shape[1])
+    return kept * (values - means.reshape(values.shape))
 
 
-def _standardised(engine: Engine, values: Array, rows: Sample) -> Array:
+def _standardised(engine: Engine, values: Array, own: Variable) -> Array:
     """To mean 0 and a sum of squares of 1. What varies by rounding alone becomes 0."""
-    deviations = _deviations(engine, values, rows)
+    deviations = _deviations(engine, values, own)
     squares = total(engine, deviations**2)
-    varies = squares > 1e-6 * total(engine, rows.mask[:, None] * values**2)
+    varies = squares > 1e-6 * total(engine, own.rows.mask[:, None] * values**2)
     return quotient(deviations, varies * xp.sqrt(squares))
 
 
-def _squared_z(engine: Engine, left: Array, right: Array, rows: Sample, chosen: Array) -> Array:
-    """`(p, q, pairings)`."""
+def _squared_z(
+    engine: Engine, left: Array, right: Array, own: Variable, chosen: Array, most: int | None = None
+) -> Array:
+    """`(p, q, pairings)`, or for the `most` features of `right` that some pairing matches best.
+
+    That choice is blind to which pairing is the observed one.
+    """
     table = crossed(engine, left, right)
-    found = table.reshape(len(table), -1).T @ chosen
-    return count(engine, rows).astype(found.dtype) * found.reshape(*table.shape[1:], -1) ** 2
+    if most is not None and most < right.shape[1]:
+        promise = abs(table).reshape(ROOM, ROOM, -1).max(axis=1).sum(axis=0)
+        table = table[..., top(promise, most)]
+    sums = (table.reshape(len(table), -1).T @ chosen).reshape(*table.shape[1:], -1)
+    squares = count(engine, own.rows).astype(sums.dtype) * sums**2
+    if own.averaging is None:
+        return squares
+    return squares / (squares.mean(axis=-1, keepdims=True) + _STILL)  # a unit's rows move together
+
+
+def _as_one(sums: Array) -> Array:
+    """A sum of squared z-scores under each pairing, as about one that is as surprising."""
+    terms = sums.mean(axis=-1, keepdims=True)
+    ratio = xp.maximum(quotient(sums, terms), 1)
+    return terms * (ratio - 1 - xp.log(ratio))

@@ -1,21 +1,29 @@
-"""The exact test of whether two variables are independent."""
+"""The test of whether two variables are independent."""
 
 import math
-from typing import Any
 
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import stop_gradient, tracing, xp
 from jmmd._call import Given, optional
 from jmmd._call.paired import Paired, each_usable, with_one_design
 from jmmd._checks import check_key, keyed
 from jmmd._designs.pairings import pairings
 from jmmd._designs.selection import count
-from jmmd._devices import Engine
-from jmmd._hypothesis.conditional import run_given
+from jmmd._designs.units import kept_rows, numbers
+from jmmd._devices import Engine, gathered, own_share
+from jmmd._hypothesis.atoms import Cells, ranked_evenly
+from jmmd._hypothesis.conditional import refuse_series, refuse_series_within, run_given
 from jmmd._hypothesis.contexts import Context, with_context
-from jmmd._hypothesis.crossings import column_products, criteria, embedded, interactions, variable
+from jmmd._hypothesis.crossings import (
+    column_products,
+    criteria,
+    embedded,
+    interactions,
+    is_one_hot,
+    variable,
+)
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.results import (
     TestResult,
@@ -43,8 +51,9 @@ _WEIGHTS = {
     "curved": 0.12,
     "other": 0.05,
     "interactions": 0.08,
+    "by stratum": 0.2,
 }
-_COUNTS = {"linear": 1, "quadratic": 3, "curved": 12, "other": 49}
+_COUNTS = {"linear": 1, "quadratic": 3, "curved": 12, "other": 49, "by stratum": 4}
 
 
 class IndependenceTestResult(TestResult):
@@ -70,19 +79,28 @@ def independence_test(
     num_permutations: int = 1999,
     engine: Engine | None = None,
 ) -> IndependenceTestResult:
-    """An exact test of whether two variables are independent.
+    """A test of whether two variables are independent, or are so once a context is known.
 
     By default it needs no options, and sees only each column's ranks. It combines `hsic` at five
     pairs of bandwidths with the strongest relation between a column of x and one of y, or two of
-    one and one of the other. With a kernel, the statistic is `hsic` alone. Past 1024 rows each
-    kernel is replaced by its 64 leading components, so time is linear in the rows.
+    one and one of the other. With a kernel, the statistic is `hsic` alone. Past 1024 rows, or with
+    groups or strata, each kernel is replaced by its 64 leading components.
+
+    The test is exact, unless the context holds numbers. Groups exchange their y whole with groups
+    of about their own length, and the longer ones lose their last rows. Concrete rows that are
+    plainly a series are refused, unless they come from `time_blocks`.
 
     Args:
         key: A JAX random key.
-        x: Independent rows, or a `Sample` with a mask. Weights, groups and strata are refused.
+        x: Rows or a `Sample`. A mask, groups or strata on x or y hold for both, and weights are
+            refused. Strings and categories count as one-hot columns, in sorted order.
         y: A row for each row of `x`, with any number of features.
         kernel_x: A kernel for `x`. If only the other is given, it is an `RBF` on normal scores.
-        kernel_y: Likewise.
+        kernel_y: A kernel for `y`, with the same default.
+        given: The context of each row: an array, a frame or a dict of columns, or a `Sample` with
+            strata. Strings, booleans and categories are strata. Numbers are regressed out, which
+            takes no kernels and makes the level approximate. It needs 20 rows, and 10 for each
+            column of numbers.
         num_permutations: The smallest possible p-value is one over this plus one.
         engine: How the sums are run.
 
@@ -97,32 +115,33 @@ def independence_test(
 
     References:
         Gretton and others (2007), A Kernel Statistical Test of Independence; Domingo-Enrich,
-        Dwivedi and Mackey (2025), Cheap Permutation Testing.
+        Dwivedi and Mackey (2025), Cheap Permutation Testing; Shah and Peters (2020), The Hardness
+        of Conditional Independence Testing and the Generalised Covariance Measure.
     """
     size, kernels = check_permutations(num_permutations), (kernel_x, kernel_y)
+    has_kernel = kernel_x is not None, kernel_y is not None
     if given is not None:
         x, y = with_one_design({"x": x, "y": y})
-        x, context = with_context(x, given, "given")
+        (x, context), y = with_context(x, given, "given"), y._replace(strata=None)
         if context is not None:
-            outcome, named = run_given(
-                key, {"x": x, "y": y._replace(strata=None), "given": context}, size, engine
-            )
+            if any(has_kernel):
+                raise ValueError("A context of numbers takes no kernels. Leave them out.")
+            outcome, named = run_given(key, {"x": x, "y": y, "given": context}, size, engine)
             return IndependenceTestResult(*outcome, kernels, named)
-    for design in DESIGNS:
-        if any(isinstance(s, Sample) and getattr(s, design) is not None for s in (x, y)):
-            raise ValueError(
-                f"independence_test cannot honour {design}. Keep one row of each group, or test "
-                "each stratum on its own."
-            )
-    call = Paired({"x": x, "y": y}, list(map(optional, kernels)), min_rows=2, unweighted=True)
+    call = Paired(
+        {"x": x, "y": y}, list(map(optional, kernels)), min_rows=2, unweighted=True, designs=DESIGNS
+    )
     check_columns(max(map(math.prod, call.shapes)), "hsic")
+    plain = call.samples[0].groups is None and call.samples[0].strata is None
+    if plain:
+        refuse_series(call.samples)
     return call.run(
         _independence_test,
         engine,
         check_key(key),
         checks_input=True,
-        given=tuple(kernel is not None for kernel in kernels),
-        exact=call.all_rows(engine)[0] <= _EXACT_ROWS,
+        has_kernel=has_kernel,
+        exact=plain and call.all_rows(engine)[0] <= _EXACT_ROWS,
         size=size,
     )
 
@@ -132,41 +151,57 @@ def _independence_test(
     key: Array,
     first: Sample,
     second: Sample,
-    *found: Kernel,
-    given: tuple[bool, bool],
+    *given: Kernel,
+    has_kernel: tuple[bool, bool],
     exact: bool,
     size: int,
 ) -> IndependenceTestResult:
-    (key, *keys), places = _random.split(key, 3), [0, len(found) - 1]
-    kernels = [found[i] if own else None for i, own in zip(places, given, strict=True)]
-    dealt, chosen = pairings(engine, key, [first, second], size)
-    raw = list(map(variable, [engine] * 2, keys, dealt))
+    (key, *keys), places, samples = _random.split(key, 3), [0, len(given) - 1], [first, second]
+    kernels = [given[i] if has else None for i, has in zip(places, has_kernel, strict=True)]
+    one_hot, sound = [is_one_hot(engine, s) for s in samples], each_usable(engine, samples, kernels)
+    if first.strata is not None:
+        centred = _within_strata(engine, samples)
+        samples = samples if given else centred
+    dealt, chosen, averaging, nested = pairings(engine, key, samples, size)
+    raw = [variable(engine, *drawn, averaging) for drawn in zip(keys, dealt, strict=True)]
     x, y = (
-        stop_gradient(own).mapped(lambda points: points.reshape(len(points), -1)).normal_scores()
-        for own in raw
+        stop_gradient(side).mapped(lambda points: points.reshape(len(points), -1)).normal_scores()
+        for side in raw
     )
 
-    def side(i: int, width: float) -> Array:
-        own = (x, y)[i] if kernels[i] is None else raw[i]
-        default = RBF(width * own.rows.points.shape[1] ** 0.5)
-        return embedded(engine, own, kernels[i] or default, exact)
+    def features(i: int, width: float) -> Array:
+        side = (x, y)[i] if kernels[i] is None else raw[i]
+        default = RBF(width * side.rows.points.shape[1] ** 0.5)
+        return embedded(engine, side, kernels[i] or default, exact)
 
-    columns, tied = column_products(engine, x, y, chosen), tied_squares(chosen)
-    if found:
+    (columns, linear), tied = column_products(engine, x, y, chosen, one_hot), tied_squares(chosen)
+    if given:
         pairs = count(engine, dealt[0]).astype(chosen.dtype) ** 2
-        values, rounding = criteria(engine, side(0, _WIDTH), side(1, _WIDTH), chosen, exact)
+        values, rounding = criteria(engine, features(0, _WIDTH), features(1, _WIDTH), chosen, exact)
         outcome = ranked(values / pairs, rounding / pairs)
     else:
-        left, right = ({w: side(i, w) for w in {pair[i] for pair in _WIDTHS}} for i in range(2))
+        left, right = ({w: features(i, w) for w in {pair[i] for pair in _WIDTHS}} for i in range(2))
         each = [criteria(engine, left[a], right[b], chosen, exact) for a, b in _WIDTHS]
-        members: Any = {name: (values.max(axis=0)[None], tied) for name, values in columns.items()}
+        members = {name: (values.max(axis=0)[None], tied) for name, values in columns.items()}
+        members["linear"] = linear[None], tied
         members["kernels"] = tuple(map(xp.stack, zip(*each, strict=True)))
         members["interactions"] = interactions(engine, x, y, chosen)[None], tied
         outcome = ranked_scores(fused(members, _WEIGHTS)[1])
     handicapped = [v + 2 * math.log(_WEIGHTS[name] / _COUNTS[name]) for name, v in columns.items()]
     by_column = xp.stack(handicapped).max(axis=0)
     named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
-    sound = each_usable(engine, [first, second], kernels)
-    statistic, overall, null, named = nan_unless(sound, (*outcome, named))
-    shown = tuple(Given(i) if own else None for i, own in zip(places, given, strict=True))
-    return IndependenceTestResult(statistic, overall, null, shown, named)
+    statistic, overall, null, named = nan_unless(not tracing() or sound & nested, (*outcome, named))
+    shown = tuple(Given(i) if has else None for i, has in zip(places, has_kernel, strict=True))
+    left_out = None if averaging is None else count(engine, first) - count(engine, dealt[0])
+    return IndependenceTestResult(statistic, overall, null, shown, named, rows_left_out=left_out)
+
+
+def _within_strata(engine: Engine, samples: list[Sample]) -> list[Sample]:
+    """Each column's ranks less their stratum's mean, so that the strata lie over one another."""
+    kept, strata = (gathered(engine, v) for v in (kept_rows(samples[0]), samples[0].strata))
+    cells = Cells(numbers([strata], kept), kept.astype(samples[0].points.dtype))
+    rows = (gathered(engine, stop_gradient(s.points)).reshape(len(kept), -1) for s in samples)
+    centred = [cells.centred(ranked_evenly(points.T, cells.kept)) for points in rows]
+    refuse_series_within(samples, centred, cells)
+    both = zip(samples, centred, strict=True)
+    return [sample._replace(points=own_share(engine, columns.T)) for sample, columns in both]
