@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, each, in_turn, put_by, scan, xp
-from jmmd._designs.units import numbers, turns_within
+from jmmd._arrays import add_by, at, each, in_turn, put_by, scan, xp
+from jmmd._designs.units import look_up, numbers, turns_within
 from jmmd._numerics import mid_ranks, quotient
 
 _RANDOM_ATOMS = 12, 64  # batches, and atoms in each
-_MAX_PRODUCTS = 640
+_MAX_PRODUCTS, _MOST_CUTS = 640, 8192
 MOST_ATOMS = _MAX_PRODUCTS + _RANDOM_ATOMS[0] * _RANDOM_ATOMS[1]
 _FREQUENCIES = 0.3, 8.0  # of waves and bumps, in a column's spread
 _CUT_SHARE, _LOCAL_SHARE = 0.15, 0.3  # of those: on one side of a threshold, and in one cell
@@ -49,26 +49,42 @@ class Cells(NamedTuple):
         return self.kept * (values - means)
 
 
+class Steps(NamedTuple):
+    """Functions that are 1 up to a cut in a column, and 0 beyond. The first axis is the column."""
+
+    order: Array  # of the rows
+    last: Array  # for each cut, the last place in that order that is below it
+    squared_lengths: Array  # for each cut, once centred
+
+    def products(self, values: Array) -> Array:
+        """`(functions, columns, cuts)`, from `(functions, rows)` that are centred."""
+        sums = xp.cumsum(values[:, self.order], axis=2)
+        return xp.take_along_axis(sums, self.last[None], axis=2)
+
+    def values(self, cut: Array) -> Array:
+        """For the steps of one column: the step at this cut, at every row."""
+        return put_by(xp.arange(len(self.order)) <= self.last[cut], self.order)
+
+
 class Atoms(NamedTuple):
-    """The stored atoms come first. A step after each row, in each column's order, is implicit."""
+    """The stored atoms are numbered first, and then the steps."""
 
     cells: Cells
     stored: Array  # `(atoms, rows)`, of length 1 or 0. The context's own columns are the first
-    order: Array  # `(columns, rows)`
-    squared_lengths: Array  # of all atoms; 0 for a step between equal values
+    steps: Steps
+    squared_lengths: Array
 
     def products(self, values: Array) -> Array:
         """`(functions, atoms)`, from `(functions, rows)` that are centred."""
-        steps = xp.cumsum(values[:, self.order], axis=2).reshape(len(values), -1)
-        return xp.concatenate([values @ self.stored.T, steps], axis=1)
+        with_steps = self.steps.products(values).reshape(len(values), -1)
+        return xp.concatenate([values @ self.stored.T, with_steps], axis=1)
 
     def values(self, atom: Array) -> Array:
         """One atom at every row."""
-        stored, rows = self.stored.shape
-        column, place = divmod(xp.maximum(atom - stored, 0), rows)
-        step = add_by(xp.where(xp.arange(rows) <= place, 1, 0), self.order[column], rows)
-        step = self.cells.centred(step[None].astype(self.stored.dtype))[0]
-        return xp.where(atom < stored, self.stored[xp.minimum(atom, stored - 1)], step)
+        stored = len(self.stored)
+        column, cut = divmod(xp.maximum(atom - stored, 0), self.steps.last.shape[1])
+        step = at(self.steps, column).values(cut)[None].astype(self.stored.dtype)
+        return xp.where(atom < stored, look_up(self.stored, atom), self.cells.centred(step)[0])
 
 
 def softened(scaled: Array) -> Array:
@@ -110,27 +126,35 @@ def atoms_of(key: Array, cells: Cells, context: Array, targets: Array) -> Atoms:
     kept, soft = cells.kept, softened(context)
     if len(context) > 1:
         index = _leading_index(cells, soft, targets)
-        context, soft = (xp.concatenate([own, index]) for own in (context, soft))
-    ranks, masked_last = ranked_evenly(context, kept), xp.where(kept > 0, context, np.inf)
-    order, ordered = xp.argsort(masked_last, stable=True), xp.sort(masked_last)
+        context, soft = (xp.concatenate([columns, index]) for columns in (context, soft))
+    ranks, steps = ranked_evenly(context, kept), _steps(cells, context)
+    gains = quotient(xp.sum(steps.products(targets) ** 2, axis=0), steps.squared_lengths)
+    # Each column's best step is a factor too, for effects that hold on one side of it.
+    below = each(lambda i: at(steps, i).values(gains[i].argmax()), xp.arange(len(gains)))
 
-    def step_lengths(order: Array) -> Array:
-        turn = turns_within(cells.number[order], xp.arange(len(order)), kept[order] > 0)
-        return xp.cumsum(kept[order] * (1 - (2 * turn + 1).astype(kept.dtype) / cells.sizes[order]))
-
-    rises = (xp.roll(ordered, -1, axis=1) > ordered) & xp.isfinite(xp.roll(ordered, -1, axis=1))
-    lengths = rises * xp.maximum(each(step_lengths, order), 0)
-    gains = quotient(xp.sum(xp.cumsum(targets[:, order], axis=2) ** 2, axis=0), lengths)
-    below = context <= xp.take_along_axis(ordered, gains.argmax(axis=1)[:, None], axis=1)
-
-    factors = xp.concatenate([soft, below, ~below, ranks, soft**2], dtype=kept.dtype)
-    first, second = (own[:_MAX_PRODUCTS] for own in np.tril_indices(len(factors)))
+    factors = xp.concatenate([soft, below, 1 - below, ranks, soft**2], dtype=kept.dtype)
+    first, second = (places[:_MAX_PRODUCTS] for places in np.tril_indices(len(factors)))
     plain = xp.concatenate([soft, context, ranks, soft**2, factors[first] * factors[second]])
     batches, size = _RANDOM_ATOMS
     luck = (_random.bits(key, (batches, size, 2 * len(soft) + 7)) >> 8).astype(kept.dtype) / 2**24
-    local = in_turn(lambda own: _unit(cells, _random_atoms(own, cells, soft, ranks)), luck, batches)
+    local = in_turn(lambda u: _unit(cells, _random_atoms(u, cells, soft, ranks)), luck, batches)
     stored = xp.concatenate([_unit(cells, plain), *local])
-    return Atoms(cells, stored, order, xp.append(stored.any(axis=1), lengths))
+    return Atoms(cells, stored, steps, xp.append(stored.any(axis=1), steps.squared_lengths))
+
+
+def _steps(cells: Cells, context: Array) -> Steps:
+    kept, index = cells.kept > 0, xp.arange(len(cells.kept))
+    places = xp.minimum(index[:_MOST_CUTS] * -(-kept.sum() // _MOST_CUTS), kept.sum() - 1)
+
+    def of_column(column: Array) -> Steps:
+        order = xp.argsort(column, stable=True)
+        last = xp.searchsorted(column[order], column[order[places]], "right") - 1
+        # A step that holds k of a cell's n rows has a squared length of k - k² / n there.
+        turn = turns_within(cells.number[order], index, kept[order]).astype(column.dtype)
+        lengths = xp.cumsum(1 - (2 * turn + 1) / cells.sizes[order])[last]
+        return Steps(order, last, xp.where(last < kept.sum() - 1, lengths, 0))
+
+    return each(of_column, xp.where(kept, context, np.inf))
 
 
 def _coefficients(functions: Array, targets: Array) -> Array:
@@ -153,26 +177,24 @@ def _leading_index(cells: Cells, context: Array, targets: Array) -> Array:
 
 def _random_atoms(luck: Array, cells: Cells, soft: Array, ranks: Array) -> Array:
     """Waves and bumps in a few random columns, round random rows. `luck` is uniform on [0, 1)."""
-    columns, counted = len(soft), xp.cumsum(cells.kept > 0)
-    turns, slants, (breadth, scale, place, of_ranks, is_wave, cut_column, extent) = (
-        luck[:, :columns],
-        4 * luck[:, columns:-7] - 2,
-        luck[:, -7:].T[..., None],
-    )
-    width = xp.asarray([1, 1, 2, 2, 3, columns])[(6 * breadth).astype(int)].clip(max=columns)
+    columns, counted, (low, high) = len(soft), xp.cumsum(cells.kept > 0), _FREQUENCIES
+    turns, slants, draws = xp.split(luck, [columns, 2 * columns], axis=1)
+    breadth, scale, place, of_ranks, phase, cut_column, extent = draws.T[..., None]
+    width = xp.minimum(xp.asarray([1, 1, 2, 2, 3, columns])[(6 * breadth).astype(int)], columns)
     used = turns <= xp.take_along_axis(xp.sort(turns), width - 1, axis=1)
-    low, high = _FREQUENCIES
-    frequency = used * low * (high / low) ** scale / xp.sqrt(width.astype(luck.dtype))
-    frequency = xp.concatenate([frequency * (of_ranks < 0.5), frequency * (of_ranks >= 0.5)], 1)
-    both, centre = (
-        xp.concatenate([soft, ranks]),
-        xp.searchsorted(counted, place * counted[-1], "right"),
+    frequency = used * (low * (high / low) ** scale / xp.sqrt(width.astype(luck.dtype)))
+    frequency = xp.hstack([frequency * (of_ranks < 0.5), frequency * (of_ranks >= 0.5)])
+    centre = xp.searchsorted(counted, (place * counted[-1]).astype(int), "right")
+    both, half = xp.concatenate([soft, ranks]), len(luck) // 2
+
+    waves = xp.cos(
+        (frequency * xp.tile(4 * slants - 2, 2))[:half] @ both + 2 * np.pi * phase[:half]
     )
-    at = both.T[centre[:, 0]]
-    weights = frequency**2
-    squares = weights @ both**2 - 2 * (weights * at) @ both + xp.sum(weights * at**2, 1)[:, None]
-    phase = (frequency * xp.tile(slants, 2)) @ both + 4 * np.pi * is_wave
-    values = xp.where(is_wave < 0.5, xp.cos(phase), xp.exp(-xp.minimum(squares, 40) / 2))
+    weights, middle = frequency[half:] ** 2, both.T[centre[half:, 0]]
+    squares = weights @ both**2 - 2 * (weights * middle) @ both
+    squares += xp.sum(weights * middle**2, axis=1, keepdims=True)
+    values = xp.concatenate([waves, xp.exp(-xp.minimum(squares, 40) / 2)])
+
     cut = ranks[(columns * cut_column[:, 0]).astype(int)]
     one_side = (cut > xp.take_along_axis(cut, centre, axis=1)) ^ (extent < _CUT_SHARE / 2)
     one_cell = cells.number == cells.number[centre]

@@ -34,6 +34,7 @@ _FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_CONTEXT = 20, 10, 100
 _FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
 _MOST_PAIRS = 4096  # of a column of x and one of y, past which only linear relations are tested
 _TIED_SHARE = 0.2  # of a column's rows on one value, past which it has no residual worth ranking
+_LEAST_VARIANCE = 0.8  # of a product, over that which its factors' variances give
 # How the level is shared. "varying" is a linear relation whose slope changes with the context.
 _WEIGHTS = {
     "linear": 0.46,
@@ -64,7 +65,7 @@ def run_given(
             f"given has {context} columns of numbers, too many to allow for: the limit is "
             f"{_MOST_CONTEXT}. Keep those that matter, or summarise them in a few scores."
         )
-    floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 6 * context)
+    floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 3 * context)
     check_fits(4.0 * rows * floats, f"Allowing for a context on {rows:,} rows", "Test a subsample")
     check_fits(
         64.0 * size * (_BUNDLES + in_x + 16 * in_y), f"{size:,} draws", "Lower num_permutations"
@@ -85,13 +86,17 @@ def _test_given(
     bundle = _dealt(here, deal_key, x).strata
     used = xp.minimum(count_units(here, x), _BUNDLES).astype(x.points.dtype)
     signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(used.dtype)
-    signs = xp.where(xp.arange(size + 1) == 0, left.shrinkage, signs)
+    signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
 
     def squared_z(ours: Array, theirs: Array) -> Array:
         """`(pairs, draws)`, for each of our `(functions, rows)` with each of theirs."""
         products = (ours[:, None] * theirs).reshape(-1, len(bundle))
         sums = each(lambda product: add_by(product, bundle, _BUNDLES), products)
-        return _z_scores(sums, used, signs) ** 2
+        # Rare values that happen never to meet give products that vary too little.
+        usual = xp.outer(xp.sum(ours**2, axis=1), xp.sum(theirs**2, axis=1)).ravel() / x.mask.sum()
+        trust = xp.minimum(quotient(xp.sum(products**2, axis=1), _LEAST_VARIANCE * usual), 1)
+        observed = xp.where(xp.arange(size + 1) == 0, left.shrinkage * trust[:, None], 1)
+        return (observed * _z_scores(sums, used, signs) ** 2).astype(used.dtype)
 
     def strongest(ours: Array, theirs: Array) -> Array:
         return in_turn(lambda one: squared_z(one[None], theirs).max(axis=0), ours, len(ours))
@@ -131,7 +136,7 @@ class _Unexplained(NamedTuple):
     y: Array
     pairs: list[tuple[Array, Array]]  # products of two scores of one, and the scores of the other
     slants: Array  # functions of the context, with which a slope may vary
-    shrinkage: Array  # a fit makes residuals look smaller than their sums are, by this factor
+    shrinkage: Array  # of the variance of a sum of products, as the residuals show it
     sound: Array
 
 
@@ -178,9 +183,10 @@ def _unexplained(
     features = as_variable(ranked).ranks(ranked.T)[0].transpose(1, 2, 0)
     shape = features.shape
     centred = cells.centred(features.reshape(-1, len(kept))).reshape(shape)
+    first_settled = fit.settled
     fit = pursued(atoms, fit, centred[:, :2].reshape(-1, len(kept)), 2 * in_x)
     sound &= require(
-        fit.settled,
+        first_settled & fit.settled,
         "The context sets both x and y too closely, or in too intricate a way, for these rows to "
         "show what is left. Give more rows, or a smaller context.",
     )
@@ -191,7 +197,7 @@ def _unexplained(
         if len(ours) > 1
     ]
     free = kept * (1 - 1 / cells.sizes - xp.sum(fit.basis**2, axis=0))
-    shrinkage = xp.sqrt(quotient(free @ free, free.sum()))
+    shrinkage = quotient(free @ free, free.sum())
     return _Unexplained(of_x, of_y, pairs, xp.concatenate(slants), shrinkage, sound)
 
 

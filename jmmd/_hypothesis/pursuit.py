@@ -23,7 +23,7 @@ _CLEAR, _FAINT = 14.0, 6.0
 _USUAL_ROWS = 400  # past these, a miss of one size matters less, and gains must be larger
 _MOST_STEPS = 48  # that are taken before any other atom
 _ATOM_COST = 8.0  # in twice the log-likelihood
-ROUNDING = 1e-9  # as a share of a sum of squares
+_ROUNDING, _NOISELESS = 1e-9, 1e-5  # as shares of a sum of squares
 
 
 class Fit(NamedTuple):
@@ -32,14 +32,14 @@ class Fit(NamedTuple):
     basis: Array  # `(room, rows)`, and 0 from `taken` on
     taken: Array
     squared_lengths: Array  # of what the basis leaves of each atom
-    settled: Array  # false if the room ran out while an atom clearly explained both x and y
+    settled: Array  # false if the room ran out before x and y were down to their noise
 
     def residuals(self, values: Array) -> Array:
         """Of `(functions, rows)` that are centred. What is left by rounding alone becomes 0."""
         basis, left = self.basis if tracing() else self.basis[: self.taken], values
         for _ in range(2):  # once leaves the rounding of a large fit
             left = left - (left @ basis.T) @ basis
-        return left * (xp.sum(left**2, 1) > ROUNDING * xp.sum(values**2, 1))[:, None]
+        return left * (xp.sum(left**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
 
     def extended(self, direction: Array, products: Array) -> "Fit":
         """With one more unit vector, which has these products with the atoms."""
@@ -74,7 +74,7 @@ def fitted(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Fit:
         )
         fit = pursued(atoms, fit, targets, in_x, most_steps=most_steps)
         fit = pursued(atoms, fit, targets, in_x, required=columns)
-        logs = xp.log(xp.sum(fit.residuals(targets) ** 2, axis=1) + ROUNDING)
+        logs = xp.log(xp.sum(fit.residuals(targets) ** 2, axis=1) + _ROUNDING)
         misfit = atoms.cells.freedom * (logs[:in_x].mean() + logs[in_x:].mean())
         return fit, misfit + _ATOM_COST * fit.taken
 
@@ -103,20 +103,27 @@ def pursued(
     growth = xp.maximum(rows / _USUAL_ROWS, 1) ** 0.25
     chance = 2 * math.log(in_x * (len(targets) - in_x))
     clear, faint = growth * _CLEAR + chance, growth * _FAINT + chance
-    least = ROUNDING * xp.sum(targets**2, axis=1)
+    totals = xp.sum(targets**2, axis=1)
 
     def searched(fit: Fit, residuals: Array, products: Array, credit: Array) -> _Search:
         squares = xp.sum(residuals**2, axis=1)
-        precision = quotient(freedom - fit.taken.astype(rows.dtype), squares * (squares > least))
-        scores, usable = products**2 * precision[:, None], fit.squared_lengths > shortest
-        lengths = xp.where(usable, fit.squared_lengths, np.inf)
-        of_x, of_y = scores[:in_x].max(axis=0) / lengths, scores[in_x:].max(axis=0) / lengths
+        precision = quotient(
+            freedom - fit.taken.astype(rows.dtype), squares * (squares > _ROUNDING * totals)
+        )
+        usable = fit.squared_lengths > shortest
+        scores = products**2 * precision[:, None] / xp.where(usable, fit.squared_lengths, np.inf)
+        # A rare flag or a wild cell scores highly on any narrow atom. That counts if both sides do.
+        wildness = 2 * xp.maximum((residuals**2).max(axis=1) * precision - clear, 0)
+        scores = scores - 0.97 * xp.clip(scores - 0.55 * clear, 0, wildness[:, None])
+        of_x, of_y = scores[:in_x].max(axis=0), scores[in_x:].max(axis=0)
         best = xp.where(usable & (place < required), np.inf, of_x + of_y).argmax()
         gain, is_required = of_x[best] + of_y[best], usable[best] & (best < required)
         may_be_faint = (credit > 0) & (most_steps is None)
         worthwhile = is_required | (gain > xp.where(may_be_faint, faint, clear))
         credit = credit + xp.where(is_required, 0, xp.where(gain > clear, 1, -1))
-        fit = fit._replace(settled=xp.minimum(of_x[best], of_y[best]) <= clear)
+        is_set = squares < _NOISELESS * totals
+        noiseless = (fit.taken >= room) & is_set[:in_x].any() & is_set[in_x:].any()
+        fit = fit._replace(settled=(xp.minimum(of_x[best], of_y[best]) <= clear) & ~noiseless)
         return _Search(fit, residuals, products, credit, best, worthwhile & (fit.taken < room))
 
     def take_best(search: _Search) -> _Search:

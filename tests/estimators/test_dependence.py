@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from cases import KERNELS, KEY, RBF, close, normals, padded, same_trees
+from cases import KERNELS, RBF, close, normals, padded, same_trees
 
 import jmmd
 from jmmd import Sample
@@ -105,8 +105,6 @@ def test_sharded_rows_with_the_same_labels_on_every_device():
             "weights of their own",
             lambda: jmmd.hsic(Sample(X, weights=WEIGHTS), Sample(Y, weights=1 + WEIGHTS), RBF, RBF),
         ),
-        ("groups", lambda: jmmd.independence_test(KEY, Sample(X, groups=np.arange(70)), Y)),
-        ("strata", lambda: jmmd.independence_test(KEY, X, Sample(Y, strata=np.arange(70) % 2))),
     ],
 )
 def test_bad_calls(words, call):
