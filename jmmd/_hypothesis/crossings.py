@@ -184,20 +184,20 @@ def _centred(matrix: Array, kept: Array) -> Array:
 
 
 def _deviations(engine: Engine, values: Array, own: Variable) -> Array:
-    """From the mean of the rows that each row can be exchanged with."""
+    """From the mean of the rows that each row can be exchanged with. 0 if only by rounding."""
     kept, size = own.rows.mask[:, None], count(engine, own.rows).astype(values.dtype)
     if own.averaging is None:
-        return kept * (values - total(engine, kept * values) / size)
-    means = own.averaging @ values.reshape(-1, ROOM, values.shape[1])
-    return kept * (values - means.reshape(values.shape))
+        means = total(engine, kept * values) / size
+    else:
+        means = (own.averaging @ values.reshape(-1, ROOM, values.shape[1])).reshape(values.shape)
+    deviations = kept * (values - means)
+    return deviations * (total(engine, deviations**2) > 1e-6 * total(engine, kept * values**2))
 
 
 def _standardised(engine: Engine, values: Array, own: Variable) -> Array:
-    """To mean 0 and a sum of squares of 1. What varies by rounding alone becomes 0."""
+    """To mean 0 and a sum of squares of 1."""
     deviations = _deviations(engine, values, own)
-    squares = total(engine, deviations**2)
-    varies = squares > 1e-6 * total(engine, own.rows.mask[:, None] * values**2)
-    return quotient(deviations, varies * xp.sqrt(squares))
+    return quotient(deviations, xp.sqrt(total(engine, deviations**2)))
 
 
 def _squared_z(

@@ -126,6 +126,11 @@ def test_ragged_groups_and_strata_lose_only_the_rows_that_they_must():
     assert few(KEY, sample, y, RBF, RBF).rows_left_out == 1 + 3 + 4
 
 
+def test_units_that_all_have_one_x_say_nothing():
+    day, unit = np.tile(np.arange(6.0), 9), np.repeat(np.arange(9), 6)
+    assert few(KEY, Sample(day, groups=unit), day + normals(54, 54, 1)[0][:, 0]).pvalue == 1
+
+
 def test_strata_explain_a_relation_and_do_not_hide_one():
     site, (x, noise) = np.arange(200) % 2, normals(200, 200, 1, shift=0)
     x, y = x[:, 0] + 3 * site, noise[:, 0] + 3 * site
