@@ -1,5 +1,6 @@
 """The data's own lengths: typical distances between rows, and each column's spread."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import jax_settings, stop_gradient, tracing, xp
+from jmmd._arrays import each, jax_settings, stacked, stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_key
 from jmmd._designs.selection import subsample
@@ -35,6 +36,13 @@ class Grid(NamedTuple):
     reach: float = 2.0  # the widest, as a multiple of the far rows' distance
     crowding: float | None = 1.0  # 1: even on a log scale; more: closer when narrow; None: even
     l1: bool = False
+
+    def between(self, near: Array, far: Array) -> Array:
+        low, high = near / 2, self.reach * xp.minimum(far, _WIDEST_RANGE * near)
+        steps = np.linspace(0, 1, self.size, dtype=near.dtype)
+        if self.crowding is None:
+            return low + (high - low) * steps
+        return low * (high / low) ** steps**self.crowding
 
 
 def median_heuristic(
@@ -108,27 +116,42 @@ def bandwidths(
     engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Any
 ) -> Array:
     """The grid for `rows`, a subsample of `samples`, of whose pairs `near_share` count as near."""
-    near, far = distance_quantiles(engine, rows, samples, [near_share, _FAR_SHARE], grid.l1)
-    far = xp.minimum(far, _WIDEST_RANGE * near)
-    low, high, steps = near / 2, grid.reach * far, np.linspace(0, 1, grid.size, dtype=near.dtype)
-    if grid.crowding is None:
-        return low + (high - low) * steps
-    return low * (high / low) ** steps**grid.crowding
+    return bandwidths_by_grid(engine, [grid], rows, samples, near_share)[0]
+
+
+def bandwidths_by_grid(
+    engine: Engine, grids: Sequence[Grid], rows: Sample, samples: Sequence[Sample], near_share: Any
+) -> list[Array]:
+    """`bandwidths` for several grids, whose quantiles are all sought in one loop."""
+    ends = _quantiles_by_metric(
+        engine, rows, samples, [near_share, _FAR_SHARE], [g.l1 for g in grids]
+    )
+    return [grid.between(near, far) for grid, (near, far) in zip(grids, ends, strict=True)]
 
 
 def distance_quantiles(
-    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any], l1: bool = False
+    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any]
 ) -> Array:
     """Of the positive distances between `rows`, a subsample of `samples`."""
+    return _quantiles_by_metric(engine, rows, samples, shares, [False])[0]
+
+
+def _quantiles_by_metric(
+    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any], l1: list[bool]
+) -> Array:
+    """A row of `distance_quantiles` for each entry of `l1`, which says if the metric is that."""
     scale = _typical_scale(engine, rows, samples)
-    values, weights = _distances(rows, scale, distances.l1 if l1 else distances.summed_squares)
-    found = _quantiles(values, weights, shares)
-    return scale * xp.where(xp.any(weights > 0), found if l1 else xp.sqrt(found), 1)
+    metrics = [distances.l1 if is_l1 else distances.summed_squares for is_l1 in l1]
+    values, weights = stacked([_distances(rows, scale, metric) for metric in metrics])
+    quantiles = each(functools.partial(_quantiles, shares=shares), values, weights)
+    lengths = xp.where(np.array(l1)[:, None], quantiles, xp.sqrt(quantiles))
+    return scale * xp.where(xp.any(weights > 0, axis=1, keepdims=True), lengths, 1)
 
 
 def sorted_columns(rows: Sample) -> Array:
     """Each column in order, with masked rows last, as infinities."""
-    return xp.sort(xp.where(rows.mask[:, None], stop_gradient(rows.points), np.inf), axis=0)
+    cells = xp.where(rows.mask[:, None], stop_gradient(rows.points), np.inf)
+    return xp.sort(cells, axis=0, stable=False)
 
 
 def column_scales(
@@ -216,7 +239,7 @@ def _quantiles(values: Any, weights: Any, shares: list[Any]) -> Any:
     """For each share, the least value with that much of the weight at or below it."""
     wanted = xp.array(shares, values.dtype) * xp.sum(weights, dtype=values.dtype)
     if tracing():
-        return jax.lax.map(lambda weight: _closed_in(values, weights, weight), wanted)
+        return jax.vmap(lambda weight: _closed_in(values, weights, weight))(wanted)
     if weights.dtype == bool:
         counted, places = np.append(values[weights], values.max()), np.ceil(wanted).astype(int) - 1
         return np.partition(counted, places)[places]

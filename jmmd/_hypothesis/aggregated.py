@@ -28,7 +28,7 @@ from jmmd._kernels.radial import RBF, Laplace
 from jmmd._numerics import log_sum_exp
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
-from jmmd._scales import GRID_ROWS, Grid, bandwidths
+from jmmd._scales import GRID_ROWS, Grid, bandwidths_by_grid
 
 _FUSE_GRID = Grid(10, crowding=None)
 
@@ -191,8 +191,6 @@ def _mean_squares(engine: Engine, pool: Pool, kernels: Sequence[Kernel], found: 
 
 def _fuse_kernels(engine: Engine, pool: Pool) -> Sequence[Kernel]:
     rows = pool.head(engine, GRID_ROWS)
-    l2, l1 = (
-        bandwidths(engine, _FUSE_GRID._replace(l1=l1), rows, [pool.rows], near_share=0.05)
-        for l1 in (False, True)
-    )
+    grids = _FUSE_GRID, _FUSE_GRID._replace(l1=True)
+    l2, l1 = bandwidths_by_grid(engine, grids, rows, [pool.rows], near_share=0.05)
     return [*map(RBF, l2), *map(Laplace, l1 / 2**0.5)]

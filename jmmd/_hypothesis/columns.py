@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, top, tracing, xp
+from jmmd._arrays import at, each, top, tracing, xp
 from jmmd._numerics import normal_quantile
 from jmmd._samples.buckets import extended, padded_width
 
@@ -118,9 +118,10 @@ def fitted(head: Head, max_pairs: int) -> tuple[Columns, Array, Array]:
     ordered = xp.where((xp.arange(len(rows)) < size)[:, None], ordered, np.inf)
     ranks = ranks_among(ordered, size)
     clip = ordered[size // _CLIPPED_PARTS], ordered[size - 1 - size // _CLIPPED_PARTS]
-    on_values, _ = regression(xp.clip(rows, *clip), size)
-    on_scores, correlation = regression(ranks(rows)[0][..., 0], size)
-    correlation = correlation[:columns, :columns]
+    values_and_scores = xp.stack([xp.clip(rows, *clip), ranks(rows)[0][..., 0]])
+    regressions, correlations = each(lambda cells: regression(cells, size), values_and_scores)
+    on_values, on_scores = at(regressions, 0), at(regressions, 1)
+    correlation = correlations[1, :columns, :columns]
     pairs = closest_pairs(correlation, max_pairs)
     depths = xp.minimum(_TAIL_ROWS, size // 2)
     tails = ordered[depths].T, ordered[size - 1 - depths].T
@@ -128,8 +129,8 @@ def fitted(head: Head, max_pairs: int) -> tuple[Columns, Array, Array]:
     # The same for every shape, so that a program serves any, and with or without `jit`.
     common = extended(_commonest(ranks, min(number, len(rows))), number, 1, np.nan)
     padded = extended(pairs, min(width * (width - 1) // 2, max_pairs), 1)
-    found = Columns(_lengthened(ranks), padded, clip, on_values, on_scores, tails, common)
-    return found, correlation, pairs
+    features = Columns(_lengthened(ranks), padded, clip, on_values, on_scores, tails, common)
+    return features, correlation, pairs
 
 
 def closest_pairs(correlation: Array, most: int) -> Array:

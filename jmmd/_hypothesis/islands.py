@@ -47,7 +47,7 @@ def loss_of_island(engine: Engine, pool: Pool, head: Head) -> Array:
     design, dtype = pool.design, head.rows.dtype
     islands, clarity = _islands_among(head.rows, head.size)
     if not tracing() and not clarity.any():
-        return np.full(design.columns - 1, _LEAST_EVIDENCE, dtype)
+        return xp.full(design.columns - 1, _LEAST_EVIDENCE, dtype)
     width = padded_width(head.rows.shape[1])
     islands = islands._replace(centres=extended(islands.centres, width, 1))
     features = Features(Partial(Islands.__call__, islands), xp.zeros(_MOST_ISLANDS, dtype))
@@ -101,7 +101,7 @@ def _islands_among(rows: Array, size: Any) -> tuple[Islands, Array]:
 
 def _least(values: Array, count: int) -> Array:
     """The least values of each row, in order."""
-    return -jax.lax.top_k(-values, count)[0] if tracing() else np.sort(values, axis=1)[:, :count]
+    return -jax.lax.top_k(-values, count)[0] if tracing() else xp.sort(values, axis=1)[:, :count]
 
 
 def _squared_distances(a: Array, b: Array) -> Array:

@@ -13,6 +13,7 @@ from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
 from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
+from jmmd._hypothesis.columns import Head
 from jmmd._hypothesis.conditional import run_given
 from jmmd._hypothesis.contexts import Context, with_contexts
 from jmmd._hypothesis.islands import loss_of_island
@@ -36,7 +37,7 @@ from jmmd._kernels.radial import RBF, Laplace, Radial
 from jmmd._pytree import STATIC
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
-from jmmd._scales import GRID_ROWS, Grid, bandwidths
+from jmmd._scales import GRID_ROWS, Grid, bandwidths_by_grid
 
 # Narrow kernels differ most from one another, so their bandwidths are closer together.
 _RBF_GRID = Grid(8, reach=1.5, crowding=1.4)
@@ -139,23 +140,21 @@ def _two_sample_test(
     pool_key, feature_key = _random.split(key)
     pool, head, scale = scaled_pool(engine, pooled(engine, pool_key, x, y, size))
     overall, by_column = _column_members(column_scores(engine, pool, head, features > 0), head.size)
-    kernels = _kernels(engine, pool)
-    own_units = [kernel._replace(sigma=kernel.sigma * scale) for kernel in kernels]
-    found, tied = (
-        kernel_statistics(engine, feature_key, pool, kernels, features),
-        tied_squares(scale),
-    )
+    kernels = _kernels(engine, pool, head)
+    in_callers_units = [kernel._replace(sigma=kernel.sigma * scale) for kernel in kernels]
+    by_kernel = kernel_statistics(engine, feature_key, pool, kernels, features)
+    tied = tied_squares(scale)
     members = {
-        "mmd2": (found.mmd2, found.tolerance),
-        "density": (abs(found.density), found.density_tolerance),
+        "mmd2": (by_kernel.mmd2, by_kernel.tolerance),
+        "density": (abs(by_kernel.density), by_kernel.density_tolerance),
         "islands": (loss_of_island(engine, pool, head)[None], tied),
         **{name: (values, tied) for name, values in overall.items()},
     }
     scores, combined = fused(members, _WEIGHTS)
     return TwoSampleTestResult(
         *ranked_scores(combined),
-        chosen_from(own_units, scores[: len(kernels), 0].argmax(), scores.dtype),
-        pvalue(found.mmd2[:, 0], found.mmd2, found.tolerance),
+        chosen_from(in_callers_units, scores[: len(kernels), 0].argmax(), scores.dtype),
+        pvalue(by_kernel.mmd2[:, 0], by_kernel.mmd2, by_kernel.tolerance),
         pvalue(by_column[:, 0], by_column.max(axis=0), tied),
         linear_time=bool(features),
         rows_left_out=pool.left_out,
@@ -165,7 +164,7 @@ def _two_sample_test(
 def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]:
     """Under each labelling: the members that look at all columns, and a statistic for each."""
     squared, z = scores.squared, scores.location
-    own = {
+    kinds = {
         "location": squared.smooth[:, :1],
         "spread": squared.smooth[:, 1:2],
         "shape": squared.smooth[:, 2:],
@@ -173,23 +172,26 @@ def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]
         "repeats": squared.repeats,
         "tails": squared.tails,
     }
-    largest = {name: values.max(axis=1) for name, values in own.items()}
+    largest = {name: values.max(axis=1) for name, values in kinds.items()}
     overall = {name: values.max(axis=0)[None] for name, values in largest.items()} | {
         "pairs": squared.pairs.max(axis=0, initial=0)[None],
         "joint location": xp.sum(z * (precision_of(scores, rows) @ z), axis=0)[None],
         "residuals": squared.residuals.max(axis=0),
     }
     handicapped = [
-        largest[name] + 2 * math.log(weight / own[name].shape[1])
+        largest[name] + 2 * math.log(weight / kinds[name].shape[1])
         for name, weight in _COLUMN_WEIGHTS.items()
     ]
     return overall, xp.stack(handicapped).max(axis=0)
 
 
-def _kernels(engine: Engine, pool: Pool) -> list[Radial]:
-    rows, near_share = pool.head(engine, GRID_ROWS), xp.clip(10 / pool.design.size, 0.002, 0.01)
-    l2, l1 = (
-        bandwidths(engine, g, rows, [pool.rows], near_share) for g in (_RBF_GRID, _LAPLACE_GRID)
-    )
+def _kernels(engine: Engine, pool: Pool, head: Head) -> list[Radial]:
+    if pool.rows.groups is None:  # the same rows, which need not be drawn again
+        points = head.rows[:GRID_ROWS]
+        rows = pool.rows._replace(points=points, mask=xp.arange(len(points)) < head.size)
+    else:
+        rows = pool.head(engine, GRID_ROWS)
+    grids, near_share = (_RBF_GRID, _LAPLACE_GRID), xp.clip(10 / pool.design.size, 0.002, 0.01)
+    l2, l1 = bandwidths_by_grid(engine, grids, rows, [pool.rows], near_share)
     # With many features even near pairs are far, and a tight clump would be missed.
     return [RBF(_CLUMP * l2[0]), *map(RBF, l2), *map(Laplace, l1)]
