@@ -25,6 +25,11 @@ def tracing() -> bool:
     return get_opaque_trace_state() != _NO_TRACE
 
 
+def trace_state() -> object:
+    """A value that differs between two places if a transformation or a loop lies between them."""
+    return get_opaque_trace_state()
+
+
 def in_shard_map() -> bool:
     """Or in `pmap`, which is one."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)

@@ -3,7 +3,11 @@
 import importlib
 from types import ModuleType
 
-_PACKAGES = {"tables": "narwhals openpyxl pyarrow", "plot": "jinja2 matplotlib"}
+_PACKAGES = {
+    "triton": "jax-triton",
+    "tables": "narwhals openpyxl pyarrow",
+    "plot": "jinja2 matplotlib",
+}
 
 
 def require(module: str, extra: str) -> ModuleType:

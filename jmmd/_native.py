@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 WIDTHS = {"avx512": 64, "avx2": 32, "baseline": 16}  # in bytes; the best comes first
-_HANDLER = "jmmd_sum_3"  # as in `native/handler.cc`; a library of another version lacks it
+_HANDLER = "jmmd_sum_4"  # as in `native/handler.cc`; a library of another version lacks it
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -20,18 +22,23 @@ def middle(values: Array) -> Array:
     return xp.min(xp.where(2 * at_most > len(values), values, np.inf), axis=0)
 
 
-def flattened_by_rounding(probe: Array, bandwidth: Any) -> Array:
-    """Whether the float type's steps are wider than the bandwidth, where typical rows lie.
+def flattened_by_rounding(probe: Iterable[Array], bandwidth: Any) -> Array:
+    """Whether the float type's steps are wider than the bandwidth, where nine typical rows lie.
 
-    A constant column beside finer ones does not count.
+    A constant column beside finer ones does not count. The rows are taken one by one, since XLA
+    then makes a single kernel of all this.
     """
 
     def coarse(cells: Array) -> Array:
         return abs(cells) * (np.finfo(cells.dtype).eps / 2) > bandwidth
 
-    centre = middle(probe)
-    varies = xp.any(coarse(probe) & (probe != centre), axis=0)
-    return xp.all(coarse(centre)) | xp.any(coarse(centre) & varies)
+    def median(a: Array, b: Array, c: Array) -> Array:
+        return xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+
+    rows = list(probe)[:9]
+    centre = median(*(median(*rows[first::3]) for first in range(3)))
+    varies = functools.reduce(operator.or_, (coarse(row) & (row != centre) for row in rows))
+    return xp.sum(coarse(centre) * xp.where(varies, centre.size, 1)) >= centre.size
 
 
 def mid_ranks(values: Any, kept: Any) -> Array:

@@ -1,8 +1,8 @@
 // The one FFI handler: it reads XLA's buffers as a Problem for each entry of a batch, and solves
 // them.
 //
-// jmmd/_engine/backends/native/layout.py writes what this reads. Buffers are found by name, so that
-// a call passes only those that it has. Their leading axes are vmap's, and may be 1 in an operand.
+// jmmd/_engine/ops/spec.py writes what this reads. Buffers are found by name, so that a
+// call passes only those that it has. Their leading axes are vmap's, and may be 1 in an operand.
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -93,6 +93,7 @@ struct Layout {
   Numbers blocks;  // first side, second side
   bool distinct, own_levels, checks_steps, apart;
   std::int64_t second_source;  // the first of a product's second factor, or 0
+  double max_squared_radius;
 };
 
 // A result's name is that of the operand which it is the gradient in, with a d before it; and a
@@ -100,7 +101,7 @@ struct Layout {
 Side side_of(const Buffers& buffers, Index entry, const std::string& name, const Problem& problem) {
   Side side;
   const Index rows = side.rows = buffers.length(name + ".points.0", 0);
-  const std::int32_t* count = buffers.get<std::int32_t>(name + ".count", entry, 1);
+  const std::int32_t* count = buffers.get<std::int32_t>(name + ".filled", entry, 1);
   side.count = count ? *count : rows;
   require(0 < side.count && side.count <= rows, "count of rows");
   for (std::size_t i = 0; i < problem.features.size(); ++i) {
@@ -113,6 +114,7 @@ Side side_of(const Buffers& buffers, Index entry, const std::string& name, const
   side.weights_gradient = buffers.get("d" + name + ".weights", entry, rows);
   side.sums = buffers.get(name + ".sums", entry, problem.members * rows);
   side.sums_cotangent = buffers.get("d" + name + ".sums", entry, rows);
+  side.offsets = buffers.get(name + ".offsets", entry, rows);
   side.units = buffers.get<std::int32_t>(name + ".units", entry, rows);
   side.strata = buffers.get<std::int32_t>(name + ".strata", entry, rows);
   side.cells = buffers.get<std::int32_t>(name + ".cells", entry, rows);
@@ -151,6 +153,7 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.parameters_gradient = buffers.get("dparameters", entry, terms * kParameters);
   problem.own_levels = layout.own_levels;
   problem.checks_steps = layout.checks_steps;
+  problem.max_squared_radius = layout.max_squared_radius;
   problem.distinct = layout.distinct;
 
   problem.members = layout.apart ? terms : 1;
@@ -165,7 +168,8 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   if (buffers.length("b.points.0", 0))
     problem.sides.push_back(side_of(buffers, entry, "b", problem));
   const Side &a = problem.sides.front(), &b = problem.sides.back();
-  require(!a.units == !b.units && !a.strata == !b.strata && !a.sums_cotangent == !b.sums_cotangent,
+  require(!a.units == !b.units && !a.strata == !b.strata && !a.offsets == !b.offsets &&
+              !a.sums_cotangent == !b.sums_cotangent,
           "pair of sides");
   for (std::size_t i = 0; i + 1 < layout.blocks.size(); i += 2) {
     const std::size_t first = layout.blocks[i], second = layout.blocks[i + 1];
@@ -183,12 +187,12 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
                   Numbers blocks, bool distinct, bool own_levels, bool checks_steps, bool apart,
-                  std::int64_t second_source, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results) {
+                  std::int64_t second_source, double max_squared_radius,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
-    const Layout layout = {terms,      groups,       blocks, distinct,
-                           own_levels, checks_steps, apart,  second_source};
+    const Layout layout = {terms,        groups, blocks,        distinct,          own_levels,
+                           checks_steps, apart,  second_source, max_squared_radius};
     const Pool pool = {threads.num_threads(),
                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     // A large batch keeps all threads busy with an entry each.
@@ -211,7 +215,7 @@ ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms
 #pragma GCC visibility push(default)
 
 // The number is also in jmmd/_native.py. It rises with each change to what a call means.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_3, jmmd::handle,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_4, jmmd::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<std::string_view>("names")
@@ -223,6 +227,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_3, jmmd::handle,
                                   .Attr<bool>("checks_steps")
                                   .Attr<bool>("apart")
                                   .Attr<std::int64_t>("second_source")
+                                  .Attr<double>("max_squared_radius")
                                   .RemainingArgs()
                                   .RemainingRets());
 

@@ -12,9 +12,9 @@
 namespace jmmd {
 
 constexpr int kProbeRows = 9;
-// The centred forms are off by a few roundings of the rows' distances from the origin. Past these,
-// in bandwidths, differences are taken instead.
-constexpr double kMaxSquaredRadius = 512, kMaxAbsoluteRadius = 64;
+// The centred forms are off by a few roundings of the rows' distances from the origin. Past this,
+// in bandwidths, absolute differences are taken instead. The Problem has the limit for squares.
+constexpr double kMaxAbsoluteRadius = 64;
 constexpr Index kFewFeatures = 3;         // up to here, differences are as quick
 constexpr Index kCellsPerTask = 1 << 15;  // of the rows that are surveyed or packed at a time
 
@@ -45,7 +45,7 @@ struct Group : GroupLayout {
 
 // A side's entries for each row, padded to whole panels.
 struct Margin {
-  std::vector<Real> weights, cotangents;
+  std::vector<Real> weights, cotangents, offsets;
   std::vector<Bits> units, strata;
 };
 
@@ -118,6 +118,7 @@ class Packed {
       std::fill_n(margin.weights.begin(), side.count, Real(1) / side.count);
     }
     padded(margin.cotangents, side.sums_cotangent);
+    padded(margin.offsets, side.offsets);
     padded(margin.units, side.units);
     padded(margin.strata, side.strata);
     return margin;
@@ -191,8 +192,8 @@ class Packed {
     } else if (group.metric == Metric::kAbsolute) {
       const bool near = radius < kMaxAbsoluteRadius && group.features > kFewFeatures;
       group.form = near ? Form::kFromMaxima : Form::kAbsolutes;
-    } else if (radius * bandwidths < kMaxSquaredRadius && group.features > kFewFeatures &&
-               !has_kink(first)) {
+    } else if (radius * bandwidths < problem_.max_squared_radius &&
+               group.features > kFewFeatures && !has_kink(first)) {
       group.form = Form::kFromNorms;
     } else {
       group.form = group.scales ? Form::kWeightedSquares : Form::kSquares;

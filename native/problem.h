@@ -33,6 +33,7 @@ struct Side {
   const std::int32_t* units = nullptr;   // pairs within one do not count
   const std::int32_t* strata = nullptr;  // only pairs within one count
   const std::int32_t* cells = nullptr;   // of the table
+  const Real* offsets = nullptr;         // both rows' are subtracted from the last factor
   const Real* sums_cotangent = nullptr;
 
   Real* sums = nullptr;  // for each row, the weighted sum of k over the other side
@@ -59,6 +60,8 @@ struct Problem {
   const Real* parameters = nullptr;
   bool own_levels = false;    // whether to choose the levels here, where they are known to cancel
   bool checks_steps = false;  // whether rows that rounding has flattened make the results NaN
+  // In bandwidths from the origin. Past it, squared distances are taken from differences.
+  double max_squared_radius = 0;
 
   std::vector<Side> sides;
   std::vector<Block> blocks;

@@ -48,14 +48,17 @@ struct Pool {
       }
     };
     const auto crew = std::make_shared<Crew>();
-    for (Index i = 1; i < std::min(most, threads); ++i) {
-      schedule([crew, &work] {
-        ++crew->working;
-        if (!crew->finished) crew->attempt(work);
-        --crew->working;
-      });
-    }
-    crew->attempt(work);
+    // If `schedule` throws, the helpers that it has queued must still be stopped and waited for.
+    crew->attempt([&] {
+      for (Index i = 1; i < std::min(most, threads); ++i) {
+        schedule([crew, &work] {
+          ++crew->working;
+          if (!crew->finished) crew->attempt(work);
+          --crew->working;
+        });
+      }
+      work();
+    });
     crew->finished = true;
     wait_until([&] { return crew->working == 0; });
     if (crew->failure) std::rethrow_exception(crew->failure);

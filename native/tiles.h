@@ -139,7 +139,8 @@ class Worker {
   bool is_plain(const Tile& tile, const Chunk& chunk) const {
     const Side& side = problem_.sides[0];
     return problem_.total && packed_.terms.size() == 1 && wanted_ != Wanted::kParameterSlopes &&
-           chunk.share == 1 && !side.units && !side.strata && !totals_.of_rows(tile.rows);
+           chunk.share == 1 && !side.units && !side.strata && !side.offsets &&
+           !totals_.of_rows(tile.rows);
   }
 
   void visit_plain_chunk(const Tile& tile, const Chunk& chunk) {
@@ -164,11 +165,11 @@ class Worker {
 
   void visit_member(const Tile& tile, const Chunk& chunk, Index member) {
     if (wanted_ == Wanted::kValues)
-      evaluate<Wanted::kValues>(chunk, member);
+      evaluate<Wanted::kValues>(tile, chunk, member);
     else if (wanted_ == Wanted::kSlopes)
-      evaluate<Wanted::kSlopes>(chunk, member);
+      evaluate<Wanted::kSlopes>(tile, chunk, member);
     else
-      evaluate<Wanted::kParameterSlopes>(chunk, member);
+      evaluate<Wanted::kParameterSlopes>(tile, chunk, member);
     mask(problem_, packed_, tile, chunk, scratch(kValues));
 
     Edges<Real> weights(packed_.margins[tile.rows.side].weights,
@@ -186,7 +187,7 @@ class Worker {
 
   // Leaves the kernel's values in one chunk, and its slope in each group's distance in another.
   template <Wanted What>
-  void evaluate(const Chunk& chunk, int member) {
+  void evaluate(const Tile& tile, const Chunk& chunk, int member) {
     const int end = problem_.members > 1 ? member + 1 : packed_.terms.size();
     for (std::size_t i = 0; i < strips_.size(); ++i) {
       const Group& group = packed_.groups[i];
@@ -205,7 +206,15 @@ class Worker {
         });
       }
     }
+    if (problem_.sides[0].offsets) subtract_offsets(tile, chunk);
     if (problem_.second_factor) multiply_factors<What>(chunk);
+  }
+
+  void subtract_offsets(const Tile& tile, const Chunk& chunk) {
+    const Edges<Real> offsets(packed_.margins[tile.rows.side].offsets,
+                              packed_.margins[tile.columns.side].offsets, tile, chunk);
+    update(scratch(problem_.second_factor ? kFactor : kValues), chunk.height,
+           [&](Index row, int v, Vec k) { return k - (offsets.rows[row] + offsets.columns[v]); });
   }
 
   bool in_second_factor(int term) const {

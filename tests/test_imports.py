@@ -65,5 +65,5 @@ def test_layers_import_only_those_below_and_loops_are_the_engines():
         layer = module.split(".")[0]
         for other in others if module != "__init__" else ():
             assert LAYERS.index(other.split(".")[0]) <= LAYERS.index(layer), (module, other)
-            private = other.startswith(("_engine.loops", "_engine.backends"))
+            private = other.startswith(("_engine.ops", "_engine.shortcuts", "_engine.tiles"))
             assert layer == "_engine" or not private, (module, other)

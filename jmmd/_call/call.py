@@ -15,12 +15,13 @@ from jmmd._arrays import in_shard_map, jax_settings, tracing
 from jmmd._call.cleaning import map_samples
 from jmmd._call.float64 import (
     are_readable,
+    is_finite,
     may_take_float64,
     narrowed,
     needs_float64,
     takes_float64,
 )
-from jmmd._call.programs import Rules, bucketed, compiled, in_numpy, runs_on_cpu
+from jmmd._call.programs import Rules, bucketed, compiled, cpu_for_small_rows, in_numpy, runs_on_cpu
 from jmmd._call.shards import (
     dealt,
     lie_as_said,
@@ -160,13 +161,19 @@ class Call:
     def run(
         self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
     ) -> Any:
-        """`_run`, again in float64 if the core finds that it has lost digits."""
+        """`_run`, again in float64 if the core has lost digits or a polynomial has overflowed."""
         try:
-            return self._run(core, engine, *args, **options)
+            result = self._run(core, engine, *args, **options)
+            if not (self._may_overflow() and not is_finite(result) and self._widen()):
+                return result
         except LostDigitsError:
             if not self._widen():
                 raise
         return self._run(core, engine, *args, **options)
+
+    def _may_overflow(self) -> bool:
+        terms = (term for kernel in self._kernels for term in kernel._terms() or ())
+        return not tracing() and any(term.profile == "polynomial" for term in terms)
 
     def run_as_stored(
         self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
@@ -238,7 +245,9 @@ class Call:
         self, core: Callable[..., Any], engine: Engine, options: Any, rules: Rules, args: Any
     ) -> Any:
         readable = engine.mesh is None and not tracing() and are_readable(args)
-        if not (readable and runs_on_cpu(args)):
+        on_cpu = readable and runs_on_cpu(args)
+        cpu = cpu_for_small_rows(engine, args) if readable and not on_cpu else None
+        if not (on_cpu or cpu):
             # Results for each row that are no `PerRow` would keep the padding.
             as_given = tracing() or (self._whole and not rules.per_row)
             engine, padded = placed(engine, _with_arrays(args if as_given else bucketed(args)))
@@ -249,7 +258,7 @@ class Call:
             if not result[1]:
                 return result[0]
             # The program cannot say why it has no answer. NumPy finds one, or raises.
-        return in_numpy(engine, functools.partial(core, **options), args)
+        return in_numpy(engine, functools.partial(core, **options), args, cpu)
 
     def _on_shards(
         self,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jmmd._arrays import all_finite, stop_gradient, tracing, xp
 from jmmd._designs.selection import take
-from jmmd._designs.units import count_units, with_units
+from jmmd._designs.units import count_units, kept_rows, with_units
 from jmmd._devices import Engine, largest, total
 from jmmd._engine.choose import frame_of
 from jmmd._formulas.interface import kernels_in
@@ -19,10 +19,12 @@ from jmmd._numerics import cast, choose, flattened_by_rounding, working_dtype
 from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample
 
+_FAR_SHARE = 0.01
+
 
 def cleaned(engine: Engine, args: PyTree) -> tuple[Any, PyTree]:
     """The working type, and the arguments in it."""
-    dtype = working_dtype(*(sample.points for sample in _samples_in(args)))
+    dtype = working_dtype(*(sample.points for sample in samples_in(args)))
 
     def clean(arg: Any) -> Any:
         return clean_sample(engine, arg, dtype) if _is_sample(arg) else cast(arg, dtype)
@@ -46,7 +48,7 @@ def clean_sample(engine: Engine, sample: Sample, dtype: Any) -> Sample:
 def has_enough(engine: Engine, args: PyTree, least: int) -> Any:
     """Whether each sample has `least` units that count. If not, there is no value or gradient."""
     enough: Any = True
-    for sample in _samples_in(args):
+    for sample in samples_in(args):
         if sample.weights is not None:
             kept = sample.weights != 0
             sample = sample._replace(mask=kept if sample.mask is None else kept & sample.mask)
@@ -60,7 +62,7 @@ def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Any:
     def in_range(weights: Any) -> Any:
         return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
 
-    given = (sample.weights for sample in _samples_in(args) if sample.weights is not None)
+    given = (sample.weights for sample in samples_in(args) if sample.weights is not None)
     return functools.reduce(operator.and_, map(in_range, given), True)
 
 
@@ -68,14 +70,28 @@ def usable(engine: Engine, args: PyTree) -> Any:
     """What `Call` checks or mends in concrete rows and parameters, as one traced boolean."""
     if not tracing():
         return True
-    samples, kernels = _samples_in(args), kernels_in(args)
+    samples, kernels = samples_in(args), kernels_in(args)
     checks = [kernel._valid() for kernel in kernels]
     widths = [own for kernel in kernels if (own := kernel._bandwidth()) is not np.inf]
     for sample in samples if widths else ():
         least = stop_gradient(functools.reduce(jnp.minimum, widths))
         checks.append(~flattened_by_rounding(frame_of(engine, sample).probe, least))
+    for reach in (own for kernel in kernels if (own := kernel._reach()) is not np.inf):
+        checks.append(_mostly_within(engine, samples, stop_gradient(reach)))
     finite = all_finite([sample.points for sample in samples])
     return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
+
+
+def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Any) -> Any:
+    """Whether the rows that lie so far out that they round by over `reach` are few."""
+    origin = frame_of(engine, samples[0]).origin
+    limit = reach / np.finfo(origin.dtype).eps
+
+    def few_are_far(sample: Sample) -> Any:
+        far, kept = (abs(sample.points - origin) > limit).any(axis=1), kept_rows(sample)
+        return total(engine, far & kept) <= 1 + _FAR_SHARE * total(engine, kept)
+
+    return functools.reduce(operator.and_, map(few_are_far, samples))
 
 
 def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:
@@ -86,7 +102,7 @@ def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree
     return structure.unflatten([next(found) if _is_sample(leaf) else leaf for leaf in leaves])
 
 
-def _samples_in(tree: PyTree) -> list[Sample]:
+def samples_in(tree: PyTree) -> list[Sample]:
     return list(filter(_is_sample, jax.tree.leaves(tree, is_leaf=_is_sample)))
 
 

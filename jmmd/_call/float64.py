@@ -9,7 +9,7 @@ from jmmd._arrays import is_readable, platform, tracing
 from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._numerics import cast, working_dtype
-from jmmd._pytree import PyTree, is_traced
+from jmmd._pytree import PyTree, is_float, is_traced
 from jmmd._samples.precision import extent_of, loses_digits
 from jmmd._samples.sample import Sample
 
@@ -56,6 +56,25 @@ def takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:
     return True
 
 
+def is_finite(result: PyTree) -> bool:
+    leaves = filter(is_float, jax.tree.leaves(result))
+    return all(np.isfinite(np.asarray(leaf)).all() for leaf in leaves if is_readable(leaf))
+
+
 def narrowed(array: Any) -> Any:
-    wide = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
-    return array.astype(wide[array.dtype]) if array.dtype in wide else array
+    """A result in 32 bits. A value past their range is an error, or NaN if it is traced."""
+    if array.dtype == np.int64:
+        return array.astype(np.int32)
+    if array.dtype != np.float64:
+        return array
+    values = array if tracing() else np.asarray(array)
+    overflows = (abs(values) > np.finfo(np.float32).max) & (abs(values) < np.inf)
+    if tracing():
+        return jax.numpy.where(overflows, np.nan, array).astype(np.float32)
+    if overflows.any():
+        raise ValueError(
+            f"The result reaches {abs(values[overflows]).max():.3g}, which is past the range of "
+            "float32. Rescale the rows, lower the polynomial's degree or scale, or set "
+            "jax_enable_x64."
+        )
+    return array.astype(np.float32)

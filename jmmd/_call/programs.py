@@ -9,15 +9,25 @@ import jax
 import numpy as np
 
 from jmmd._arrays import is_committed, jax_settings, on_host, platform, to_host
-from jmmd._call.cleaning import clean_sample, cleaned, has_enough, usable, weights_in_range
+from jmmd._call.cleaning import (
+    clean_sample,
+    cleaned,
+    has_enough,
+    samples_in,
+    usable,
+    weights_in_range,
+)
 from jmmd._call.float64 import are_readable
 from jmmd._devices import Engine, along, axes_of
 from jmmd._engine.meshes import PerRow, on_mesh, padded_to
 from jmmd._engine.replicas import Replica, Replicas
+from jmmd._formulas.interface import kernels_in
 from jmmd._numerics import cast, nan_unless, with_gradient_if
 from jmmd._pytree import PyTree, is_float
 from jmmd._samples.buckets import bucket
 from jmmd._samples.sample import Sample
+
+_SMALL_WORK = 2**32  # pairs times columns, which take a CPU about a twentieth of a second
 
 
 class Rules(NamedTuple):
@@ -36,13 +46,34 @@ def runs_on_cpu(args: PyTree) -> bool:
     return all(map(on_host, leaves)) and (platform() == "cpu" or any(map(is_committed, leaves)))
 
 
-def in_numpy(engine: Engine, core: Callable[..., Any], args: PyTree) -> PyTree:
-    """Run the core in NumPy. Its loops over tiles are compiled, and run where the input was."""
+def cpu_for_small_rows(engine: Engine, args: PyTree) -> jax.Device | None:
+    """The CPU, if it would answer for these NumPy rows before an accelerator had compiled.
+
+    A caller who has named a device, by a committed array, `jax.default_device` or a request for
+    the GPU kernels, gets that device.
+    """
+    matrices = [sample.points for sample in samples_in(args)]
+    named = jax.default_device.value or any(map(is_committed, jax.tree.leaves(args)))
+    if named or engine.backend == "native" or any(type(m) is not np.ndarray for m in matrices):
+        return None
+    rows, columns = sum(map(len, matrices)), max(matrix[0].size for matrix in matrices)
+    if rows**2 * (columns + 16) > _SMALL_WORK or any(k._needs_jax() for k in kernels_in(args)):
+        return None
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None
+
+
+def in_numpy(
+    engine: Engine, core: Callable[..., Any], args: PyTree, cpu: jax.Device | None = None
+) -> PyTree:
+    """Run the core in NumPy. Its sums are compiled, and run on the `cpu` or where the input was."""
     committed = filter(is_committed, jax.tree.leaves(args))
     device = next((next(iter(array.devices())) for array in committed), None)
     args = to_host(args)
     with (
-        jax.default_device(device) if device else contextlib.nullcontext(),
+        jax.default_device(cpu or device) if cpu or device else contextlib.nullcontext(),
         np.errstate(all="ignore"),
     ):
         dtype, args = cleaned(engine, args)

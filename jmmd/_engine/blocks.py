@@ -1,4 +1,4 @@
-"""MMD² from the three blocks of two samples' Gram matrix. U and V are written only here."""
+"""MMD² and HSIC from sums over the blocks of a Gram matrix. U and V are written only here."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,3 +44,26 @@ def lost_offsets(
     `add_up` sums over a sample, and gives that to each row. With equal weights the result is 0.
     """
     return weight * (pairs - add_up(weight * pairs)) * (offsets - add_up(weight * offsets))
+
+
+def hsic_from_sums(
+    engine: Engine, weight: Array, products: Array, a: Array, b: Array, size: Any
+) -> Array:
+    """HSIC from the sum of k l and each row's sums of k and of l: U for `size` rows, or else V."""
+    mean_a, mean_b = total(engine, weight * a), total(engine, weight * b)
+    covariance, means = total(engine, weight * (a - mean_a) * (b - mean_b)), mean_a * mean_b
+    if size is None:
+        return products - 2 * covariance - means
+    lost = size / (size - 2) * 2 * covariance + size / (size - 1) * means
+    return size / (size - 3) * (products - lost)
+
+
+def centring_offsets(engine: Engine, weight: Array, sums: Array, size: Any) -> tuple[Array, Any]:
+    """The u and the c with which HSIC is c times the sum of k (l - u - u'), from l's row sums.
+
+    That is U for `size` rows, or V if that is None.
+    """
+    mean = total(engine, weight * sums)
+    if size is None:
+        return sums - mean / 2, 1
+    return size / (size - 2) * (sums - size / (size - 1) * mean / 2), size / (size - 3)

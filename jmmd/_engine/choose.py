@@ -1,4 +1,4 @@
-"""The one place that chooses a back end for a kernel."""
+"""The one place that chooses how a kernel is summed: over its pairs, or by a shortcut."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,24 +8,23 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd import _native
-from jmmd._arrays import at, joined, tracing, xp
+from jmmd._arrays import at, joined, stacked, tracing, xp
 from jmmd._designs.selection import capacity, count, take
 from jmmd._designs.units import Parts, kept_rows
-from jmmd._devices import Engine
-from jmmd._engine.backends.features import FeatureGram, FeatureMaps
-from jmmd._engine.backends.native.calls import padded_length
-from jmmd._engine.backends.native.gram import NativeFamily, NativeGram, check_servable, unserved
-from jmmd._engine.backends.sorted import Line, SortedGram, line_of
-from jmmd._engine.backends.tiles import TiledFamilies, TiledGram
-from jmmd._engine.backends.waves import WaveGram, affordable
-from jmmd._engine.gram import Gram, Grams, Labelling, Quadratic, Tables, Widths
+from jmmd._devices import Engine, num_devices
+from jmmd._engine.gram import Gram, unserved
+from jmmd._engine.labellings import Grams, Labelling, Quadratic, Tables
+from jmmd._engine.members import Members
+from jmmd._engine.ops import cpu, padded_count
 from jmmd._engine.projection import Features, features_of
-from jmmd._formulas.distances import lay_out
-from jmmd._formulas.family import family, levelled, only_term
+from jmmd._engine.shortcuts.features import FeatureGram, FeatureMaps, FeatureSummand
+from jmmd._engine.shortcuts.sorted import Line, SortedGram, line_of
+from jmmd._engine.shortcuts.waves import WaveGram, affordable
+from jmmd._engine.summand import Summand
+from jmmd._formulas.family import levelled, only_term
 from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import Frame, probe_ranks
-from jmmd._formulas.terms import Formula, Term
+from jmmd._formulas.terms import Term
 from jmmd._numerics import cast
 from jmmd._samples.buckets import bucket, extended, padded_width
 from jmmd._samples.rows import Rows, length, lengthened
@@ -47,48 +46,50 @@ def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame
     )
     probe = take(engine, [first], probe_ranks(count(engine, first))).points
     rows = () if tracing() else tuple(sample.points for sample in samples)
-    return Frame(probe, rows, capacity(engine, *samples) if all_pairs else 0)
+    equal = all(s.mask is None and s.weights is None and s.groups is None for s in samples)
+    return Frame(probe, rows, capacity(engine, *samples) if all_pairs else 0, equal_weights=equal)
 
 
 @overload
-def bind(engine: Engine, kernel: AbstractKernel, frame: Frame, levelled: bool = True) -> Gram: ...
+def bind(
+    engine: Engine,
+    kernel: AbstractKernel,
+    frame: Frame,
+    levelled: bool = True,
+    checks_input: bool = False,
+) -> Gram: ...
 @overload
 def bind(engine: Engine, kernel: Sequence[AbstractKernel], frame: Frame) -> "_Family": ...
-def bind(engine: Engine, kernel: Any, frame: Frame, levelled: bool = True) -> Any:
+def bind(
+    engine: Engine, kernel: Any, frame: Frame, levelled: bool = True, checks_input: bool = False
+) -> Any:
     """The way to sum a kernel, or a family of them under permutations, over the rows of `frame`.
 
-    Unless `levelled`, sums are of the kernel's own values.
+    Unless `levelled`, sums are of the kernel's own values. `checks_input` asks that the sums check
+    traced rows and parameters in their own pass, and the summand says whether they will.
     """
     kernel = cast(kernel, frame.probe.dtype)
     if isinstance(kernel, Sequence):
         return _Family(engine, kernel, frame)
-    native = is_native(engine, kernel)
+    if engine.backend == "native" and kernel._formulas() is None:
+        raise unserved(f"this {type(kernel).__name__} kernel")
     kernel, frame, width = _widened(kernel, frame)
     fields = engine, kernel, frame, width, levelled
-    if kernel._has_features() and not native:
-        return FeatureGram(*fields, features=features_of(kernel, frame))
-    pairwise = NativeGram(*fields, formulas=kernel._formulas()) if native else TiledGram(*fields)
-    if line := _line(engine, kernel, frame, _fewest("sorted", native)):
-        return SortedGram(*fields, line=line)
-    if _takes_waves(engine, kernel, frame, _fewest("waves", native)):
-        return WaveGram(*fields, sigma=kernel._terms()[0].scale, pairwise=pairwise)
-    return pairwise
+    if kernel._has_features() and engine.backend != "native":
+        return FeatureGram(FeatureSummand(*fields, features=features_of(kernel, frame)))
+    if line := _line(engine, kernel, frame, _fewest(engine, "sorted")):
+        return SortedGram(Summand(*fields), line)
+    if _takes_waves(engine, kernel, frame, _fewest(engine, "waves")):
+        return WaveGram(Summand(*fields), kernel._terms()[0].scale)
+    checks = checks_input and tracing() and num_devices(engine) == 1 and bool(kernel._terms())
+    return Gram(Summand(*fields, checks_input=checks))
 
 
-def bind_widths(engine: Engine, kernel: Any, sigmas: Array, frame: Frame) -> Widths:
-    """The way to sum a radial kernel at many bandwidths, in one pass over the distances."""
-    terms = [kernel._terms()[0]._replace(scale=sigma) for sigma in sigmas]
-    return _sharing_distances(engine, kernel, [[terms]], frame)
-
-
-def is_native(engine: Engine, kernel: AbstractKernel) -> bool:
-    """Whether native code sums this kernel's pairs. If it must and cannot, this raises."""
-    if engine.backend == "native":
-        check_servable(kernel)
-        return True
-    wanted = engine.backend == "auto" and engine.tile_size is None and not kernel._has_features()
-    on_cpu = jax.default_backend() == "cpu"
-    return wanted and on_cpu and bool(_native.width()) and kernel._formulas() is not None
+def bind_widths(engine: Engine, term: Term, sigmas: Array, frame: Frame) -> Members:
+    """The way to sum a radial term at many bandwidths, in one pass over the distances."""
+    frame = _wide_frame(frame, padded_width(frame.probe.shape[1]))
+    stack = term._replace(scale=sigmas, shape=xp.full_like(sigmas, term.shape))
+    return Members(engine, frame, [[levelled(stack, frame)]])
 
 
 def for_batches(engine: Engine, rows: int) -> Engine:
@@ -101,13 +102,13 @@ def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
     """Concrete rows in one of a few lengths, for a program that will bind `kernel` to them."""
     if tracing():
         return rows
-    if is_native(engine, kernel) and rows.unit is None:  # which skips the padding
-        return lengthened(rows, padded_length(length(rows)))._replace(filled=np.int32(length(rows)))
+    if not kernel._has_features() and rows.unit is None:  # the operations skip the padding
+        return lengthened(rows, padded_count(length(rows)))._replace(filled=np.int32(length(rows)))
     return lengthened(rows, bucket(length(rows), 8, 32))
 
 
 def skipped_if(flag: Array, rows: Rows) -> Rows:
-    """Rows whose sums are of no use if `flag`, so that a back end need not spend time on them."""
+    """Rows whose sums are of no use if `flag`, so that a platform need not spend time on them."""
     filled = length(rows) if rows.filled is None else rows.filled
     return rows._replace(filled=xp.where(flag, 1, filled))
 
@@ -136,8 +137,8 @@ class _Family(NamedTuple):
     def _by_sets(self, engine: Engine, sums: Callable[[Grams], Any]) -> Any:
         sets = _sets(engine, self.kernels, self.frame)
         order = np.argsort([i for places, _ in sets for i in places])
-        found = joined([sums(grams) for _, grams in sets])
-        return found if (np.diff(order) > 0).all() else at(found, order)
+        by_set = joined([sums(grams) for _, grams in sets])
+        return by_set if (np.diff(order) > 0).all() else at(by_set, order)
 
 
 def _sets(
@@ -152,37 +153,23 @@ def _sets(
             by_metric.setdefault(term.metric, {}).setdefault(term.profile, {})[i] = term
         elif isinstance(gram := bind(engine, kernel, frame), FeatureGram):
             leaves, structure = jax.tree.flatten(gram.features)
-            form = gram.width, structure, *map(np.shape, leaves)
+            form = gram.summand.width, structure, *map(np.shape, leaves)
             by_form.setdefault(form, {})[i] = gram.features
         else:
-            sets.append(([i], gram.pairwise if isinstance(gram, WaveGram) else gram))
+            sets.append(([i], gram))
     if groups := [list(by_profile.values()) for by_profile in by_metric.values()]:
         places = [i for group in groups for terms in group for i in terms]
-        classes = [[list(terms.values()) for terms in group] for group in groups]
-        sets.append((places, _sharing_distances(engine, kernels[places[0]], classes, frame)))
+        wide = _wide_frame(frame, padded_width(frame.probe.shape[1]))
+        stacks = [[levelled(stacked(terms.values()), wide) for terms in group] for group in groups]
+        sets.append((places, Members(engine, wide, stacks)))
     for form, maps in by_form.items():
         sets.append((list(maps), FeatureMaps(engine, form[0], list(maps.values()))))
     return sets
 
 
-def _sharing_distances(
-    engine: Engine, like: AbstractKernel, classes: list[list[list[Term]]], frame: Frame
-) -> NativeFamily | TiledFamilies:
-    """For radial terms, by their metric and then by their profile. `like` has one of them."""
-    width = padded_width(frame.probe.shape[1])
-    wide = _wide_frame(frame, width)
-    stacks = [[levelled(terms, wide) for terms in group] for group in classes]
-    if is_native(engine, like):
-        flat = [stack for group in stacks for stack in group]
-        terms = [at(stack, i) for stack in flat for i in range(len(stack.scale))]
-        return NativeFamily(engine, like, wide, width, True, [Formula(None, terms)])
-    families = [family(group, wide) for group in stacks]
-    return TiledFamilies(engine, lambda points: lay_out(extended(points, width, 1)), families)
-
-
-def _fewest(back_end: str, native: bool) -> int:
-    if not native:
-        return _FEWEST_BESIDE_TILES[back_end]
+def _fewest(engine: Engine, shortcut: str) -> int:
+    if not cpu.is_default(engine):
+        return _FEWEST_BESIDE_TILES[shortcut]
     return _FEWEST_WHEN_TRACED if tracing() else _FEWEST_BESIDE_NATIVE
 
 
@@ -213,4 +200,4 @@ def _widened(kernel: AbstractKernel, frame: Frame) -> tuple[Any, Frame, int | No
 
 
 def _wide_frame(frame: Frame, width: int) -> Frame:
-    return Frame(extended(frame.probe, width, 1), frame.rows, frame.size)
+    return dataclasses.replace(frame, probe=extended(frame.probe, width, 1))

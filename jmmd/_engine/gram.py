@@ -1,32 +1,48 @@
-"""What a back end supplies. Estimators and tests are written once, above it."""
+"""Sums over the pairs of a kernel's matrix. Estimators and tests are written once, above them."""
 
-import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import xp
+from jmmd._arrays import stop_gradient, tracing, xp
 from jmmd._designs.selection import count, unit_weights
 from jmmd._designs.units import Parts
-from jmmd._devices import Engine, total
-from jmmd._engine.blocks import MMD2, Pairs, block_weights, from_sums
-from jmmd._engine.rounding import Rounding, with_digits
-from jmmd._formulas.plans import Frame
+from jmmd._devices import Engine, combine, others, total
+from jmmd._engine import ops
+from jmmd._engine.blocks import (
+    MMD2,
+    XX,
+    Pairs,
+    block_weights,
+    centring_offsets,
+    from_sums,
+    hsic_from_sums,
+    lost_offsets,
+)
+from jmmd._engine.labellings import WITHIN_STRATA as WITHIN_STRATA  # TRANSITION
+from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, sizes_of, unit_of
+from jmmd._engine.ops.spec import PairKernel, Side
+from jmmd._engine.ring import are_at_hand, over_blocks
+from jmmd._engine.rows import over_rows
+from jmmd._engine.summand import Summand
+from jmmd._engine.sums import Sums
+from jmmd._engine.sums import by_cell as by_cell  # TRANSITION
+from jmmd._formulas.family import alone
+from jmmd._formulas.plans import Plan
+from jmmd._formulas.terms import Term
+from jmmd._pytree import PyTree
 from jmmd._samples import Sample
-from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
-
-WITHIN_STRATA = 2.0  # pairs within one stratum count this much more, so opposite changes show too
-FACTORS = (0, 1), (0, 0), (1, 1)  # the two kernels in `both` of `Products`, and in its squares
-_FEW_CELLS = 32  # up to here, a product with indicators beats a scatter
 
 
 class Moments(NamedTuple):
-    """A block's weighted sums, without a row's pair with itself, in the Gram's `magnitude`."""
+    """A block's weighted sums, without a row's pair with itself, in the summand's `magnitude`."""
 
     a: Array  # for each row of the first sample, the sum of k over the second
     b: Array  # the other way round
@@ -34,30 +50,13 @@ class Moments(NamedTuple):
     shift: Any = 0.0  # to add to the sum within a sample, see `FeatureGram._with_excess`
 
 
-class Products(NamedTuple):
-    """Weighted sums of two kernels k and l, on rows that go together."""
+class Dependence(NamedTuple):
+    """HSIC of two kernels k and l, on rows that go together."""
 
-    both: Array  # of k l, over all pairs
-    rows: list[Array]  # for each row, of k and of l over the others
-    squares: list[Any]  # of k² and of l² over all pairs, or None twice
-
-
-class Quadratic(NamedTuple):
-    """Sums under centred labels v, for K that is 0 within units. The first axis is the kernel."""
-
-    form: Array  # v'Kv, for each labelling
-    linear: Array  # v'K1, likewise
-    total: Array  # 1'K1
-    typical: Array  # the size of the terms that were added, and so of their rounding
-    mean_square: Array  # of k over distinct pairs; NaN if no tile was made
-
-
-class Tables(NamedTuple):
-    """`Gram.table` over pairs of different units. The first axis is the kernel."""
-
-    sums: Array
-    typical: Array  # as in `Quadratic`
-    mean_square: Array
+    joint: Array  # of k with l
+    alone: list[Array]  # of k with itself and of l with itself, if they were asked for
+    squares: list[Array]  # likewise, the sums of k² and of l²
+    remainders: list[Array]  # and the sums of squares that `alone` was left from
 
 
 class Strata(NamedTuple):
@@ -67,170 +66,216 @@ class Strata(NamedTuple):
     anchor: Array  # one row of its stratum, the same in all samples
 
 
-class Labelling(Protocol):
-    """What a Gram asks of a design."""
-
-    def places(self, engine: Engine, rows: int) -> Rows:
-        """The place of each of this device's pooled rows, and its share of the part there."""
-
-    def labels(self, places: Array) -> Array:
-        """For each place and labelling, a byte at most. The last labelling is a spare."""
-
-    def centred(self, labels: Array, places: Array, weight: Array) -> Array:
-        """The labels as weighted numbers that sum to 0, with the spare replaced by `weight`."""
-
-    def units(self, places: Array) -> Any:
-        """A number for each one's unit, or None if each row is one. If not, this is a `Parts`."""
-
-    def strata(self, places: Array) -> Any:
-        """Likewise."""
-
-    @property
-    def size(self) -> Array:
-        """The number of parts, as a float."""
-
-    @property
-    def columns(self) -> int:
-        """The number of labellings, with the spare."""
-
-
-class Grams(Protocol):
-    """One kernel or several, as a permutation test sums them."""
-
-    def tables(self, points: Array, parts: Parts) -> Tables:
-        """Sums between bundles of the pooled rows, from which those of any labelling follow."""
-
-    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        """Sums over the pooled rows under every labelling, where a table would be too large."""
-
-
-class Widths(Protocol):
-    """One radial kernel at many bandwidths."""
-
-    def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
-        """Those of `Gram`, in a `magnitude` of 1, with a last axis of bandwidths."""
-
-    @property
-    def levels(self) -> Array:
-        """What the sums leave out of each kernel."""
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gram(abc.ABC):
-    """The matrix of a kernel over some samples, which is never built.
+class Gram:
+    """The matrix of a summand over some samples, which is never built.
 
-    If `levelled`, a back end may compute with the kernel less any a(x) + a(y). That keeps digits,
-    and leaves MMD alone. Methods take the samples, from `rows_of`, and the blocks that are wanted.
-    Tiles give every method, and each other back end replaces those that it does better.
+    Methods take the samples, from `rows_of`, and the blocks that are wanted. They visit every pair,
+    through the three operations of `ops`. A subclass in `shortcuts` replaces those that need
+    no pairs for its kind of kernel.
     """
 
-    engine: Engine
-    kernel: Any  # for rows that are `widened`
-    frame: Frame
-    width: int | None  # that rows are padded to
-    levelled: bool
+    summand: Summand
+
+    @property
+    def engine(self) -> Engine:
+        return self.summand.engine
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         """V or U of two samples, whose rows are all independent."""
-        sums = self.mean([x, y], list(MMD2), unbiased)
-        return from_sums(sums, block_weights(self.engine, x, y, unbiased))
+        engine, sides = self.engine, list(map(self.summand.side, (x, y)))
+        weights = block_weights(engine, x, y, unbiased)
+        if not are_at_hand(engine, sides):
+            return from_sums(self._totals([x, y], sides, list(MMD2), unbiased), weights)
+        # The level cancels, so the platform can choose it, and nothing else need be compiled.
+        kernel = self.summand.operand(own_levels=True)
+        factors = {block: MMD2[block] / w for block, w in zip(MMD2, weights, strict=True)}
+        value = combine(engine, ops.total(kernel, sides, distinct=unbiased, factors=factors).total)
+        if unbiased and not self.summand.frame.equal_weights:
+            return value + self._shift(x) / weights[0] + self._shift(y) / weights[1]
+        return value
 
-    @abc.abstractmethod
     def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Each block's sum of k times both weights; if `distinct`, with no row against itself."""
+        return self._totals(samples, list(map(self.summand.side, samples)), pairs, distinct)
 
-    @abc.abstractmethod
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         """For each row of a block's first sample, the weighted sum of k over its second.
 
-        Like `table`, it has k less the `offsets` of both rows.
+        Like `table`, it has k less the summand's `offsets` of both rows.
         """
+        sides = list(map(self.summand.side, samples))
+        return self._row_sums(self.summand.operand(), sides, pairs, False)
 
-    @abc.abstractmethod
-    def own(self, points: Array) -> Array:
-        """For each row, what `apply` takes as k of that row and itself."""
-
-    @abc.abstractmethod
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
-    ) -> list[Any]:
+    ) -> list[list[Array]]:
         """As `apply`, over each row's own stratum: the sum of k, and the weight that it has."""
+        summand = self.summand
+        if summand.has_polynomials:  # which are centred in each stratum, as only a tile can be
+            summand = dataclasses.replace(summand, by_tiles=True)
 
-    @abc.abstractmethod
-    def against(self, anchors: Array, weights: Array) -> Partial:
-        """`apply` as a function of one tile of `widened` rows, for few anchors and many weights."""
+        def side(rows: Rows, stratum: Strata) -> Side:
+            if summand.by_terms:
+                plain = summand.side(rows)
+            else:
+                plain = Side([summand.embedded(rows.data, stratum.anchor)], rows.weight)
+            return plain._replace(strata=stratum.label, units=rows.unit if distinct else None)
 
-    @abc.abstractmethod
-    def columns(self, points: Array) -> Partial:
-        """The function from a row's place to k between it and each row, as `apply` takes k."""
+        kernel, sides = summand.operand(), list(map(side, samples, strata))
+        ones = PairKernel(kernel.engine, [[Term("constant", level=0.0)]])
+        counted = [side._replace(points=[xp.zeros_like(side.weights)[:, None]]) for side in sides]
+        both = (
+            self._row_sums(*given, pairs, distinct) for given in ((kernel, sides), (ones, counted))
+        )
+        return list(map(list, zip(*both, strict=True)))
 
-    @abc.abstractmethod
-    def products(self, other: "Gram", rows: Rows, distinct: bool, squares: bool) -> Products:
-        """With another kernel. The rows' `data` is a pair, with the points that each one takes."""
-
-    @abc.abstractmethod
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
         """What variances are made of."""
+        magnitude, sides = self.summand.magnitude, list(map(self.summand.side, samples))
+        blocks = moments_of(self.engine, self.summand.operand(1 / magnitude), sides, pairs)
+        return [
+            block._replace(shift=self._shift(samples[i]) / magnitude) if i == j else block
+            for block, (i, j) in zip(blocks, pairs, strict=True)
+        ]
 
-    @abc.abstractmethod
-    def tables(self, points: Array, parts: Parts) -> Tables:
-        """As in `Grams`."""
+    def dependence(self, other: "Gram", rows: Rows, size: Any, alone: bool) -> Dependence:
+        """HSIC with another kernel: U for so many rows of equal weight, or V if `size` is None.
 
-    @abc.abstractmethod
-    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        """As in `Grams`."""
+        The rows' `data` is a pair, with the points that each kernel takes. The other kernel is
+        centred with its row sums, so that this one's pairs are visited once, gradient and all.
+        """
+        engine, distinct, summands = self.engine, size is not None, [self.summand, other.summand]
+        if not all(summand.by_terms for summand in summands):
+            summands = [dataclasses.replace(summand, by_tiles=True) for summand in summands]
+        first, second = kernels = [summand.operand() for summand in summands]
+        sides = [s.side(rows._replace(data=v)) for s, v in zip(summands, rows.data, strict=True)]
 
-    @abc.abstractmethod
+        def margins(kernel: PairKernel, side: Side) -> Sums:
+            meet = functools.partial(
+                ops.row_sums, kernel, distinct=distinct, both=True, square=alone
+            )
+            return over_blocks(engine, meet, [side], [XX])[0]
+
+        wanted = slice(0 if alone else 1, None)
+        each = list(map(margins, kernels[wanted], sides[wanted]))
+        product = first._replace(
+            sources=[*first.sources, *second.sources],
+            origins=[*first.origins, *second.origins],
+            second_source=len(first.sources),
+            tiles=[*first.tiles, *second.tiles],
+        )
+        offsets, factor = centring_offsets(engine, rows.weight, each[-1].a, size)
+        both = sides[0]._replace(points=sides[0].points + sides[1].points, offsets=offsets)
+        meet = functools.partial(ops.total, product, distinct=distinct)
+        joint = factor * over_blocks(engine, meet, [both], [XX])[0].total
+        if not alone:
+            return Dependence(joint, [], [], [])
+
+        def with_itself(summand: Summand, kernel: PairKernel, side: Side, sums: Sums) -> Sums:
+            """A wild row gives an unbounded kernel a large a(x) + a(y), which HSIC ignores."""
+            if summand.kernel._is_bounded():
+                return sums
+            offsets, _ = centring_offsets(engine, rows.weight, stop_gradient(sums.a), size)
+            return margins(kernel, side._replace(offsets=offsets))
+
+        centred = list(map(with_itself, summands, kernels, sides, each))
+        own = [hsic_from_sums(engine, rows.weight, square, a, a, size) for square, a, _ in centred]
+        return Dependence(joint, own, *([sums.total for sums in part] for part in (each, centred)))
+
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
         """`(cells, cells)`: weighted sums of k; if `distinct`, none within a unit."""
+        side = self.summand.side(Rows(points, None))
+        return table_of(self.engine, self.summand.operand(), side, parts, distinct, False)[0]
 
-    @abc.abstractmethod
-    def matrix(self, a: Array, b: Array) -> Array:
-        """The block itself, for a few rows on one device."""
+    def tables(self, points: Array, parts: Parts) -> Tables:
+        """Sums between bundles of the pooled rows, from which those of any labelling follow."""
+        level = xp.reshape(self.summand.level, 1)
+        unit = stop_gradient(unit_of(level[0]))
+        kernel, side = self.summand.operand(1 / unit), self.summand.side(Rows(points, None))
+        table, square = table_of(self.engine, kernel, side, parts, True, True)
+        sums = unit * table[None]
+        return Tables(sums, *sizes_of(level, square, sums.sum(axis=(1, 2)), parts.weight.sum()))
 
-    @property
-    def checks_input(self) -> bool:
-        """Whether every sum is NaN if a row is not finite, or a parameter is out of range."""
-        return False
+    def quadratic(self, points: Array, design: Labelling) -> Quadratic:
+        """Sums over the pooled rows under every labelling, where a table would be too large."""
+        plan = self.summand.plan
+        return quadratic(self.engine, [alone(plan)], self.summand.embedded(points), design)
 
-    @abc.abstractmethod
-    def offsets(self, points: Array, anchors: Any = None) -> Any:
-        """a(x) for each row, or None if it is constant. With `anchors`, as in `within_strata`."""
+    def against(self, anchors: Array, weights: Array) -> Partial:
+        """`apply` as a function of one tile of `widened` rows, for few anchors and many weights."""
+        if self.engine.backend == "native":
+            raise unserved("the rows' scores")
+        return Partial(_against, self.summand.plan, self.summand.embedded(anchors), weights)
 
-    @property
-    @abc.abstractmethod
-    def is_centred(self) -> Any:
-        """Whether `mean` leaves out more than `level`. It may be traced."""
+    def columns(self, points: Array) -> Partial:
+        """The function from a row's place to k between it and each row, as `apply` takes k."""
+        return Partial(_column, self.summand.plan.tile, self.summand.embedded(points))
 
-    def checked(
-        self, value: Array, samples: Sequence[Rows], unbiased: bool, anchors: Any = None
-    ) -> Array:
-        """An MMD² of these samples if it has three digits; if not, NaN or an error."""
-        if self.kernel._is_bounded():
-            return value
-        return with_digits(value, self.rounding(samples, anchors), unbiased)
+    def own(self, points: Array) -> Array:
+        """For each row, what `apply` takes as k of that row and itself."""
+        rows = Rows(self.summand.embedded(points), None)
+        return over_rows(self.engine, Partial(_own, self.summand.plan.tile), rows).a
 
-    @abc.abstractmethod
-    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
-        """How large the terms of an MMD of these samples are. `anchors` has an array for each."""
-
-    @property
-    @abc.abstractmethod
-    def level(self) -> Any:
-        """The constant that `mean` leaves out of the kernel, if that is all it leaves out."""
-
-    @property
-    @abc.abstractmethod
-    def magnitude(self) -> Any:
-        """The kernel's size, in which `moments` are given so that their squares stay in range."""
-
-    @property
-    @abc.abstractmethod
-    def diagonal(self) -> Array:
-        """k(x, x) for a few typical rows, in `magnitude`."""
+    # TRANSITION
+    def checked(self, *args: Any) -> Array:
+        return self.summand.checked(*args)
 
     def widened(self, points: Array) -> Array:
-        return points if self.width is None else extended(points, self.width, points.ndim - 1)
+        return self.summand.widened(points)
+
+    def matrix(self, a: Array, b: Array) -> Array:
+        return self.summand.matrix(a, b)
+
+    # END TRANSITION
+
+    def _totals(
+        self, samples: Sequence[Rows], sides: Sequence[Side], pairs: Pairs, distinct: bool
+    ) -> list[Array]:
+        meet = functools.partial(ops.total, self.summand.operand(), distinct=distinct)
+        return [
+            sums.total + self._shift(samples[i]) if i == j and distinct else sums.total
+            for sums, (i, j) in zip(
+                over_blocks(self.engine, meet, sides, pairs), pairs, strict=True
+            )
+        ]
+
+    def _row_sums(
+        self, kernel: PairKernel, sides: Sequence[Side], pairs: Pairs, distinct: bool
+    ) -> list[Array]:
+        def block(i: int, j: int) -> Array:
+            meet = functools.partial(ops.row_sums, kernel, distinct=distinct, both=i == j)
+            return over_blocks(self.engine, meet, sides, [(i, j)])[0].a
+
+        return [block(i, j) for i, j in pairs]
+
+    def _shift(self, rows: Rows) -> Array | float:
+        """What a sum over distinct pairs lacks: a(x) + a(y) cancels only with equal weights."""
+        centred = self.summand.is_centred
+        if centred is False or not (tracing() or centred):
+            return 0.0
+        add_up, offsets = functools.partial(total, self.engine), self.summand.offsets(rows.data)
+        pairs = others(self.engine, rows.weight)
+        return 2 * add_up(lost_offsets(add_up, rows.weight, pairs, offsets))  # type: ignore[arg-type]
+
+
+def moments_of(
+    engine: Engine, kernel: PairKernel, sides: Sequence[Side], pairs: Pairs
+) -> list[Moments]:
+    meet = functools.partial(ops.row_sums, kernel, distinct=True, both=True, square=True)
+    return [Moments(a, b, square) for square, a, b in over_blocks(engine, meet, sides, pairs)]
+
+
+def table_of(
+    engine: Engine, kernel: PairKernel, side: Side, parts: Parts, distinct: bool, square: bool
+) -> tuple[Array, Any]:
+    """The sums between the cells of the pooled rows and, if asked for, the sum of k²."""
+    part, weight, *_ = parts.places(engine, len(jax.tree.leaves(side.points)[0]))
+    cells = xp.clip(parts.side[part], 0, parts.cells - 1).astype(np.int32)
+    side = Side(side.points, weight, units=parts.units(part) if distinct else None, cells=cells)
+    meet = functools.partial(ops.table, kernel, distinct=distinct, cells=parts.cells, square=square)
+    table, squares = over_blocks(engine, meet, [side], [XX])[0].total
+    return table if are_at_hand(engine, [side]) else (table + table.mT) / 2, squares
 
 
 def rows_of(engine: Engine, *samples: Sample) -> list[Rows]:
@@ -248,20 +293,20 @@ def rows_of(engine: Engine, *samples: Sample) -> list[Rows]:
     return [Rows(s.points, shares(s), unit=s.groups) for s in samples]
 
 
-def by_cell(cell: Array, weight: Array, values: Array, cells: int) -> Array:
-    """`(cells, columns)`: the weighted sums of the rows of a matrix in each cell."""
-    if cells <= _FEW_CELLS:
-        return ((cell == xp.arange(cells)[:, None]) * weight) @ values
-    return jax.ops.segment_sum(weight[:, None] * values, cell, cells)
+def unserved(what: str) -> ValueError:
+    return ValueError(
+        f"Native code cannot compute {what}. It serves the estimators, tests and optimiser for "
+        'built-in kernels and their sums, multiples and Deep versions. Use Engine(backend="auto").'
+    )
 
 
-def unit_of(level: Array) -> Array:
-    """A size in which the values of an unbounded kernel can be squared."""
-    return xp.maximum(xp.abs(level), 1)
+def _against(plan: Plan, anchors: PyTree, weights: Array, rows: Array) -> Array:
+    return plan.tile(plan.embed(rows), anchors) @ weights
 
 
-def sizes_of(level: Array, square: Array, total: Array, parts: Array) -> tuple[Array, Array]:
-    """`typical` and `mean_square`, from the sums of (k - level)² in `unit_of` and of k - level."""
-    pairs = parts * (parts - 1)
-    typical = unit_of(level) * xp.sqrt(square / pairs)
-    return typical, typical**2 + 2 * level * total / pairs + level**2
+def _column(tile: Partial, rows: PyTree, place: Array) -> Array:
+    return tile(jax.tree.map(lambda leaf: leaf[place][None], rows), rows)[0]
+
+
+def _own(tile: Partial, rows: Rows) -> Sums:
+    return Sums(None, xp.diag(tile(rows.data, rows.data)))

@@ -13,7 +13,7 @@ from jmmd._checks import check_fits
 from jmmd._designs.selection import hashed
 from jmmd._designs.units import Parts
 from jmmd._devices import Engine
-from jmmd._engine.gram import WITHIN_STRATA, Labelling
+from jmmd._engine.labellings import WITHIN_STRATA, Labelling
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Binned, Sums
 from jmmd._formulas.interface import AbstractKernel, made_for

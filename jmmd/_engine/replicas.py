@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jmmd._devices import Engine, along, axes_of, combine, device_index, num_dev
 from jmmd._engine.blocks import Pairs
 from jmmd._engine.choose import bind
 from jmmd._engine.gram import Gram, rows_of
+from jmmd._engine.ring import half_way
 from jmmd._numerics import vary_alike
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.rows import Rows, length
@@ -35,7 +35,8 @@ Replicas = Sequence[Replica | None]  # one for each sample, or none at all
 
 def spare_the_ring(gram: Gram, replicas: Replicas) -> bool:
     """Finite features have no ring, and the blocks of a centred kernel must be summed together."""
-    return any(replicas) and not gram.kernel._has_features() and gram.is_centred is False
+    summand = gram.summand
+    return any(replicas) and not summand.kernel._has_features() and summand.is_centred is False
 
 
 def block_sums(
@@ -80,15 +81,16 @@ def _beside(gram: Gram, share: Rows, replica: Replica) -> tuple[Gram, Engine, Ro
     split, alike = replica.engines(gram.engine)
     (whole,) = rows_of(split, replica.sample)
     # With no ring, devices may take different branches, and a gradient must not be summed in one.
-    kernel, probe, share, whole = vary_alike((gram.kernel, gram.frame.probe, share, whole))
-    frame = dataclasses.replace(gram.frame, probe=probe, size=0)
-    return bind(split, kernel, frame, gram.levelled), alike, share, whole
+    summand = gram.summand
+    kernel, probe, share, whole = vary_alike((summand.kernel, summand.frame.probe, share, whole))
+    frame = dataclasses.replace(summand.frame, probe=probe, size=0, equal_weights=False)
+    return bind(split, kernel, frame, summand.levelled), alike, share, whole
 
 
 def _half_way(alike: Engine, whole: Rows) -> Rows:
     """The shares after this device's, half way round, weighted to stand for both orders."""
     devices = num_devices(alike)
-    share, hops = length(whole) // devices, np.arange(1, devices // 2 + 1)
-    orders: Any = np.repeat(np.where(2 * hops == devices, 1, 2), share)  # opposites meet twice
+    share = length(whole) // devices
+    orders = np.repeat(2 * half_way(devices)[1], share)
     places = ((device_index(alike) + 1) * share + jnp.arange(len(orders))) % length(whole)
     return Rows(whole.data[places], whole.weight[places] * orders.astype(whole.weight.dtype))

@@ -5,6 +5,7 @@ over a thousandth of the result, and over a ten-thousandth of the kernel's typic
 second condition spares a result that is merely near 0. Bounded kernels have no large terms.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +14,15 @@ from jax import Array
 
 from jmmd._arrays import stop_gradient, tracing, xp
 from jmmd._devices import Engine, distinct_share, largest, total
-from jmmd._formulas.plans import Frame
+from jmmd._formulas.plans import Frame, counted_places
 from jmmd._formulas.polynomials import About, about, origin_of, own_values
-from jmmd._formulas.terms import Formula
-from jmmd._numerics import nan_unless
+from jmmd._formulas.terms import Term
+from jmmd._numerics import choose, nan_unless
 from jmmd._samples.rows import Rows
 
 _DIGITS, _TYPICAL_DIGITS = 1e-3, 1e-4
 _LOOKED_AT = 12  # rows
+_CELLS_AT_ONCE = 2**22  # of concrete rows
 _OWN_ROUNDINGS = 16  # mean features hold each row's own term, until U takes it out again
 
 
@@ -44,59 +46,96 @@ class Rounding(NamedTuple):
         else:
             error = eps * self.means * (2 * xp.sqrt(value) + eps * self.means)
             error += eps * unbiased * _OWN_ROUNDINGS * self.own
-        allowed = xp.maximum(
-            _DIGITS * (value + unbiased * self.chance), _TYPICAL_DIGITS * self.typical
-        )
-        return ~(error > allowed)
+        return is_tolerable(error, value + unbiased * self.chance, self.typical)
 
 
 def with_digits(value: Array, rounding: Rounding, unbiased: bool) -> Array:
-    """`value`, or else NaN if it is traced and an error if not."""
-    holds = rounding.holds(stop_gradient(value), unbiased)
+    """An MMD² that has three digits, or else NaN if it is traced and an error if not."""
+    return if_digits_hold(rounding.holds(stop_gradient(value), unbiased), value)
+
+
+def if_digits_hold(holds: Array, value: Array) -> Array:
     if not tracing() and not holds.all():
         raise LostDigitsError(
-            f"The kernel's values are so large beside the MMD that {value.dtype} cannot give it. "
-            "Replace codes such as -99999999 with a flag, centre and scale the columns, or use a "
-            "bounded kernel such as RBF."
+            f"The kernel's values are so far in size from the result that {value.dtype} cannot "
+            "give it. Replace codes such as -99999999 with a flag, centre and scale the columns, "
+            "or use a bounded kernel such as RBF."
         )
     return nan_unless(holds, value) if tracing() else value
 
 
+def is_tolerable(error: Array, value: Array, typical: Array) -> Array:
+    """Whether an error is small beside the value, or beside the kernel's typical variation."""
+    allowed = xp.maximum(_DIGITS * abs(value), _TYPICAL_DIGITS * typical)
+    return ~((error > allowed) | (abs(value) == np.inf))
+
+
 def of_terms(
     engine: Engine,
-    formulas: Sequence[Formula],
-    matrix: Callable[[Any, Array], Array],
-    frame: Frame,
+    sources: Sequence[tuple[Callable[[Array], Array], Sequence[Term], Frame]],
     samples: Sequence[Rows],
-    anchors: Any,
+    anchors: Sequence[Array] | None,
+    equal_weights: bool,
 ) -> Rounding:
-    """Of built-in terms. `matrix(embed, rows)` gives what a formula's terms take."""
-    weight, found = _weights(samples), []
-    few = _few(weight)
-    for embed, terms in formulas:
+    """Of built-in terms. A source has the map to the rows that its terms take, and their frame."""
+    weight, roundings = _weights(samples), []
+    few = _few(weight, equal_weights)
+    for matrix, terms, frame in sources:
         if not (unbounded := [term for term in terms if term.profile in ("energy", "polynomial")]):
             continue
-
-        def pooled(arrays: Any, embed: Any = embed) -> Array:
-            return stop_gradient(xp.concatenate([matrix(embed, own) for own in arrays]))
-
-        points, own = pooled([rows.data for rows in samples]), Frame(pooled([frame.probe]))
-        origins = anchors and pooled(anchors)
-        steps = _between(points[few] - (0 if anchors is None else origins[few]))
+        points = [stop_gradient(matrix(rows.data)) for rows in samples]
+        near = _pooled_at(points, few)
+        if anchors is not None:
+            origins = [stop_gradient(matrix(own)) for own in anchors]
+            near = near - _pooled_at(origins, few)
         for term in stop_gradient(unbounded):
-            term = term.for_columns(points.shape[1])
-            if term.profile == "energy":
-                far = points - (own.origin if anchors is None else origins)
-                sizes, near = (term.weighted(abs(v).max(axis=1)) for v in (far, steps))
-                found.append(_additive(engine, weight, sizes, near))
+            term, is_energy = term.for_columns(near.shape[1]), term.profile == "energy"
+            if anchors is None:
+                origin = frame.origin if is_energy else origin_of(frame)
+                origins = [xp.broadcast_to(origin, rows.shape) for rows in points]
+            parts = _in_chunks(functools.partial(_sizes, term), points, origins)
+            sizes, bases = (xp.concatenate(column) for column in zip(*parts, strict=True))
+            steps = _between(near)
+            if is_energy:
+                ordinary = _sizes(term, steps, 0 * steps)[0]
+                roundings.append(_additive(engine, weight, sizes, ordinary))
             else:
-                rows = about(term, points, origin_of(own)[1] if anchors is None else origins)
-                pairs = About(steps, 0 * steps[:, 0], rows.base.min())
-                sizes, near = (
-                    xp.sqrt(term.weighted(abs(own_values(term, v)))) for v in (rows, pairs)
-                )
-                found.append(_multiplicative(engine, weight, sizes, near))
-    return Rounding(*(sum(sizes) for sizes in list(zip(*found, strict=True))[:4]))
+                ordinary = _root_of_own(term, About(steps, 0 * steps[:, 0], bases.min()))
+                roundings.append(_multiplicative(engine, weight, sizes, ordinary))
+    return Rounding(*(sum(sizes) for sizes in list(zip(*roundings, strict=True))[:4]))
+
+
+def _sizes(term: Term, points: Array, origins: Array) -> tuple[Array, Array]:
+    """Each row's size in an unbounded term, and a polynomial's argument at the row's origin."""
+    if term.profile == "energy":
+        sizes = term.weighted(abs(points - origins).max(axis=1))
+        return sizes, sizes
+    rows = about(term, points, origins)
+    return _root_of_own(term, rows), rows.base
+
+
+def _root_of_own(term: Term, rows: About) -> Array:
+    return xp.sqrt(term.weighted(abs(own_values(term, rows))))
+
+
+def _in_chunks(function: Callable[..., Any], *samples: Sequence[Array]) -> list[Any]:
+    """`function` of each sample's matrices. NumPy takes a few rows at a time, to spare copies."""
+    results = []
+    for matrices in zip(*samples, strict=True):
+        size, columns = matrices[0].shape
+        step = size if tracing() else _CELLS_AT_ONCE // columns + 1
+        results += [function(*(m[i : i + step] for m in matrices)) for i in range(0, size, step)]
+    return results
+
+
+def _pooled_at(matrices: Sequence[Array], places: Array) -> Array:
+    """Some rows of the matrices laid end to end, which are not copied for it."""
+    rows, start = None, 0
+    for matrix in matrices:
+        here = matrix[xp.clip(places - start, 0, len(matrix) - 1)]
+        rows = here if rows is None else choose(places >= start, here, rows)
+        start += len(matrix)
+    return rows  # type: ignore[return-value]
 
 
 def of_features(
@@ -104,9 +143,9 @@ def of_features(
 ) -> Rounding:
     """From the length of each row's features, as they are added up."""
     weight, lengths = _weights(samples), xp.concatenate(norms)
-    few = stop_gradient(phi(xp.concatenate([rows.data for rows in samples])[_few(weight)]))
-    found = _multiplicative(engine, weight, lengths, xp.linalg.norm(_between(few), axis=1))
-    return found._replace(means=total(engine, weight * lengths))
+    few = stop_gradient(phi(_pooled_at([rows.data for rows in samples], _few(weight, False))))
+    rounding = _multiplicative(engine, weight, lengths, xp.linalg.norm(_between(few), axis=1))
+    return rounding._replace(means=total(engine, weight * lengths))
 
 
 def of_plain_values(engine: Engine, probe: Array, level: Any, samples: Sequence[Rows]) -> Rounding:
@@ -141,13 +180,14 @@ def _multiplicative(engine: Engine, weight: Array, sizes: Array, near: Array) ->
     return Rounding(pairs, total(engine, parts**2), ordinary**2, chance)
 
 
-def _few(weight: Array) -> Array:
+def _few(weight: Array, equal_weights: bool) -> Array:
     """The places of a few rows that count, at steps that no period in the rows can follow."""
-    counts = xp.cumsum(weight > 0)
     shares = (np.arange(_LOOKED_AT) * (5**0.5 - 1) / 2 % 1).astype(weight.dtype)
-    return xp.minimum(
-        xp.searchsorted(counts, (shares * counts[-1]).astype(int) + 1), len(weight) - 1
-    )
+
+    def ranks(count: Any) -> Array:
+        return (shares * count).astype(int)
+
+    return ranks(len(weight)) if equal_weights else counted_places(weight > 0, ranks)
 
 
 def _between(rows: Array) -> Array:

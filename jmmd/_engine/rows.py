@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import stage, tracing
 from jmmd._devices import Engine, combine
-from jmmd._engine.loops.packing import cut, even_tiles, pack, padded_tile
-from jmmd._engine.sums import Binned, Sums, checkpoint, tile_at, untiled, zeros_of
+from jmmd._engine.sums import Binned, Sums, checkpoint, tile_at, zeros_of
+from jmmd._engine.tiles import Tiles, untiled, with_tiles
 from jmmd._pytree import PyTree
 from jmmd._samples.buckets import bucket, extended
 from jmmd._samples.rows import Rows, length
@@ -24,19 +24,18 @@ def over_rows(engine: Engine, visit: Partial, rows: Rows, group: int = 1) -> Sum
 
     If each entry of `rows` is itself a `group` of rows, a tile has that many times fewer.
     """
-    size = length(rows)
-    if tracing():
-        count, height = even_tiles(engine, size, group=group)
-        tiles = cut(rows, count, height)
-    else:
-        packed = pack([rows], max(padded_tile(engine, size * group) // group, 1))
-        tiles, count = packed.tiles, packed.spans[0, 1]
-    total, per_row = _visit_tiles(visit, tiles, count)
-    return Sums(combine(engine, total), untiled(per_row, 0, size))
+
+    def of_tiles(tiles: Tiles) -> Sums:
+        total, per_row = _visit_tiles(visit, *tiles)
+        return Sums(total, untiled(per_row, length(rows)))
+
+    total, per_row, _ = with_tiles(engine, of_tiles, rows, group=group)
+    return Sums(combine(engine, total), per_row)
 
 
 @stage
-def _visit_tiles(visit: Partial, tiles: Rows, count: Any) -> tuple[PyTree, PyTree]:
+def _visit_tiles(visit: Partial, tiles: Rows, used: Array | None) -> tuple[PyTree, PyTree]:
+    count = length(tiles) if used is None else used
     look = jax.jit(lambda i: visit(tile_at(tiles, i)))
 
     def step(i: Array, sums: Any) -> Any:

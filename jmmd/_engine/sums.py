@@ -11,6 +11,8 @@ from jax import Array
 from jmmd._arrays import xp
 from jmmd._pytree import STATIC, Frozen, PyTree
 
+_FEW_CELLS = 32  # up to here, a product with indicators beats a scatter
+
 checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
@@ -34,15 +36,10 @@ class Binned(Frozen):
     bins: int = dataclasses.field(metadata=STATIC)
 
 
-def both_orders(sums: Sums, symmetric: bool) -> Sums:
-    if not symmetric:
-        return sums
+def both_orders(sums: Sums) -> Sums:
+    """The sums within one sample, from those over one order of each pair."""
     per_row = added(sums.a, sums.b)
     return Sums(added(sums.total, sums.total), per_row, per_row)
-
-
-def untiled(tiles: PyTree, first: int = 0, size: int | None = None) -> PyTree:
-    return jax.tree.map(lambda t: t[first:].reshape(-1, *t.shape[2:])[:size], tiles)
 
 
 def tile_at(tiles: PyTree, index: Any) -> PyTree:
@@ -56,3 +53,10 @@ def zeros_of(tree: PyTree, *leading: int) -> PyTree:
 
 def added(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(xp.add, first, second)
+
+
+def by_cell(cell: Array, weight: Array, values: Array, cells: int) -> Array:
+    """`(cells, columns)`: the weighted sums of the rows of a matrix in each cell."""
+    if cells <= _FEW_CELLS:
+        return ((cell == xp.arange(cells)[:, None]) * weight) @ values
+    return jax.ops.segment_sum(weight[:, None] * values, cell, cells)

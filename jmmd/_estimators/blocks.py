@@ -69,14 +69,17 @@ def _block_mmd2(
     share = -(-most // num_devices(engine))
 
     def blocks(key: Array, sample: Sample) -> Array:
-        points = gram.widened(
+        points = gram.summand.widened(
             shuffle(engine, key, sample, share * num_devices(engine) * size).points
         )
         return points.reshape(share, size, *points.shape[1:])
 
     rows = Rows(list(map(blocks, _random.split(key), (x, y))), None)
     values = over_rows(
-        engine, Partial(_each_block, here, gram.kernel, gram.frame.probe), rows, group=size
+        engine,
+        Partial(_each_block, here, gram.summand.kernel, gram.summand.frame.probe),
+        rows,
+        group=size,
     ).a
     filled = xp.minimum(count(engine, x), count(engine, y)) // size
     weights = (places_here(engine, share) < filled) / filled.astype(values.dtype)

@@ -1,7 +1,9 @@
 """HSIC: the MMD between a joint distribution and the product of its margins."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jmmd._arrays import stop_gradient, xp
@@ -9,7 +11,9 @@ from jmmd._call.paired import Paired, each_usable
 from jmmd._designs.selection import count
 from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import Gram, rows_of
+from jmmd._engine.gram import Dependence, Gram, rows_of
+from jmmd._engine.rounding import if_digits_hold, is_tolerable
+from jmmd._formulas.family import only_term
 from jmmd._kernels.base import Kernel, Scaled
 from jmmd._numerics import nan_unless, quotient, safe_sqrt
 from jmmd._samples.rows import Rows
@@ -66,35 +70,91 @@ def hsic(
     )
 
 
+class _Variable(NamedTuple):
+    """A sample and its kernel, rescaled so that products of the kernel's values stay in range."""
+
+    gram: Gram
+    rows: Rows
+    exponent: Array | int  # the power of two by which the kernel's values were divided
+
+
 def _hsic(
     engine: Engine, x: Sample, y: Sample, *kernels: Kernel, unbiased: bool, normalize: bool
 ) -> Array:
-    sides, weight = [x, y], rows_of(engine, x)[0].weight
-    (first, size_x), (second, size_y) = map(_of_unit_size, [engine] * 2, kernels, sides)
-    rows = Rows([side.points for side in sides], weight)
-    found, n = first.products(second, rows, unbiased, normalize), count(engine, x) * 1.0
-
-    def centred(products: Array, a: Array, b: Array) -> Array:
-        mean_a, mean_b = total(engine, weight * a), total(engine, weight * b)
-        covariance, means = total(engine, weight * (a - mean_a) * (b - mean_b)), mean_a * mean_b
-        if not unbiased:
-            return products - 2 * covariance - means
-        return n / (n - 3) * (products - n / (n - 2) * 2 * covariance - n / (n - 1) * means)
-
-    value = centred(found.both, *found.rows)
+    samples, weight = [x, y], rows_of(engine, x)[0].weight
+    first, second = variables = [
+        _rescaled(engine, sample, weight, kernel, normalize)
+        for sample, kernel in zip(samples, kernels, strict=True)
+    ]
+    bounded = all(kernel._is_bounded() for kernel in kernels)
+    rows = Rows([variable.rows.data for variable in variables], weight)
+    size = count(engine, x) * 1.0 if unbiased else None
+    sums = first.gram.dependence(second.gram, rows, size, alone=normalize or not bounded)
     if normalize:
-        own = [safe_sqrt(centred(s, a, a)) for s, a in zip(found.squares, found.rows, strict=True)]
-        value = quotient(value, own[0] * own[1])
-    else:
-        value = value * size_x * size_y
-    return nan_unless(each_usable(engine, sides, kernels), value.astype(weight.dtype))
+        value = quotient(sums.joint, safe_sqrt(sums.alone[0]) * safe_sqrt(sums.alone[1]))
+    elif bounded:
+        value = sums.joint
+    else:  # in halves, since either factor alone might pass the float type's range
+        whole = first.exponent + second.exponent
+        value = sums.joint * _power_of_two(whole // 2, x) * _power_of_two(whole - whole // 2, x)
+    value = value.astype(weight.dtype)
+    if sums.alone:
+        holds = _has_digits(engine, variables, stop_gradient(sums), normalize)
+        value = if_digits_hold(holds & (abs(value) != np.inf), value)
+    if all(variable.gram.summand.checks_input for variable in variables):
+        return value
+    return nan_unless(each_usable(engine, samples, kernels), value)
 
 
-def _of_unit_size(engine: Engine, kernel: Kernel, sample: Sample) -> tuple[Gram, Any]:
-    """The Gram of kernel / size, and a size for which its products stay in range."""
-    gram = bind(engine, kernel, frame := frame_of(engine, sample))
-    if kernel._is_bounded():
-        return gram, 1
-    size = stop_gradient(xp.maximum(gram.magnitude * abs(gram.diagonal).max(), abs(gram.level)))
-    size = xp.where(size > 0, size, 1)
-    return bind(engine, Scaled(1 / size, kernel), frame), size
+def _rescaled(
+    engine: Engine, sample: Sample, weight: Array, kernel: Kernel, normalize: bool
+) -> _Variable:
+    frame, term = frame_of(engine, sample), only_term(kernel)
+    exponent: Array | int = 0
+    if term and not term.is_radial:  # `Linear` or `Energy`, which scale with the rows
+        unit = _exponent(abs(frame.probe - frame.origin).max(), sample)
+        sample = sample._replace(points=sample.points * _power_of_two(-unit, sample))
+        frame, exponent = frame_of(engine, sample), unit * (1 if term.profile == "energy" else 2)
+    elif normalize or not kernel._is_bounded():
+        if kernel._is_bounded():  # a wide kernel varies by the square of a step in bandwidths
+            steps = abs(frame.probe - frame.origin) / kernel._bandwidth()
+            variation = xp.minimum(steps.max(), 1) ** 2
+        else:
+            summand = bind(engine, kernel, frame).summand
+            variation = xp.maximum(
+                summand.magnitude * abs(summand.diagonal).max(), abs(summand.level)
+            )
+        exponent = _exponent(variation, sample)
+        kernel = Scaled(_power_of_two(-exponent, sample), kernel)
+    gram = bind(engine, kernel, frame, checks_input=True)
+    return _Variable(gram, Rows(sample.points, weight), exponent)
+
+
+def _exponent(size: Array, like: Sample) -> Array:
+    """Of a power of two near the size that the sample's type can hold, or 0 for a size of 0."""
+    most = np.finfo(like.points.dtype).maxexp * 7 // 8
+    return xp.clip(xp.frexp(stop_gradient(size))[1], -most, most)
+
+
+def _power_of_two(exponent: Array | int, like: Sample) -> Array:
+    return xp.ldexp(xp.ones((), like.points.dtype), exponent)
+
+
+def _has_digits(
+    engine: Engine, variables: Sequence[_Variable], sums: Dependence, normalize: bool
+) -> Array:
+    """Centring leaves HSIC from far larger sums if a row is wild, and squares can underflow."""
+    info, checks, typical = np.finfo(sums.joint.dtype), [], []
+    for (gram, rows, _), alone, square, remainder in zip(variables, *sums[1:], strict=True):
+        summand, size = gram.summand, xp.sqrt(square)
+        typical.append(size if summand.kernel._is_bounded() else summand.rounding([rows]).typical)
+        if normalize:
+            error = info.eps * size * xp.sqrt(remainder)
+            checks.append(is_tolerable(error, alone, typical[-1] ** 2))
+        if normalize and summand.kernel._terms() and info.bits < 64:
+            differs = summand.widened(rows.data) != summand.frame.probe[0]
+            varies = total(engine, differs.any(axis=1)) > 0
+            checks.append(~(varies & (square < info.tiny / info.eps)))
+    error = info.eps / 2 * xp.sqrt(sums.squares[0]) * xp.sqrt(sums.squares[1])
+    checks.append(is_tolerable(error, sums.joint, typical[0] * typical[1]))
+    return xp.stack(checks).all()

@@ -139,7 +139,7 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     means, variance = contrast(gram, rows := rows_of(engine, x, y), MMD2)
     enough = xp.minimum(count_units(engine, x), count_units(engine, y)) >= FEWEST
     value, first = xp.where(enough, discrepancy(*means), np.nan), variance.first_order
-    value += 0 * gram.checked(gram.magnitude * value, rows, True)
+    value += 0 * gram.summand.checked(gram.summand.magnitude * value, rows, True)
     null = variance.second_order + variance.regulariser
     # The slope is four times the variance along the witness, so at most this.
     most = 4 * safe_sqrt(null / 2)
@@ -147,21 +147,30 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
         xp.where(part < most * value, quotient(part, value), most)
         for part in (xp.maximum(first - 2 * null, 0), first)
     )
-    peak, mean = gram.diagonal.mean(), sum(means) / 3
+    peak, mean = gram.summand.diagonal.mean(), sum(means) / 3
     squared_gap = variance.square / 3 - 2 * peak * mean + peak**2
     unlike_distance = safe_sqrt(2 * quotient(squared_gap, peak - mean))
     # Constant rows show no unlike one. It could then be as far as the kernel allows, and rarer than
     # 3 / rows, which is three times the share that `_bounds` allows for.
     farthest: Any = np.inf
     if kernel._is_bounded():
-        own = bind(engine, kernel, frame, levelled=False).matrix(frame.probe, frame.probe)[0, 0]
-        farthest = safe_sqrt(2 * own / gram.magnitude)
+        own = bind(engine, kernel, frame, levelled=False).summand.matrix(frame.probe, frame.probe)[
+            0, 0
+        ]
+        farthest = safe_sqrt(2 * own / gram.summand.magnitude)
     unlike_distance = xp.where(
         _all_like(engine, frame.probe[0], x, y), 3 * farthest, unlike_distance
     )
     trace = (peak - (means[0] + means[1]) / 2) * variance.scarcity
     return Noise(
-        value, null, slope, steepest, trace, unlike_distance, variance.scarcity, gram.magnitude
+        value,
+        null,
+        slope,
+        steepest,
+        trace,
+        unlike_distance,
+        variance.scarcity,
+        gram.summand.magnitude,
     )
 
 

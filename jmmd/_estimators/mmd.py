@@ -52,7 +52,7 @@ def mmd2(
     rules: Any = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
     if isinstance(y, Normal):
         call = Call({"x": x}, with_kernel(y, kernel), **rules)
-        return call.run(from_normal, engine, unbiased=bool(unbiased))
+        return call.run(from_normal, engine, checks_input=True, unbiased=bool(unbiased))
     call = Call({"x": x, "y": y}, [kernel], **rules)
     return call.run(squared_mmd, engine, **_rules(kernel), unbiased=bool(unbiased))
 
@@ -73,7 +73,8 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     if isinstance(y, Normal):
-        return Call({"x": x}, with_kernel(y, kernel), signed=True).run(_mmd_from_normal, engine)
+        call = Call({"x": x}, with_kernel(y, kernel), signed=True)
+        return call.run(_mmd_from_normal, engine, checks_input=True)
     return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, **_rules(kernel))
 
 
@@ -87,7 +88,12 @@ def squared_mmd(
 ) -> Array:
     """It checks traced input, since on a small batch that is best left to the sum's own pass."""
     by_units, rows = unbiased and x.groups is not None, rows_of(engine, x, y)
-    gram = bind(engine, kernel, frame_of(engine, x, y, all_pairs=not by_units))
+    gram = bind(
+        engine,
+        kernel,
+        frame_of(engine, x, y, all_pairs=not by_units),
+        checks_input=not by_units and not replicas,
+    )
     if by_units:
         points, parts = pool_of(engine, rows)
         means = block_means(gram, points, parts, gram.table(points, parts, True))
@@ -97,8 +103,9 @@ def squared_mmd(
         value = from_sums(sums, block_weights(engine, rows[0], rows[1], unbiased))
     else:
         value = gram.mmd2(rows[0], rows[1], unbiased)
-    value = gram.checked(value, rows, unbiased)
-    return value if gram.checks_input else nan_unless(usable(engine, (x, y, kernel)), value)
+    value = gram.summand.checked(value, rows, unbiased)
+    checked = gram.summand.checks_input
+    return value if checked else nan_unless(usable(engine, (x, y, kernel)), value)
 
 
 def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, replicas: Replicas = ()) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import all_finite, jax_settings, xp
+from jmmd._call import usable
 from jmmd._devices import Engine, total
 from jmmd._engine.blocks import discrepancy
 from jmmd._engine.choose import bind, frame_of
@@ -16,6 +17,7 @@ from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.planning import with_levels
 from jmmd._formulas.plans import Frame
 from jmmd._kernels.base import NON_NEGATIVE, Kernel
+from jmmd._numerics import nan_unless
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.precision import Extent
 from jmmd._samples.sample import Sample, as_array
@@ -57,16 +59,16 @@ class Spread(AbstractKernel):
 
     def embedding(self, kernel: Kernel, probe: Array, points: Array, variances: int = 1) -> Array:
         """The mean of k between each point and the normal, less the level that a `Gram` has."""
-        found = xp.zeros_like(points[:, 0])
+        means = xp.zeros_like(points[:, 0])
         for term in with_levels(kernel._terms() or (), Frame(probe), True):
             ratio = variances * (self.std / term.scale) ** 2 + xp.zeros(
-                points.shape[1], found.dtype
+                points.shape[1], means.dtype
             )
             squared = ((points - self.mean) / term.scale) ** 2 / (1 + ratio)
             log = -(squared.sum(axis=1) + xp.log1p(ratio).sum()) / 2 * term.is_radial
             near, far = xp.expm1(log) + (1 - term.level), xp.exp(log) - term.level
-            found += term.weighted(xp.where(log > -0.5, near, far))
-        return found
+            means += term.weighted(xp.where(log > -0.5, near, far))
+        return means
 
     def _check_rows(self, shape: tuple[int, ...]) -> None:
         for name, value in vars(self).items():
@@ -106,11 +108,18 @@ def with_kernel(normal: Normal, kernel: Kernel) -> list[AbstractKernel]:
 
 
 def from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: Spread, unbiased: bool) -> Array:
-    """MMD². Two draws of the normal differ as one with twice its variance does from its mean."""
+    """MMD², which is NaN for bad traced input.
+
+    Two draws of the normal differ as one with twice its variance does from its mean.
+    """
     frame, (rows,) = frame_of(engine, x), rows_of(engine, x)
     centre = xp.broadcast_to(normal.mean, (1, x.points.shape[1]))
-    return discrepancy(
-        own_mean(bind(engine, kernel, frame), rows, unbiased),
+    gram = bind(engine, kernel, frame, checks_input=True)
+    value = discrepancy(
+        own_mean(gram, rows, unbiased),
         normal.embedding(kernel, frame.probe, centre, 2)[0],
         total(engine, rows.weight * normal.embedding(kernel, frame.probe, x.points)),
     )
+    if gram.summand.checks_input:
+        return nan_unless(normal._valid(), value)
+    return nan_unless(usable(engine, (x, kernel, normal)), value)

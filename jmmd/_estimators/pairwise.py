@@ -81,7 +81,9 @@ def _pairwise_mmd2(
     pooled = Rows(rows.points, parts.places(engine, len(rows.points)).weight * (2 / number))
     found, itself = all_discrepancies(means[:number, :number]), xp.eye(number, dtype=bool)
     return xp.where(
-        itself, found, gram.checked(xp.where(itself, found.max(), found), [pooled], unbiased)
+        itself,
+        found,
+        gram.summand.checked(xp.where(itself, found.max(), found), [pooled], unbiased),
     )
 
 

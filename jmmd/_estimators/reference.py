@@ -99,7 +99,7 @@ def _own_sums(engine: Engine, y: Sample, kernel: Kernel) -> Array:
     frame = dataclasses.replace(frame_of(engine, y), centred=False)
     gram, rows = bind(engine, kernel, frame), rows_of(engine, y)
     sums = [gram.mean(rows, [(0, 0)], distinct)[0] for distinct in (False, True)]
-    return xp.array([*sums, gram.level], y.points.dtype)
+    return xp.array([*sums, gram.summand.level], y.points.dtype)
 
 
 def _against(
@@ -115,7 +115,7 @@ def _against(
     xx, xy = block_sums(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
-    yy = stored = own[int(unbiased)] + weights[1] * stop_gradient(own[2] - gram.level)
-    if (centred := gram.is_centred) is not False:  # the stored sum never is
+    yy = stored = own[int(unbiased)] + weights[1] * stop_gradient(own[2] - gram.summand.level)
+    if (centred := gram.summand.is_centred) is not False:  # the stored sum never is
         yy = cond(any_in_batch(centred), lambda: gram.mean(rows, [XX], unbiased)[0], lambda: stored)
-    return gram.checked(from_sums([xx, yy, xy], weights), rows, unbiased)
+    return gram.summand.checked(from_sums([xx, yy, xy], weights), rows, unbiased)

@@ -154,7 +154,7 @@ def _stratified(
         for (i, _), both in zip(blocks, found, strict=True)
     ]
     for place, (i, j) in enumerate(blocks if unbiased else []):
-        if (offsets := gram.offsets(rows[i].data, anchors[i])) is not None:
+        if (offsets := gram.summand.offsets(rows[i].data, anchors[i])) is not None:
             add_up = functools.partial(lambda v, i: by_stratum(v, i)[strata[i]], i=i)
             lost = by_stratum(lost_offsets(add_up, rows[i].weight, found[place][1], offsets), i)
             sums[min(place, 2)][0] += lost * (1 + (i == j))
@@ -165,7 +165,7 @@ def _stratified(
     shares = [
         s._replace(weight=s.weight / xp.maximum(present.sum(), 1).astype(mean.dtype)) for s in rows
     ]
-    mean = gram.checked(mean, shares, unbiased, anchors)
+    mean = gram.summand.checked(mean, shares, unbiased, anchors)
     values += 0 * mean
     return StratifiedEstimate(xp.where(present.any(), mean, np.nan), values, labels), present
 

@@ -52,7 +52,7 @@ def pair_weights(parts: Parts) -> Array:
 
 def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
     """From the sums over pairs of different units, with a cell for each sample."""
-    offsets = gram.offsets(points)
+    offsets = gram.summand.offsets(points)
     if offsets is not None:
         # Dropping a unit's own pairs counts its rows less, so a(x) + a(y) no longer cancels.
         mass = parts.by_part(xp.ones_like(parts.weight))
@@ -79,7 +79,7 @@ def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
     (points, parts), k = pool_of(gram.engine, samples), len(samples)
     cluster, size = _clusters(parts)
     fine = parts._replace(side=parts.side * size + cluster, cells=k * size)
-    sums = (gram.table(points, fine, True) / gram.magnitude).reshape(k, size, k, size)
+    sums = (gram.table(points, fine, True) / gram.summand.magnitude).reshape(k, size, k, size)
     pairs = pair_weights(fine).reshape(sums.shape)
     weights = add_by(fine.by_part(xp.ones_like(fine.weight)), fine.side, k * size).reshape(k, size)
     means = block_means(gram, points, parts, sums.sum(axis=(1, 3)))

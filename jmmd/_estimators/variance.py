@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._devices import Engine, distinct_share, others, total
 from jmmd._engine.blocks import MMD2, Pairs, discrepancy
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import Gram, Moments, Widths, rows_of
+from jmmd._engine.gram import Gram, Moments, rows_of
+from jmmd._engine.members import Members
 from jmmd._estimators import units
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient, safe_sqrt
@@ -142,7 +144,7 @@ def contrast(
 
     The first blocks may be `known`, from rows that were taken for independent.
     """
-    engine, peak = gram.engine, gram.diagonal.mean()
+    engine, peak = gram.engine, gram.summand.diagonal.mean()
     if rows[0].unit is not None:
         means, effects, weights, second_order, square = units.spread(gram, rows, terms)
         each = [4 * units.variance_of_sum([f], [w]) for f, w in zip(effects, weights, strict=True)]
@@ -192,8 +194,14 @@ def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Ar
     return units.variance_of_sum(units.by_unit(engine, samples, deviations), weights)
 
 
+def _mean(engine: Engine, weights: Array, values: Array) -> Array:
+    """The barrier spares XLA's GPU compiler seconds of fusing a mean with its uses."""
+    mean = total(engine, weights * values)
+    return jax.lax.optimization_barrier(mean) if tracing() else mean
+
+
 def variance_of_mean(engine: Engine, values: Array, weights: Array) -> Array:
-    deviations = values - total(engine, weights * values)
+    deviations = values - _mean(engine, weights, values)
     return total(engine, (weights * deviations) ** 2) / distinct_share(engine, weights)
 
 
@@ -209,20 +217,20 @@ def with_stderr(
     """`xx` may be known."""
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
-    value = gram.checked(gram.magnitude * discrepancy(*means), rows, True)
-    return Estimate(value, gram.magnitude * safe_sqrt(spread.total()) + 0 * value)
+    value = gram.summand.checked(gram.summand.magnitude * discrepancy(*means), rows, True)
+    return Estimate(value, gram.summand.magnitude * safe_sqrt(spread.total()) + 0 * value)
 
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
     means, variance = contrast(gram, rows, MMD2)
     # Only a kernel with one peak value, as kernels of x - y have, can be narrow.
-    peak = gram.diagonal.mean()
-    gap = xp.where(xp.ptp(gram.diagonal) <= 1e-3 * xp.abs(peak), peak - means[2], 0)
+    peak = gram.summand.diagonal.mean()
+    gap = xp.where(xp.ptp(gram.summand.diagonal) <= 1e-3 * xp.abs(peak), peak - means[2], 0)
     found = _proxy(means, variance, _scarcity(gram.engine, rows) * gap)
-    return found._replace(mmd2=gram.magnitude * found.mmd2)
+    return found._replace(mmd2=gram.summand.magnitude * found.mmd2)
 
 
-def proxies(engine: Engine, widths: Widths, rows: Sequence[Rows]) -> Proxy:
+def proxies(engine: Engine, widths: Members, rows: Sequence[Rows]) -> Proxy:
     """`proxy` at each bandwidth, for independent rows."""
     columns, peak = [own._replace(weight=own.weight[:, None]) for own in rows], 1 - widths.levels
     found = _blocks(engine, widths.moments(rows, list(MMD2)), columns, list(MMD2))
@@ -238,7 +246,7 @@ def _proxy(means: Sequence[Array], variance: Variance, narrowness: Array) -> Pro
 def _power_proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     found = proxy(gram, rows)
-    return found.value + 0 * gram.checked(found.mmd2, rows, True)
+    return found.value + 0 * gram.summand.checked(found.mmd2, rows, True)
 
 
 def _blocks(
@@ -254,18 +262,18 @@ def _blocks(
 
 def _within(engine: Engine, found: Moments, w: Array) -> Block:
     distinct = distinct_share(engine, w)
-    mean, square = total(engine, w * found.a) / distinct, found.square / distinct
+    mean, square = _mean(engine, w, found.a) / distinct, found.square / distinct
     means = found.a / others(engine, w)
-    by_row = total(engine, w * (means - mean) ** 2)
+    by_row = _mean(engine, w, (means - mean) ** 2)
     residual = unexplained(mean, square, by_row, by_row)
     noise = 2 * distinct_share(engine, w**2) / distinct / distinct * residual
     return Block(mean + found.shift / distinct, square, noise, means, means)
 
 
 def _between(engine: Engine, found: Moments, v: Array, w: Array) -> Block:
-    mean = total(engine, v * found.a)
-    by_row = total(engine, v * (found.a - mean) ** 2)
-    residual = unexplained(mean, found.square, by_row, total(engine, w * (found.b - mean) ** 2))
+    mean = _mean(engine, v, found.a)
+    by_row = _mean(engine, v, (found.a - mean) ** 2)
+    residual = unexplained(mean, found.square, by_row, _mean(engine, w, (found.b - mean) ** 2))
     noise = total(engine, v**2) * total(engine, w**2) * residual
     return Block(mean, found.square, noise, found.a, found.b)
 

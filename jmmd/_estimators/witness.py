@@ -91,7 +91,7 @@ def _witness(
     from_x, from_y = row_sums(gram, rows, replicas, [(2, 0), (2, 1)])
     values = from_x - from_y
     for sign, own in zip((1, -1), rows, strict=False):
-        if (offsets := gram.offsets(own.data)) is not None:
+        if (offsets := gram.summand.offsets(own.data)) is not None:
             values += sign * total(engine, own.weight * offsets)
     return _per_point(values, points)
 

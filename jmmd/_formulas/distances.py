@@ -4,6 +4,7 @@ Each metric takes an origin near the rows, the scale (one, or one per feature) a
 from `lay_out`.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,10 +12,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import stop_gradient
 from jmmd._numerics import any_in_batch, vary_alike
 
 Points = Any  # a matrix of rows, or a list of columns
@@ -24,8 +24,28 @@ _UNROLL = 16  # features in one pass over the tile; a long loop of fewer is five
 FEW_FEATURES = 3  # up to here, differences are quicker than a matmul
 _SOME_FEATURES = 32  # up to here, norms are quicker to add inside the matmul than after it
 # The matmul form is off by a few roundings of |a|^2 + |b|^2, measured from the origin.
-_MAX_SQUARED_RADIUS = 1024.0
-_MIN_SEPARATION = 1e-2
+# Past this many squared bandwidths, every platform takes differences.
+MAX_SQUARED_RADIUS = 512.0
+MIN_SEPARATION = (
+    1e-2  # likewise for a kernel with a kink, if |a - b|^2 is under this share of those
+)
+
+
+class Form(enum.Enum):
+    """How squared distances are computed."""
+
+    BY_TILE = enum.auto()  # each tile chooses one of the next two
+    PRODUCTS = enum.auto()  # by a matmul, for rows that all lie near the origin
+    DIFFERENCES = enum.auto()  # in a loop over the features, which suits a CPU
+    BROADCAST = enum.auto()  # every metric from all differences at once, which a GPU fuses
+
+
+def in_form(metric: Callable[..., Array], form: Form) -> Callable[..., Array]:
+    if form is Form.BROADCAST:
+        return _broadcast_l1 if metric is l1 else _broadcast_squares
+    if metric is squared_l2 and form is not Form.BY_TILE:
+        return near_squared_l2 if form is Form.PRODUCTS else summed_squares
+    return metric
 
 
 def lay_out(rows: Array) -> Points:
@@ -45,24 +65,20 @@ def summed_squares(origin: Array, scale: Array, a: Points, b: Points) -> Array:
 
 def within_reach(radius: float, scale: Array) -> bool:
     """Whether `near_squared_l2` will do for rows up to `radius` from the origin."""
-    return radius < math.inf and bool(radius < _MAX_SQUARED_RADIUS**0.5 * scale.min())
+    return radius < math.inf and bool(radius < MAX_SQUARED_RADIUS**0.5 * scale.min())
+
+
+def any_far(origin: Array, scale: Array, rows: Array) -> Array:
+    """Whether a row is too far from the origin for `near_squared_l2`."""
+    return ~(jnp.sum(((rows - origin) / scale) ** 2, axis=1).max() < MAX_SQUARED_RADIUS)
 
 
 def near_squared_l2(origin: Array, scale: Array, a: Points, b: Points) -> Array:
     """`squared_l2` without its branch for far rows."""
-    return _in_one_matmul(*_scaled(origin, scale, a, b))
-
-
-def prepared(origin: Array, scale: Array, rows: Array) -> tuple[Any, Array]:
-    """The part of `near_squared_l2` that each row needs once, and whether any row is too far."""
-    z = (rows - origin) * _reciprocal(scale)
-    norms = xp.sum(z * z, axis=1) if tracing() else np.einsum("ij,ij->i", z, z)
-    return (z, norms), ~(norms.max() < _MAX_SQUARED_RADIUS)
-
-
-def between_prepared(a: Any, b: Any) -> Array:
-    (za, na), (zb, nb) = a, b
-    if za.shape[1] <= _SOME_FEATURES:
+    if isinstance(a, list):
+        return summed_squares(origin, scale, a, b)
+    za, zb, na, nb = _scaled(origin, scale, a, b)
+    if a.shape[1] <= _SOME_FEATURES:
         return _in_one_matmul(za, zb, na, nb)
     return _differences(na, -nb) - 2 * jnp.inner(za, zb)
 
@@ -75,7 +91,7 @@ def squared_l2(origin: Array, scale: Array, a: Points, b: Points) -> Array:
     origin, scale, a, b = vary_alike((origin, scale, a, b))
     za, zb, na, nb = _scaled(origin, scale, a, b)
     # A distance between one far row and one near row is large, and has digits to spare.
-    exact = (jnp.minimum(na.max(), nb.max()) < _MAX_SQUARED_RADIUS) & (na.max() + nb.max() < FAR)
+    exact = (jnp.minimum(na.max(), nb.max()) < MAX_SQUARED_RADIUS) & (na.max() + nb.max() < FAR)
     inexact = any_in_batch(~exact)
     slow: Callable[[], Array] = functools.partial(summed_squares, origin, scale, a, b)
     if a.shape[1] <= _SOME_FEATURES:
@@ -97,10 +113,18 @@ def exact_squared_l2(origin: Array, scale: Array, a: Points, b: Points) -> Array
     origin, scale, a, b = vary_alike((origin, scale, a, b))
     za, zb, na, nb = _scaled(origin, scale, a, b)
     quick = _differences(na, -nb) - 2 * jnp.inner(za, zb)
-    exact = jnp.all(quick > _MIN_SEPARATION * (na[:, None] + nb))
+    exact = jnp.all(quick > MIN_SEPARATION * (na[:, None] + nb))
     return jax.lax.cond(
         any_in_batch(~exact), lambda: summed_squares(origin, scale, a, b), lambda: quick
     )
+
+
+def _broadcast(
+    term: Callable[[Array], Array], _: Array, scale: Array, a: Points, b: Points
+) -> Array:
+    a, b = (jnp.stack(rows, axis=1) if isinstance(rows, list) else rows for rows in (a, b))
+    total = jnp.sum(term((a[:, None] - b) * _reciprocal(scale)), axis=2)
+    return jnp.where(total > FAR, FAR, total)
 
 
 def _scaled(origin: Array, scale: Array, a: Array, b: Array) -> tuple[Array, Array, Array, Array]:
@@ -178,3 +202,7 @@ def _absolute(value: Array) -> Array:
 
 # `jnp.abs` has slope 1 at 0, which would push tied rows apart in one fixed direction.
 _absolute.defjvps(lambda tangent, _, value: tangent * jnp.sign(value))
+
+
+_broadcast_l1 = functools.partial(_broadcast, _absolute)
+_broadcast_squares = functools.partial(_broadcast, jnp.square)

@@ -70,6 +70,14 @@ class AbstractKernel(Frozen):
         own = [term.scale for term in self._terms() or () if term.is_radial]
         return functools.reduce(xp.minimum, own or [p._bandwidth() for p in self._parts()], np.inf)
 
+    def _reach(self) -> Any:
+        """How far the rounding of a row's offset from the origin may move it, for each column.
+
+        It is infinite for a kernel that takes differences between far rows, as nearly all do.
+        """
+        limits = [reach for part in self._parts() if (reach := part._reach()) is not np.inf]
+        return functools.reduce(xp.minimum, limits) if limits else np.inf
+
     def _is_bounded(self) -> bool:
         """Whether no row can make it large, as with kernels that have a bandwidth."""
         if (terms := self._terms()) is not None:

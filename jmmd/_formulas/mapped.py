@@ -9,9 +9,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
-from jmmd._formulas.plans import Frame, Plan, unchanged
+from jmmd._formulas.plans import Frame, Plan, embedded_plan, on_outputs, unchanged
 from jmmd._formulas.terms import Formula
-from jmmd._pytree import STATIC, PyTree
+from jmmd._pytree import STATIC
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
 
@@ -31,21 +31,19 @@ class Mapped(AbstractKernel):
     def _inner(self) -> AbstractKernel:
         return vars(self)["kernel"]
 
+    def _embed(self) -> Partial:
+        return Partial(type(self)._apply, self)
+
     def _frame(self, frame: Frame) -> Frame:
         return Frame(self._apply(frame.probe), centred=frame.centred)
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
-        plan = self._inner._plan(self._frame(frame), levelled)
-        if centring := plan.centring:
-            centring = centring._replace(
-                embed_about=Partial(_on_outputs, self, centring.embed_about)
-            )
-        return plan._replace(embed=Partial(_on_outputs, self, plan.embed), centring=centring)
+        return embedded_plan(self._embed(), self._inner._plan(self._frame(frame), levelled))
 
     def _formulas(self) -> list[Formula] | None:
         formulas = self._inner._formulas()
         return formulas and [
-            Formula(Partial(_on_outputs, self, embed or Partial(unchanged)), terms)
+            Formula(Partial(on_outputs, self._embed(), embed or Partial(unchanged)), terms)
             for embed, terms in formulas
         ]
 
@@ -53,7 +51,7 @@ class Mapped(AbstractKernel):
         return self._inner._has_features()
 
     def _features(self, frame: Frame) -> Partial:
-        return Partial(_on_outputs, self, self._inner._features(self._frame(frame)))
+        return Partial(on_outputs, self._embed(), self._inner._features(self._frame(frame)))
 
     def _turn(self, old: Frame, new: Frame) -> Callable[[Array], Array]:
         return self._inner._turn(self._frame(old), self._frame(new))
@@ -62,6 +60,9 @@ class Mapped(AbstractKernel):
         check_is_kernel(self._inner)  # which sees the outputs, and not these rows
 
     def _bandwidth(self) -> Any:
+        return np.inf
+
+    def _reach(self) -> Any:
         return np.inf
 
     def _is_bounded(self) -> bool:
@@ -93,7 +94,3 @@ def for_rows(kernel: Any, layout: Layout | Halves | None, ndim: int) -> Any:
     if isinstance(layout, Halves):
         return Flattened(kernel, layout)
     return Flattened(kernel) if ndim > 2 else kernel
-
-
-def _on_outputs(kernel: Mapped, function: Partial, *rows: Array) -> PyTree:
-    return function(*map(kernel._apply, rows))

@@ -12,8 +12,9 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._formulas import distances, profiles
-from jmmd._formulas.plans import Frame, Near, Plan, filled_tile, scaled_plan, sum_plan
-from jmmd._formulas.polynomials import polynomial_plan
+from jmmd._formulas.distances import Form
+from jmmd._formulas.plans import Frame, Plan, filled_tile, scaled_plan, sum_plan
+from jmmd._formulas.polynomials import origin_of, polynomial_plan
 from jmmd._formulas.terms import Term, grouped
 from jmmd._numerics import middle, safe_sqrt
 
@@ -40,16 +41,19 @@ def level_of(term: Term, probe: Array) -> Array:
 
 
 def plan_for(terms: Sequence[Term], frame: Frame, levelled: bool) -> Plan:
-    return plan_of(with_levels(terms, frame, levelled), frame, levelled and frame.centred)
+    centred = levelled and frame.centred and any(term.profile == "polynomial" for term in terms)
+    return plan_of(
+        with_levels(terms, frame, levelled), frame, origin_of(frame) if centred else None
+    )
 
 
-def plan_of(terms: Sequence[Term], frame: Frame, centred: bool = False) -> Plan:
-    """Of terms that have their levels."""
+def plan_of(terms: Sequence[Term], frame: Frame, origin: Array | None) -> Plan:
+    """The plan for terms that have their levels, with polynomials about the origin if given."""
     return sum_plan(
         [
             _radial_plan(group, frame)
             if group[0].is_radial
-            else scaled_plan(group[0].weight, _other_plan(group[0], frame, centred))
+            else scaled_plan(group[0].weight, _other_plan(group[0], frame, origin))
             for group in grouped(terms)
         ]
     )
@@ -62,8 +66,9 @@ def shared_scale(sigmas: Array) -> Array:
 
 def distance_tile(term: Term, frame: Frame, scale: Array) -> Partial:
     """A radial term's metric in this scale, for rows from `lay_out`."""
-    near = _by_matmul(term, frame) and distances.within_reach(frame.radius, scale)
-    return Partial(distances.near_squared_l2 if near else term.metric, frame.origin, scale)
+    near = term.takes_products(frame.probe.shape[1]) and distances.within_reach(frame.radius, scale)
+    form = Form.PRODUCTS if near else frame.form
+    return Partial(distances.in_form(term.metric, form), frame.origin, scale)
 
 
 def profile_in(term: Term, scale: Array) -> Partial:
@@ -79,32 +84,28 @@ def _radial_plan(terms: Sequence[Term], frame: Frame) -> Plan:
         profile = Partial(_mixture, [profile_in(term, scale) for term in terms])
     else:
         scale, profile = first.scale, Partial(_radial, first._replace(scale=None), 1.0)
-    near = None
-    if _by_matmul(first, frame):
-        prepare = Partial(distances.prepared, frame.origin, scale)
-        near = Near(prepare, Partial(_composed, profile, Partial(distances.between_prepared)))
     return Plan(
         Partial(distances.lay_out),
         Partial(_composed, profile, distance_tile(first, frame, scale)),
         sum(term.weighted(term.level) for term in terms),
         xp.asarray(sum(term.weighted(1 - term.level) for term in terms), frame.probe.dtype),
-        near,
     )
 
 
-def _other_plan(term: Term, frame: Frame, centred: bool) -> Plan:
+def _other_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
     """Without the term's weight."""
     level = term.level
     if term.profile == "constant":
         return Plan(Partial(_first_column), Partial(filled_tile, 1 - level), level, 1 - level)
     if term.profile == "energy":
-        tile = Partial(_energy_tile, frame.origin, level)
+        tile = Partial(
+            _energy_tile,
+            Partial(distances.in_form(distances.exact_squared_l2, frame.form)),
+            frame.origin,
+            level,
+        )
         return Plan(Partial(distances.lay_out), tile, level, -level)
-    return polynomial_plan(term, frame, centred)
-
-
-def _by_matmul(term: Term, frame: Frame) -> bool:
-    return term.metric is distances.squared_l2 and frame.probe.shape[1] > distances.FEW_FEATURES
+    return polynomial_plan(term, frame, origin)
 
 
 def _composed(profile: Partial, distance: Partial, a: Array, b: Array) -> Array:
@@ -126,10 +127,10 @@ def _extent(arrays: list[Array]) -> Array:
     return xp.where(size > 0, size, 1)
 
 
-def _energy_tile(origin: Array, level: Array, a: Array, b: Array) -> Array:
+def _energy_tile(metric: Partial, origin: Array, level: Array, a: Array, b: Array) -> Array:
     centre = distances.lay_out(origin[None])
     scale = _extent(jax.tree.leaves(jax.tree.map(jnp.subtract, (a, b), (centre, centre))))
-    return -scale * safe_sqrt(distances.exact_squared_l2(origin, scale, a, b)) - level
+    return -scale * safe_sqrt(metric(origin, scale, a, b)) - level
 
 
 def _first_column(rows: Array) -> Array:

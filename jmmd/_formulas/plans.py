@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import stop_gradient, xp
+from jmmd._formulas.distances import Form
 from jmmd._numerics import middle
 from jmmd._pytree import PyTree
 
@@ -26,6 +27,8 @@ class Frame:
     rows: tuple[np.ndarray, ...] = ()
     size: int = 0  # the number of rows, if only `Gram.mmd2` or a test's sums are asked for
     centred: bool = True  # whether a levelled plan may leave out an a(x) + a(y)
+    equal_weights: bool = False  # whether no sample has a mask, weights or groups
+    form: Form = Form.BY_TILE
 
     @functools.cached_property
     def origin(self) -> Array:
@@ -38,13 +41,6 @@ class Frame:
         squared = max((np.einsum("ij,ij->i", z, z).max() for z in offsets), default=np.inf)
         underflow = self.probe.shape[1] * np.finfo(self.probe.dtype).tiny
         return float(np.sqrt(squared + underflow))
-
-
-class Near(NamedTuple):
-    """A quicker tile, for rows that all lie near the origin."""
-
-    prepare: Partial  # embedded rows -> what the tile takes, and whether they are too far for it
-    tile: Partial
 
 
 class Centring(NamedTuple):
@@ -68,7 +64,6 @@ class Plan(NamedTuple):
     tile: Partial  # (embedded a, embedded b) -> k(a, b) - level
     level: Any
     diagonal: Any  # k(x, x) - level, for the rows of the probe
-    near: Near | None = None
     centring: Centring | None = None
 
 
@@ -90,10 +85,30 @@ def probe_ranks(count: Any) -> Any:
     return np.arange(PROBE_ROWS) * (count // PROBE_ROWS + (count < PROBE_ROWS)) % count
 
 
+def counted_places(counts: Array, ranks: Callable[[Array], Array]) -> Array:
+    """The places of some rows among those that count. `ranks` gets how many there are of those."""
+    so_far = xp.cumsum(counts)
+    wanted = ranks(xp.maximum(so_far[-1], 1))
+    return xp.minimum(xp.sum(so_far <= wanted[:, None], axis=1), len(counts) - 1)
+
+
+def embedded_plan(embed: Partial | None, plan: Plan) -> Plan:
+    """The plan for rows that `embed` maps first."""
+    if embed is None:
+        return plan
+    if centring := plan.centring:
+        centring = centring._replace(embed_about=Partial(on_outputs, embed, centring.embed_about))
+    return plan._replace(embed=Partial(on_outputs, embed, plan.embed), centring=centring)
+
+
+def on_outputs(embed: Partial, function: Partial, *rows: Array) -> PyTree:
+    return function(*map(embed, rows))
+
+
 def sum_plan(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
-    embeds, tiles, levels, diagonals, _, parts = zip(*plans, strict=True)
+    embeds, tiles, levels, diagonals, parts = zip(*plans, strict=True)
     plan = Plan(Partial(apply_each, embeds), Partial(_sum_tile, tiles), sum(levels), sum(diagonals))
     if not any(parts):
         return plan
@@ -118,11 +133,10 @@ def scaled_plan(weight: Any, plan: Plan) -> Plan:
     """A weight of None is 1."""
     if weight is None:
         return plan
-    embed, tile, level, diagonal, near, centring = plan
-    near = near and near._replace(tile=Partial(times, weight, near.tile))
+    embed, tile, level, diagonal, centring = plan
     centring = centring and centring._replace(offsets=Partial(times, weight, centring.offsets))
     tile = Partial(times, weight, tile)
-    return Plan(embed, tile, weight * level, weight * diagonal, near, centring)
+    return Plan(embed, tile, weight * level, weight * diagonal, centring)
 
 
 def _lowered_tile(gram: Partial, level: Array, a: Array, b: Array) -> Array:

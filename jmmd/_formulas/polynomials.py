@@ -5,7 +5,7 @@ p = scale u·v. MMD ignores what depends on one row alone, so tiles leave that o
 is left to cancel. Rows near 0 have o = 0, which gives the plain formula.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 from jax.tree_util import Partial
@@ -27,12 +27,12 @@ class About(NamedTuple):
     base: Array  # T
 
 
-def polynomial_plan(term: Term, frame: Frame, centred: bool) -> Plan:
-    """Without the term's weight."""
-    if not centred:
+def polynomial_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
+    """The plan without the term's weight, about an origin from `origin_of` if there is one."""
+    if origin is None:
         diagonal = profiles.polynomial(term, xp.sum(frame.probe[:-1] ** 2, axis=1)) - term.level
         return Plan(Partial(unchanged), Partial(_plain_tile, term), term.level, diagonal)
-    far, origin = origin_of(frame)
+    far = origin.any()
     term = term._replace(level=xp.where(far, 0, term.level))
     embed = Partial(_about_origin, term, origin)
     centring = Centring(far, Partial(_offsets, term), Partial(about, term))
@@ -40,11 +40,11 @@ def polynomial_plan(term: Term, frame: Frame, centred: bool) -> Plan:
     return Plan(embed, Partial(_centred_tile, term), term.level, diagonal, centring=centring)
 
 
-def origin_of(frame: Frame) -> tuple[Any, Array]:
-    """Whether the rows are far from 0, and the origin for them."""
+def origin_of(frame: Frame) -> Array:
+    """A typical row if the rows are far from 0, and otherwise 0."""
     radius = middle(xp.sum(abs(stop_gradient(frame.probe) - frame.origin), axis=1))
     far = xp.sum(abs(frame.origin)) > _FAR_OFF * radius
-    return far, xp.where(far, frame.origin, 0)
+    return xp.where(far, frame.origin, 0)
 
 
 def about(term: Term, rows: Array, origins: Array) -> About:

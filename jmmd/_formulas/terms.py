@@ -59,6 +59,11 @@ class Term(Frozen):
         """Whether it is radial with one bandwidth, so that one tile of distances serves many."""
         return self.is_radial and not np.ndim(self.scale)
 
+    def takes_products(self, columns: int) -> bool:
+        """Whether its distances come from a matmul, where the rows lie near the origin."""
+        smooth = self.is_radial and self.metric is distances.squared_l2
+        return smooth and columns > distances.FEW_FEATURES
+
     def weighted(self, value: Any) -> Any:
         return value if self.weight is None else self.weight * value
 

@@ -34,6 +34,7 @@ POSITIVE = {"range": "positive", "step": "scale"}
 NON_NEGATIVE = {"range": "non-negative", "step": "scale"}
 FREE = {"step": "add"}
 FIXED = {"step": "none"}
+_LEAST_WEIGHT = 1e-24
 
 
 class Kernel(AbstractKernel):
@@ -265,7 +266,7 @@ class Constant(BuiltIn):
 
 def root_of(weight: Array) -> Array:
     """The factor of features. At 0 it is tiny, and not 0, so that the gradient is right."""
-    return xp.sqrt(xp.where(weight > 0, weight, weight + tracing() * 1e-24))
+    return xp.sqrt(xp.where(weight > 0, weight, weight + (_LEAST_WEIGHT if tracing() else 0)))
 
 
 def _call(kernel: Kernel, a: Array, b: Array) -> Array:

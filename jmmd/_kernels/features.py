@@ -38,6 +38,7 @@ from jmmd._samples.sample import SampleLike
 from jmmd._samples.validate import is_plain, validate
 
 MAX_FEATURES = 16384
+_PHASE_ERROR = 0.03  # in radians, which changes a mean of waves in its fourth digit
 _WIDE = 4  # radii, past which a bandwidth leaves features too few digits
 
 
@@ -161,6 +162,9 @@ class RandomFeatures(_Finite):
 
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
+
+    def _reach(self) -> Any:
+        return _PHASE_ERROR * self._bandwidth()
 
     def _float32_fails(self, extent: Extent) -> bool:
         return _is_wide(self, _WIDE**3 * extent.radius)

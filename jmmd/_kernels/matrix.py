@@ -25,4 +25,6 @@ def gram_matrix(kernel: AbstractKernel, x: SampleLike, y: SampleLike) -> Array:
 
 
 def between(engine: Engine, x: Sample, y: Sample, kernel: AbstractKernel) -> Array:
-    return bind(engine, kernel, frame_of(engine, x, y), levelled=False).matrix(x.points, y.points)
+    return bind(engine, kernel, frame_of(engine, x, y), levelled=False).summand.matrix(
+        x.points, y.points
+    )

@@ -12,6 +12,7 @@ from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind_widths
 from jmmd._estimators.variance import proxies
 from jmmd._formulas.plans import Frame
+from jmmd._formulas.terms import Term
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import quotient, safe_sqrt
 from jmmd._optimize.peak import WIDEST
@@ -99,5 +100,5 @@ def _curve(method: Method, batch: Batch, base: Array, factors: Array) -> Array:
     if base.ndim:
         rows = [own._replace(data=own.data / base) for own in batch.rows]
         batch, base = Batch(batch.probe / base, rows), xp.ones_like(base[0])
-    widths = bind_widths(method.engine, RBF(1.0), base * factors, Frame(batch.probe))
+    widths = bind_widths(method.engine, Term("gaussian"), base * factors, Frame(batch.probe))
     return proxies(method.engine, widths, batch.rows).value

@@ -10,14 +10,14 @@ from jax import Array
 
 from jmmd._arrays import all_finite, stage
 from jmmd._devices import Engine, combine, num_devices
-from jmmd._engine.choose import bind, frame_of, is_native, padded
+from jmmd._engine.choose import bind, frame_of, padded
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import Proxy, proxy
 from jmmd._formulas.family import shared_metric
 from jmmd._formulas.plans import Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose
-from jmmd._optimize.parameters import Rules, by_rule, is_one_number, moved, on_log_scale, parameters
+from jmmd._optimize.parameters import Rules, by_rule, moved, on_log_scale, parameters
 from jmmd._pytree import PyTree
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended, padded_width
@@ -103,13 +103,7 @@ def _slope(
         found = proxy_on(engine, moved(rules, start, params), batch)
         return found.value, found
 
-    # In tiles, forward mode is then quicker to compile and to run.
-    if is_one_number(rules, start) and not is_native(engine, start):
-        ones = jax.tree.map(jnp.ones_like, params)
-        _, slope, found = jax.jvp(value, (params,), (ones,), has_aux=True)
-        gradient = jax.tree.map(lambda one: slope * one, ones)
-    else:
-        gradient, found = jax.grad(value, has_aux=True)(params)
+    gradient, found = jax.grad(value, has_aux=True)(params)
     return found, agreed(engine, gradient)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jmmd._arrays import xp
+from jmmd._arrays import stop_gradient, xp
 from jmmd._pytree import PyTree
 
 
@@ -22,8 +22,11 @@ def length(rows: Rows) -> int:
 
 
 def lengthened(rows: Rows, size: int) -> Rows:
-    def padded(array: Any, mode: str) -> Any:
-        return xp.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1), mode)
+    def padded(array: Any, repeat: bool) -> Any:
+        if len(array) == size:
+            return array
+        last = stop_gradient(array[-1:]) if repeat else xp.zeros_like(array[-1:])
+        return xp.concatenate([array, xp.broadcast_to(last, (size - len(array), *array.shape[1:]))])
 
-    data, unit = jax.tree.map(lambda array: padded(array, "edge"), (rows.data, rows.unit))
-    return Rows(data, jax.tree.map(lambda array: padded(array, "constant"), rows.weight), unit=unit)
+    data, unit = jax.tree.map(lambda array: padded(array, True), (rows.data, rows.unit))
+    return Rows(data, jax.tree.map(lambda array: padded(array, False), rows.weight), unit=unit)

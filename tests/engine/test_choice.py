@@ -1,4 +1,4 @@
-"""Which back end serves each function."""
+"""Which shortcut and which platform serve each function."""
 
 import functools
 
@@ -15,7 +15,6 @@ from jmmd._cli import main
 native_only = pytest.mark.skipif(
     not _native.width() or jax.default_backend() != "cpu", reason="needs native code on a CPU"
 )
-# "pairs" is native code where that is in use, and otherwise tiles.
 SERVED = {
     "mmd": "pairs.mmd2",
     "mean_embedding": "features.apply",
@@ -26,9 +25,9 @@ SERVED = {
     "stratified_mmd2": "pairs.within_strata",
     "reference": "pairs.mean",
     "k_sample_test": "pairs.table",
-    "block_mmd2": "tiles.mmd2 tiles.mean",
-    "intervals": "pairs.moments tiles.matrix",
-    "effect_size": "tiles.against",
+    "block_mmd2": "pairs.mmd2",
+    "intervals": "pairs.moments",
+    "effect_size": "pairs.against",
     "median_heuristic": "",
     "optimize_bandwidth": "pairs.moments",
     "optimize_kernel": "pairs.moments",
@@ -43,11 +42,11 @@ SERVED = {
     "evaluate": "pairs.moments",
     "kid_cmmd": "pairs.mmd2",
     "kid_subsets": "pairs.mmd2",
-    "hsic": "pairs.products",
-    "independence_test": "tiles.matrix",
+    "hsic": "pairs.dependence",
+    "independence_test": "",
     "normal": "pairs.mean",
-    "ksd2": "tiles.mean",
-    "fit_test": "tiles.table",
+    "ksd2": "pairs.mean",
+    "fit_test": "pairs.table",
     "balance": "pairs.apply pairs.mmd2",
     "nystrom": "features.mmd2 features.mean",
 }
@@ -58,51 +57,60 @@ def traced(function, *shapes):
     jax.eval_shape(function, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
 
 
-@pytest.mark.parametrize("backend", [pytest.param("auto", marks=native_only), "jax"])
+def lower(function, rows, columns):
+    jax.jit(function).lower(*[jax.ShapeDtypeStruct((rows, columns), np.float32)] * 2)
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_each_function(name, backend, served):
-    engine = jmmd.Engine(backend=backend)
-    traced(lambda x, y: CALLS[name](x, y, engine=engine), (113, 6), (109, 6))
-    expected = set(SERVED[name].replace("pairs", "tiles" if backend == "jax" else "native").split())
-    if backend == "jax" and name in ("mmd", "balance"):
-        expected.add("tiles.mean")
-    if name.startswith("kid"):  # a traced polynomial keeps tiles ready for rows far from zero
-        expected |= {"tiles.mmd2", "tiles.mean"}
-    if name == "tuned_test":
-        served -= {"native.mmd2", "tiles.mmd2", "tiles.mean"}  # for the rows that were held out
-    assert served - {"native.against"} == expected
+def test_each_function(name, served):
+    traced(CALLS[name], (113, 6), (109, 6))
+    held_out = {"pairs.mmd2"} if name == "tuned_test" else set()
+    assert served - held_out == set(SERVED[name].split())
 
 
 @native_only
-def test_blocks_that_fill_a_vector_are_native(served):
-    blocks = functools.partial(jmmd.block_mmd2, KEY, kernel=jmmd.RBF(1.0), block_size=8)
-    traced(blocks, (113, 6), (109, 6))
-    assert served == {"native.mmd2"}
+@pytest.mark.parametrize(("size", "platform"), [(7, "xla"), (8, "cpu")])
+def test_blocks_that_fill_a_vector_are_native(size, platform, lowered):
+    lower(functools.partial(jmmd.block_mmd2, KEY, kernel=jmmd.RBF(1.0), block_size=size), 113, 6)
+    assert lowered == {platform}
 
 
 @native_only
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_kernel_on_concrete_rows(name, served):
-    jmmd.mmd2(*normals(), KERNELS[name][0])
-    back_end = {"linear": "features", "algebra": "tiles", "own": "tiles"}.get(name, "native")
-    assert {entry.split(".")[0] for entry in served} == {back_end}
+def test_each_kernel(name, lowered):
+    lower(lambda x, y: jmmd.mmd2(x, y, KERNELS[name][0]), 23, 6)
+    assert lowered == {"linear": set(), "algebra": {"xla"}, "own": {"xla"}}.get(name, {"cpu"})
+
+
+@pytest.mark.parametrize("options", [{"tile_size": 8}, {"backend": "jax"}])
+def test_an_engine_can_ask_for_jax_code(options, lowered):
+    lower(lambda x, y: jmmd.mmd2(x, y, jmmd.RBF(1.0), engine=jmmd.Engine(**options)), 23, 2)
+    assert lowered == {"xla"}
+
+
+@native_only
+def test_one_trace_is_lowered_for_each_platform():
+    loss = jax.jit(jax.value_and_grad(lambda x, y: jmmd.mmd2(x, y, jmmd.RBF(2.0))))
+    step = loss.trace(*normals(256, 256, 64))
+    on_cpu, on_gpu = (step.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
+    assert "jmmd_sum" in on_cpu
+    assert not any(word in on_gpu for word in ("jmmd_sum", "stablehlo.while", "stablehlo.case"))
 
 
 @native_only
 @pytest.mark.parametrize(
     ("kernel", "rows", "columns", "options", "expected"),
     [
-        (jmmd.Laplace(1.0), 2**15 - 1, 1, {}, "native"),
+        (jmmd.Laplace(1.0), 2**15 - 1, 1, {}, "pairs"),
         (jmmd.Laplace(1.0), 2**15, 1, {}, "sorted"),
-        (jmmd.Laplace(1.0), 2**15, 2, {}, "native"),
-        (jmmd.Laplace(1.0), 2**15, 1, {"backend": "native"}, "native"),
+        (jmmd.Laplace(1.0), 2**15, 2, {}, "pairs"),
+        (jmmd.Laplace(1.0), 2**15, 1, {"backend": "native"}, "pairs"),
         (jmmd.Laplace(1.0), 2**11, 1, {"backend": "jax"}, "sorted"),
-        (jmmd.RBF(1.0), 2**15 - 1, 2, {}, "native"),
-        (jmmd.RBF(1.0), 2**15, 2, {}, "waves native"),  # which is the way back
-        (jmmd.RBF(1.0), 2**11, 2, {"backend": "jax"}, "waves tiles"),
-        (jmmd.RBF(1.0), 2**15, 4, {}, "native"),
-        (jmmd.RBF(1.0), 51, 4, {"tile_size": 8}, "tiles"),
-        (FAST + jmmd.RBF(1.0), 51, 6, {}, "tiles"),
+        (jmmd.RBF(1.0), 2**15 - 1, 2, {}, "pairs"),
+        (jmmd.RBF(1.0), 2**15, 2, {}, "waves pairs"),  # which is the way back
+        (jmmd.RBF(1.0), 2**11, 2, {"backend": "jax"}, "waves pairs"),
+        (jmmd.RBF(1.0), 2**15, 4, {}, "pairs"),
+        (FAST + jmmd.RBF(1.0), 51, 6, {}, "pairs"),
     ],
 )
 def test_by_size_and_engine(kernel, rows, columns, options, expected, served):
@@ -121,12 +129,12 @@ def test_a_step_is_one_custom_call_and_no_loop():
 
 @pytest.mark.parametrize("built", [False, True])
 def test_without_native_code_tiles_serve_and_the_version_says_so(
-    built, served, monkeypatch, capsys
+    built, lowered, monkeypatch, capsys
 ):
     monkeypatch.setattr(_native, "widths", lambda: ("baseline",) * built)
     monkeypatch.setenv("JMMD_NATIVE", "off" * built)
-    jmmd.mmd2(*normals(), jmmd.RBF(2.0))
-    assert served == {"tiles.mmd2", "tiles.mean"}
+    lower(lambda x, y: jmmd.mmd2(x, y, jmmd.RBF(2.0)), 23, 2)
+    assert lowered == {"xla"}
     with pytest.raises(ValueError, match=r"cannot run.*C\+\+17 compiler"):
         jmmd.mmd2(*normals(), jmmd.RBF(2.0), engine=jmmd.Engine(backend="native"))
     with pytest.raises(SystemExit):

@@ -54,7 +54,7 @@ def test_rows_stay_on_an_accelerator_and_lengths_share_a_program(accelerator, fe
     x, y = normals(1100, 1050, 2)
     rows = jax.device_put((x, y, y[:1030]))
     found = [jmmd.witness(rows[0], rows[1], jmmd.Energy(), rows[1], engine=accelerator)]
-    assert served == {"tiles.apply"}
+    assert served == {"pairs.apply"}
     served.clear()
     found.append(jmmd.witness(rows[0], rows[2], jmmd.Energy(), rows[2], engine=accelerator))
     assert not served and max(fetched) < 1000

@@ -76,7 +76,7 @@ def test_waves_on_more_rows_than_tiles_could_take_quickly(columns, served):
 def test_waves_that_do_not_fit_give_way(served):
     (x, y), (i, j), counts = repeated(2, 2**14)
     close(jmmd.mmd2(x[i], y[j], jmmd.RBF(0.01)), expected((x, y), counts, oracle.rbf(0.01), False))
-    assert "waves.mmd2" in served and served & {"native.mmd2", "tiles.mmd2"}
+    assert served == {"waves.mmd2", "pairs.mmd2"}
 
 
 def test_sorted_permutations_are_those_of_the_tiles(served):
@@ -87,7 +87,7 @@ def test_sorted_permutations_are_those_of_the_tiles(served):
         for kernel in (jmmd.Matern(1.0), 1.0 * jmmd.Matern(1.0))
     )
     same_trees(sorted_._replace(kernel=None), tiled._replace(kernel=None), 1e-3, 1e-8)
-    assert {"sorted.quadratic", "tiles.quadratic"} <= served
+    assert {"sorted.quadratic", "pairs.quadratic"} <= served
 
 
 def test_sorted_u_has_the_gradient_of_tiles_at_ties(served):
@@ -98,7 +98,7 @@ def test_sorted_u_has_the_gradient_of_tiles_at_ties(served):
         return jmmd.mmd2(jmmd.Sample(x, weights=weights), y + 1, kernel, unbiased=True, engine=JAX)
 
     close(jax.grad(loss)(x, jmmd.Energy()), jax.grad(loss)(x, 1.0 * jmmd.Energy()), 1e-3, 1e-7)
-    assert {"sorted.mmd2", "tiles.mmd2"} <= served
+    assert {"sorted.mmd2", "pairs.mmd2"} <= served
 
 
 @pytest.mark.parametrize(("make", "gram"), [LINES["laplace"], (jmmd.RBF, oracle.rbf)])

@@ -88,13 +88,19 @@ def test_an_odd_ring_and_its_lowering_for_accelerators():
     assert "jmmd_sum" not in jax.export.export(step, platforms=["cuda"])(X, engine).mlir_module()
 
 
+@pytest.mark.parametrize("backend", ["auto", "jax"])
 @pytest.mark.parametrize("kind", MESHES)
-def test_vmap_over_a_sharded_batch(kind):
-    xs = np.stack([X + i for i in range(4)])
+def test_vmap_over_a_sharded_batch_gathers_nothing(kind, backend):
+    xs, engine = np.stack([X + i for i in range(4)]), jmmd.Engine(backend=backend)
     batch = jax.device_put(xs, NamedSharding(MESHES[kind], P("rows")))
+    step = jax.value_and_grad(lambda x: jmmd.mmd2(x, Y, RBF, engine=engine))
     with jax.set_mesh(MESHES[kind]):
-        found = jax.jit(jax.vmap(lambda x: jmmd.mmd2(x, Y, RBF)))(batch)
-    close(found, [oracle.mmd2(x, Y, oracle.rbf(2)) for x in xs])
+        program = jax.jit(jax.vmap(step)).lower(batch).compile()
+        values, gradients = program(batch)
+    assert "all-gather" not in program.as_text()
+    close(values, [oracle.mmd2(x, Y, oracle.rbf(2)) for x in xs])
+    right = oracle.gradient(lambda x: oracle.mmd2(x, Y, oracle.rbf(2)), xs[3])
+    close(np.asarray(gradients)[3], right, 1e-3, 1e-6)
 
 
 def test_sharded_rows_are_never_gathered():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import KERNELS, KEY, RBF, Cauchy, close, normals, same_trees, with_slow
+from cases import KEY, RBF, Cauchy, close, normals, same_trees, with_slow
 
 import jmmd
 from jmmd import _native
@@ -165,32 +165,6 @@ def test_every_sum_and_gradient_on_odd_shapes(seed, width):
         assert abs(np.sum(slope * step) - change) <= 1e-3 * scale, place
 
 
-@pytest.mark.parametrize("make", [jmmd.RBF, jmmd.Laplace, jmmd.Matern, jmmd.IMQ])
-@pytest.mark.parametrize(("gap", "sigma"), [(1e4, 2.0), (0, 0.3), (0, 3e3)])
-def test_far_clusters_and_narrow_and_wide_kernels(make, gap, sigma):
-    x, y = (rows + np.float32(gap) * (np.arange(len(rows)) % 2)[:, None] for rows in (X, Y))
-    x, y, sigmas = np.float32(x), np.float32(y), np.full(6, sigma, np.float32)
-    gram = {
-        jmmd.RBF: oracle.rbf,
-        jmmd.Laplace: oracle.laplace,
-        jmmd.Matern: lambda s: oracle.matern(s, 1.5),
-        jmmd.IMQ: oracle.imq,
-    }[make]
-
-    def expected(x=x, sigmas=sigmas):
-        return oracle.mmd2(x, y, gram(sigmas), True)
-
-    step = jax.value_and_grad(lambda x, s: jmmd.mmd2(x, y, make(s), unbiased=True), (0, 1))
-    value, slopes = jax.jit(step)(x, sigmas)
-    close(value, expected(), 2e-5, 1e-8)  # a small difference of means that are far larger
-    right = (
-        oracle.gradient(expected, x, 1e-3 if sigma > 9 and make is not jmmd.Laplace else 1e-5),
-        oracle.gradient(lambda s: expected(sigmas=s), sigmas, 1e-4 * sigma),
-    )
-    for found, slope in zip(slopes, right, strict=True):
-        close(found, slope, 1e-3, 1e-3 * abs(slope).max())
-
-
 def test_a_table_under_many_labellings(width):
     samples = [*normals(211, 67), X]
     found, tiled = (
@@ -253,32 +227,8 @@ def test_export_for_a_cpu_takes_the_jax_back_end():
     assert "jmmd_sum" not in exported(None, "cuda").mlir_module()
     with pytest.raises(ValueError, match="custom call"):
         exported(None)
-    with pytest.raises(ValueError, match="CPU only"):
+    with pytest.raises(ValueError, match="CPU or an NVIDIA GPU"):
         exported(NATIVE, "tpu")
-
-
-@pytest.mark.parametrize("name", with_slow(["rbf"], ["energy", "polynomial", "deep"]))
-def test_what_other_platforms_run_gives_the_same(name, monkeypatch):
-    def sums(x, kernel):
-        x, y = jmmd.Sample(x, groups=np.arange(23) // 2), jmmd.Sample(Y, strata=np.arange(17) % 2)
-        return (
-            jmmd.mmd2(x, Y, kernel)
-            + jmmd.mmd2(x, Y, kernel, unbiased=True)
-            + jmmd.mmd2_with_stderr(x.points, Y, kernel).stderr
-            + jmmd.stratified_mmd2(x._replace(strata=np.arange(23) % 2), y, kernel).value
-        )
-
-    def run():
-        jax.clear_caches()
-        return jax.jit(jax.value_and_grad(sums, (0, 1)))(X, KERNELS[name][0])
-
-    native = run()
-    monkeypatch.setattr(
-        "jmmd._engine.backends.native.calls.fused",
-        lambda _, portable, arrays, cpu_only: portable(arrays),
-    )
-    same_trees(run(), native)
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(

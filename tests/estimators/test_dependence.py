@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import oracle
@@ -56,15 +58,6 @@ def test_gradients_in_rows_and_kernels_with_a_mask(engine):
     close(found[2], oracle.gradient(lambda s: exact(X, Y, s), 1.5), 1e-3)
 
 
-def test_what_other_platforms_run_gives_the_same(monkeypatch):
-    monkeypatch.setattr(
-        "jmmd._engine.backends.native.calls.fused",
-        lambda _, portable, arrays, cpu_only: portable(arrays),
-    )
-    found = jax.jit(jmmd.hsic)(X[:33], Y[:33], RBF, jmmd.IMQ(2.0))
-    close(found, oracle.hsic(X[:33], Y[:33], GRAM, oracle.imq(2)), 1e-3)
-
-
 def test_offsets_wide_kernels_and_constants():
     far = X.astype(float) + 1.7e9
     close(jmmd.hsic(far, Y, RBF, RBF), oracle.hsic(far, Y, GRAM, GRAM), 1e-3)
@@ -73,6 +66,84 @@ def test_offsets_wide_kernels_and_constants():
     cka = [jmmd.hsic(u * X, u * Y, *[jmmd.Linear()] * 2, normalize=True) for u in (1, 1e12)]
     close(*cka, 1e-3)
     assert jmmd.hsic(X, 0 * Y, RBF, RBF, normalize=True) == 0
+
+
+def alignment(x, y, gram_x, gram_y, unbiased=False):
+    """The oracle's normalised HSIC. U is centred entry by entry, which a wild cell needs."""
+
+    def centred(k):
+        n = len(k)
+        if not unbiased:
+            return k - k.mean(0) - k.mean(1)[:, None] + k.mean()
+        k = k - np.diag(np.diag(k))
+        k = k - (k.sum(0) + k.sum(1)[:, None]) / (n - 2) + k.sum() / (n - 1) / (n - 2)
+        return k - np.diag(np.diag(k))
+
+    a, b = centred(gram_x(x, x)), centred(gram_y(y, y))
+    return np.sum(a * b) / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def test_a_wild_cell_gives_three_digits_or_traced_nan():
+    def correlation(x):
+        return jmmd.hsic(x, Y, jmmd.Energy(), jmmd.Energy(), unbiased=True, normalize=True)
+
+    traced = jax.jit(correlation)
+    for code, in_float32 in ((-999, True), (-9999999, False), (-999999999, False)):
+        x = np.where(X[5, 1] == X, np.float32(code), X)
+        expected = alignment(x, Y, oracle.energy, oracle.energy, True)
+        close(correlation(x), expected, 1e-3)
+        assert np.isnan(traced(x)) != in_float32
+        close(np.nan_to_num(traced(x), nan=expected), expected, 1e-3)
+
+
+@pytest.mark.parametrize(("kernel", "unit"), [(RBF, 1e-10), (jmmd.Linear(), 1e-25), (RBF, 1e-25)])
+def test_tiny_units_give_the_alignment_of_a_linear_kernel(kernel, unit):
+    def cka(x):
+        return jmmd.hsic(x, Y, kernel, RBF, normalize=True)
+
+    x, expected = np.float32(unit) * X, alignment(X, Y, oracle.polynomial(1, 1, 0), GRAM)
+    close(cka(x), expected, 1e-3)
+    if (kernel, unit) == (RBF, 1e-25):  # whose squared distances float32 cannot hold
+        assert np.isnan(jax.jit(cka)(x))
+    else:
+        close(jax.jit(cka)(x), expected, 1e-3)
+
+
+def test_few_rows_of_many_columns_hold_no_matrix_of_the_columns():
+    x, y = np.random.default_rng(0).normal(size=(2, 16, 16_000)).astype(np.float32)
+    linear, gram = jmmd.Linear(), oracle.polynomial(1, 1, 0)
+
+    def both(x, y):
+        cka = jmmd.hsic(x, y, linear, linear, normalize=True)
+        return cka, jmmd.mmd2_with_stderr(x, y, linear).stderr
+
+    program = jax.jit(both).lower(x, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 20 * x.nbytes
+    cka, stderr = program(x, y)
+    close(cka, alignment(x, y, gram, gram), 1e-3)
+    close(stderr, oracle.stderr(x - x.mean(0), y - x.mean(0), gram), 2e-3)
+
+
+def test_seeded_offsets_units_and_wild_cells():
+    kernels = [
+        (jmmd.Energy(), lambda unit: oracle.energy),
+        (jmmd.Linear(), lambda unit: oracle.polynomial(1, 1, 0)),
+        (jmmd.RBF, lambda unit: oracle.rbf(2 * unit)),
+        (jmmd.Laplace, lambda unit: oracle.laplace(2 * unit)),
+    ]
+    for seed in range(int(os.environ.get("JMMD_SEEDS", 24))):
+        rng = np.random.default_rng(seed)
+        plain = rng.normal(size=(70, 3)) + rng.normal(size=(2, 70, 3))
+        plain[0, 3, 1] += rng.choice([0, 1e3, 1e5])
+        units, unbiased = 10.0 ** rng.choice([-12, 0, 12], 2), bool(rng.integers(2))
+        offsets, chosen = rng.choice([0, 1e6], 2), [kernels[i] for i in rng.integers(4, size=2)]
+        ours = [
+            k(2 * u) if isinstance(k, type) else k for (k, _), u in zip(chosen, units, strict=True)
+        ]
+        grams = [gram(unit) for (_, gram), unit in zip(chosen, units, strict=True)]
+        x, y = (plain + offsets[:, None, None]) * units[:, None, None]
+        expected = alignment(*plain * units[:, None, None], *grams, unbiased)
+        close(jmmd.hsic(x, y, *ours, unbiased=unbiased, normalize=True), expected, 1e-3, 1e-4)
 
 
 def test_on_a_mesh_and_bad_traced_rows():

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import oracle
 import pytest
-from cases import KEY, RBF, close, same_trees
+from cases import KEY, RBF, close, normals, same_trees
 
 import jmmd
 
@@ -115,6 +115,24 @@ def test_one_wild_cell_leaves_linear_u_three_digits_or_nan(wild):
     close(jmmd.mmd2(x, y, jmmd.Linear(), unbiased=True), right, 1e-3)
     found = jax.jit(jmmd.mmd2, static_argnames="unbiased")(x, y, jmmd.Linear(), unbiased=True)
     assert abs(found - right) < 1e-3 * abs(right) or (wild > 1e3 and np.isnan(found))
+
+
+def test_a_polynomial_past_the_range_of_float32_is_refused_or_traced_nan():
+    x, y = (np.float32(1e14) * rows for rows in normals())
+    for call in (jmmd.kid, lambda x, y: jmmd.witness(x, y, jmmd.Polynomial(), x)):
+        with pytest.raises(ValueError, match="past the range of float32"):
+            call(x, y)
+    assert np.isnan(jax.jit(jmmd.kid)(x, y))
+
+
+def test_random_features_give_traced_nan_for_codes_but_not_for_one_far_row():
+    kernel = jmmd.random_features(KEY, jmmd.RBF(2.0), dim=6, num_features=16)
+    x, y = normals(200, 200)
+    traced = jax.jit(jmmd.mmd2)
+    x[0, 0] = -99999999
+    close(traced(x, y, kernel), jmmd.mmd2(x[1:], y, kernel), 0.05)
+    x[:120, 0] = y[:120, 0] = -99999999
+    assert np.isnan(traced(x, y, kernel))
 
 
 def test_what_float64_cannot_give_is_refused():

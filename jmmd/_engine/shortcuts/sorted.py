@@ -1,4 +1,4 @@
-"""The back end for one column and a kernel that a few running sums can carry along it.
+"""The shortcut for one column and a kernel that a few running sums can carry along it.
 
 Sorted rows are cut into short blocks. Pairs within one make a tile. All earlier rows reach a block
 through a state, which a matrix moves along the line.
@@ -18,9 +18,9 @@ from jax.tree_util import Partial
 from jmmd._arrays import scan, stop_gradient, tracing, xp
 from jmmd._designs.units import Parts
 from jmmd._devices import distinct_share
-from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import from_biased
-from jmmd._engine.gram import Labelling, Quadratic, Tables
+from jmmd._engine.gram import Gram
+from jmmd._engine.labellings import Labelling, Quadratic, Tables
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._formulas.terms import Term
@@ -81,8 +81,8 @@ def line_of(term: Term) -> Line | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SortedGram(TiledGram):
-    """`mmd2`, `tables` and `quadratic` take time n log n. The other sums take tiles."""
+class SortedGram(Gram):
+    """`mmd2`, `tables` and `quadratic` take time n log n. The other sums visit the pairs."""
 
     line: Line
 
@@ -97,11 +97,11 @@ class SortedGram(TiledGram):
         if tracing() and len(self.line.terms) < 2:
             ties = [_ties_apart(points, stop_gradient(column)) for column in columns]
             form -= self.line.kink * xp.stack(ties)
-        whole = form[0] + self.plan.diagonal * xp.sum(signed**2)
+        whole = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)
         if not unbiased:
             return whole
         own = [
-            value - self.plan.diagonal * distinct_share(self.engine, sample.weight)
+            value - self.summand.plan.diagonal * distinct_share(self.engine, sample.weight)
             for value, sample in zip(form[1:], (x, y), strict=True)
         ]
         return from_biased(self.engine, x, y, whole, own)
@@ -127,9 +127,9 @@ class SortedGram(TiledGram):
 
     def _sizes(self, points: Array) -> tuple[Array, Array]:
         few = points[:: len(points) // _FEW][:_FEW]
-        values = self.matrix(few, few)[np.triu_indices(_FEW, 1)]
-        typical = self.magnitude * xp.sqrt(xp.mean((values / self.magnitude) ** 2))
-        return typical[None], xp.mean((values + self.level) ** 2)[None]
+        values = self.summand.matrix(few, few)[np.triu_indices(_FEW, 1)]
+        typical = self.summand.magnitude * xp.sqrt(xp.mean((values / self.summand.magnitude) ** 2))
+        return typical[None], xp.mean((values + self.summand.level) ** 2)[None]
 
     def _along(self, within: Any, rows: Rows, columns: Partial, height: int) -> tuple[Any, ...]:
         """What `within` finds in the blocks; for each later one, its reader and what arrives."""
@@ -137,7 +137,7 @@ class SortedGram(TiledGram):
         blocks = jax.tree.map(lambda array: array.reshape(-1, height, *array.shape[1:]), rows)
         starts = stop_gradient(jax.tree.leaves(blocks)[0][:, 0])
         ends = xp.append(starts[1:], stop_gradient(jax.tree.leaves(rows)[0][-1]))
-        plan, real = self.plan, xp.ones_like(starts)
+        plan, real = self.summand.plan, xp.ones_like(starts)
         visit = Partial(_blocks, self.line, plan.tile, plan.level, columns, Partial(within))
         found = over_rows(self.engine, visit, Rows((blocks, starts, ends), real), height)
         by_block, sent, read = found.a

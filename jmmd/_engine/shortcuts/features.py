@@ -1,9 +1,9 @@
-"""The back end for k = phi(x) . phi(y): linear time, with one tile of features held at once."""
+"""The shortcut for k = phi(x) . phi(y): linear time, with one tile of features held at once."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,34 +14,88 @@ from jax.tree_util import Partial
 from jmmd._arrays import add_by, in_turn, scan, stacked, stop_gradient, xp
 from jmmd._checks import check_fits
 from jmmd._designs.units import Parts
-from jmmd._devices import Engine, combine, distinct_share, largest, total
-from jmmd._engine.backends.tiles import TiledGram
-from jmmd._engine.blocks import Pairs
-from jmmd._engine.gram import FACTORS, Gram, Labelling, Moments, Products, Quadratic, Tables
+from jmmd._devices import Engine, combine, distinct_share, largest, local, num_devices, total
+from jmmd._engine.blocks import MMD2, Pairs, block_weights, from_sums, hsic_from_sums
+from jmmd._engine.gram import Dependence, Gram, Moments, moments_of
+from jmmd._engine.labellings import Labelling, Quadratic, Tables
+from jmmd._engine.ops.spec import PairKernel, Side
 from jmmd._engine.projection import Features, by_cells, project
 from jmmd._engine.rounding import Rounding, of_features
 from jmmd._engine.rows import embedded_rows, over_rows
+from jmmd._engine.summand import Summand
 from jmmd._engine.sums import Binned, Sums
+from jmmd._formulas.terms import Term
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
 
+_MANY_FEATURES = 512
+_FACTORS = (0, 1), (0, 0), (1, 1)  # the kernels of HSIC itself, and of each one's with itself
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FeatureGram(TiledGram):
-    """`within_strata`, `against`, `columns` and `matrix` take tiles."""
+class FeatureSummand(Summand):
+    """The inner product of `features`, which `FeatureGram` takes about the first sample's mean."""
 
-    features: Features
+    features: Features = dataclasses.field(kw_only=True)
+
+    def over(self, rows: Rows, visit: Callable[..., Sums], *args: Any) -> Sums:
+        """`visit(features, *args, tile)` for each tile of the rows."""
+        rows = Rows(self.widened(rows.data), rows.weight)
+        return over_rows(self.engine, Partial(visit, self.features, *args), rows)
+
+    def offsets(self, points: Array, anchors: Array | None = None) -> Array | None:
+        if anchors is not None:
+            return super().offsets(points, anchors)
+        return self.over(Rows(points, None), _along, self.features.origin).a
+
+    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+        if anchors is not None:
+            return super().rounding(samples, anchors)
+
+        def phi(points: Array) -> Array:
+            return embedded_rows(self.engine, self.features.phi, self.widened(points))
+
+        norms = [self.over(rows, _norms).a for rows in samples]
+        return of_features(self.engine, phi, norms, samples)
+
+    @property
+    def is_centred(self) -> Literal[False]:
+        return False
+
+    @property
+    def level(self) -> float:
+        return 0.0
+
+    @property
+    def magnitude(self) -> Array:
+        return xp.ones((), self.frame.probe.dtype)
+
+    @property
+    def diagonal(self) -> Array:
+        return self.features.norms
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FeatureGram(Gram):
+    """`within_strata`, `against` and `columns` visit the pairs."""
+
+    summand: FeatureSummand
+
+    @property
+    def features(self) -> Features:
+        return self.summand.features
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
-        return Gram.mmd2(self, x, y, unbiased)
+        sums = self.mean([x, y], list(MMD2), unbiased)
+        return from_sums(sums, block_weights(self.engine, x, y, unbiased))
 
     def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Taken about the first sample's mean, where nothing large is left to cancel."""
-        found = [self._over(self._with_excess(rows), _mean).total for rows in samples]
+        means = [self._over(self._with_excess(rows), _mean).total for rows in samples]
 
         def block(i: int, j: int) -> Array:
-            (mean, correction), weight = found[i], samples[i].weight
-            value = (mean - found[0][0]) @ (found[j][0] - found[0][0])
+            (mean, correction), weight = means[i], samples[i].weight
+            value = (mean - means[0][0]) @ (means[j][0] - means[0][0])
             if i != j or not distinct:
                 return value
             repeated = total(self.engine, weight**2) * (mean @ mean)
@@ -50,7 +104,7 @@ class FeatureGram(TiledGram):
         return [block(i, j) for i, j in pairs]
 
     def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
-        origin = self.features.origin * (not self.levelled)
+        origin = self.features.origin * (not self.summand.levelled)
         used = dict.fromkeys(j for _, j in pairs)
         means = {
             j: self._over(self._with_excess(samples[j]), _mean).total[0] + origin for j in used
@@ -61,14 +115,16 @@ class FeatureGram(TiledGram):
         """Taken about the first sample's mean, so that they do not depend on the rows' order."""
         mean = stop_gradient(self._over(self._with_excess(samples[0]), _mean).total[0])
         centred = self.features._replace(origin=self.features.origin + mean)
-        return dataclasses.replace(self, features=centred)._moments(samples, pairs)
+        return self._of(centred)._moments(samples, pairs)
 
     def _moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
-        found = [self._over(self._with_excess(rows), _spread) for rows in samples]
+        if self._are_few(samples):
+            return self._moments_by_pairs(samples, pairs)
+        spreads = [self._over(self._with_excess(rows), _spread) for rows in samples]
 
         def block(i: int, j: int) -> Moments:
-            (mean_a, outer_a, diagonal, shift), norms, _ = found[i]
-            mean_b, outer_b, *_ = found[j].total
+            (mean_a, outer_a, diagonal, shift), norms, _ = spreads[i]
+            mean_b, outer_b, *_ = spreads[j].total
             a, square = self._over(samples[i], _along, mean_b).a, xp.sum(outer_a * outer_b)
             if i == j:
                 return Moments(a - norms, a - norms, square - diagonal, shift)
@@ -76,72 +132,61 @@ class FeatureGram(TiledGram):
 
         return [block(i, j) for i, j in pairs]
 
-    def products(self, other: Gram, rows: Rows, distinct: bool, squares: bool) -> Products:
-        if not isinstance(other, FeatureGram):
-            return super().products(other, rows, distinct, squares)
+    def _moments_by_pairs(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
+        phi = [self._over(self._with_excess(rows), _held) for rows in samples]
+        sides = [Side([held.a], rows.weight) for held, rows in zip(phi, samples, strict=True)]
+        inner = PairKernel(local(self.engine), [[Term("polynomial", level=0.0)]])
+        blocks = zip(moments_of(self.engine, inner, sides, pairs), pairs, strict=True)
+        return [block._replace(shift=phi[i].total) if i == j else block for block, (i, j) in blocks]
+
+    def dependence(self, other: Gram, rows: Rows, size: Any, alone: bool) -> Dependence:
+        if not isinstance(other, FeatureGram) or self._are_few([rows]) or other._are_few([rows]):
+            return super().dependence(other, rows, size, alone)
         grams, weight, maps = (self, other), rows.weight, [self.features, other.features]
-        data = [gram.widened(points) for gram, points in zip(grams, rows.data, strict=True)]
-        visit = Partial(_outer_products, maps, [None] * squares)
+        data = [g.summand.widened(points) for g, points in zip(grams, rows.data, strict=True)]
+        visit = Partial(_outer_products, maps, [None] * alone)
         (means, outer), norms, _ = over_rows(self.engine, visit, Rows(data, weight))
-        own = [distinct * weight * norm for norm in norms]
+        own = [(size is not None) * weight * norm for norm in norms]
         sums = [
             gram._over(Rows(points, None), _along, mean).a - itself
             for gram, points, mean, itself in zip(grams, rows.data, means, own, strict=True)
         ]
-        both, *each = (
+        products = [
             xp.sum(matrix**2) - total(self.engine, own[i] * own[j])
-            for matrix, (i, j) in zip(outer, FACTORS, strict=False)
+            for matrix, (i, j) in zip(outer, _FACTORS, strict=False)
+        ]
+        joint, *each = (
+            hsic_from_sums(self.engine, weight, product, sums[i], sums[j], size)
+            for product, (i, j) in zip(products, _FACTORS, strict=False)
         )
-        return Products(both, sums, each or [None, None])
+        squares = [xp.sum(matrix**2) for matrix in outer[1:]]
+        return Dependence(joint, each, squares, squares)
 
     def own(self, points: Array) -> Array:
-        origin = self.features.origin * self.levelled
-        about = dataclasses.replace(self, features=self.features._replace(origin=origin))
-        return about._over(Rows(points, None), _squares).a
+        origin = self.features.origin * self.summand.levelled
+        return self._of(self.features._replace(origin=origin))._over(Rows(points, None), _squares).a
 
     def tables(self, points: Array, parts: Parts) -> Tables:
-        return FeatureMaps(self.engine, self.width, [self.features]).tables(points, parts)
+        return FeatureMaps(self.engine, self.summand.width, [self.features]).tables(points, parts)
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        return FeatureMaps(self.engine, self.width, [self.features]).quadratic(points, design)
+        return FeatureMaps(self.engine, self.summand.width, [self.features]).quadratic(
+            points, design
+        )
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        return _table(self.engine, self.widened(points), parts, distinct, self.features)[0]
+        return _table(self.engine, self.summand.widened(points), parts, distinct, self.features)[0]
 
-    def offsets(self, points: Array, anchors: Any = None) -> Any:
-        if anchors is not None:
-            return super().offsets(points, anchors)
-        return self._over(Rows(points, None), _along, self.features.origin).a
+    def _of(self, features: Features) -> "FeatureGram":
+        return FeatureGram(dataclasses.replace(self.summand, features=features))
 
-    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
-        if anchors is not None:
-            return super().rounding(samples, anchors)
+    def _over(self, rows: Rows, visit: Callable[..., Sums], *args: Any) -> Sums:
+        return self.summand.over(rows, visit, *args)
 
-        def phi(points: Array) -> Array:
-            return embedded_rows(self.engine, self.features.phi, self.widened(points))
-
-        norms = [self._over(rows, _norms).a for rows in samples]
-        return of_features(self.engine, phi, norms, samples)
-
-    @property
-    def is_centred(self) -> bool:
-        return False  # `mean` is about the first sample's mean, whatever the frame
-
-    @property
-    def level(self) -> float:
-        return 0.0
-
-    @property
-    def magnitude(self) -> Any:
-        return 1.0
-
-    @property
-    def diagonal(self) -> Array:
-        return self.features.norms
-
-    def _over(self, rows: Rows, visit: Any, *args: Any) -> Sums:
-        rows = Rows(self.widened(rows.data), rows.weight)
-        return over_rows(self.engine, Partial(visit, self.features, *args), rows)
+    def _are_few(self, samples: Sequence[Rows]) -> bool:
+        """Whether the pairs of rows are fewer than the pairs of features, if those are many."""
+        rows = sum(len(own.weight) for own in samples) * num_devices(self.engine)
+        return len(self.features.origin) > max(rows, _MANY_FEATURES)
 
     def _with_excess(self, rows: Rows) -> Rows:
         """Add a second weight, the excess, which is exactly 0 if the first ones are equal.
@@ -241,6 +286,11 @@ def _spread(features: Features, rows: Rows) -> Sums:
     )
 
 
+def _held(features: Features, rows: Rows) -> Sums:
+    phi, (_, excess) = features(rows.data), rows.weight
+    return Sums(2 * excess @ phi @ features.origin, phi)
+
+
 def _along(features: Features, direction: Array, rows: Rows) -> Sums:
     return Sums(None, features(rows.data) @ direction)
 
@@ -256,5 +306,5 @@ def _norms(features: Features, rows: Rows) -> Sums:
 def _outer_products(maps: list[Features], squares: list[None], rows: Rows) -> Sums:
     """Only whether `squares` is empty matters."""
     phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
-    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in FACTORS[: 3 if squares else 1]]
+    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if squares else 1]]
     return Sums(([rows.weight @ own for own in phi], outer), [xp.sum(own**2, 1) for own in phi])

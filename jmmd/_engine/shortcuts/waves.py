@@ -1,4 +1,4 @@
-"""The back end for an RBF kernel on up to three columns: a Fourier series, in linear time.
+"""The shortcut for an RBF kernel on up to three columns: a Fourier series, in linear time.
 
 Along each column, the kernel is repeated with a period of the rows' range plus 6 sigma. That adds
 at most 2 exp(-18) to it, and the waves past 5.8 / sigma, which are left out, less still. So k is
@@ -15,7 +15,6 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import cond, stop_gradient, tracing, xp
-from jmmd._engine.backends.tiles import TiledGram
 from jmmd._engine.blocks import from_biased
 from jmmd._engine.gram import Gram
 from jmmd._engine.rows import over_rows
@@ -40,11 +39,10 @@ def affordable(rows: int, columns: int, saving: float = 2) -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class WaveGram(TiledGram):
-    """`mmd2` takes linear time if the rows span few enough bandwidths. All else takes tiles."""
+class WaveGram(Gram):
+    """`mmd2` takes linear time if the rows span few enough bandwidths. All else takes pairs."""
 
     sigma: Any
-    pairwise: Gram  # for rows that the waves do not fit
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         samples = x, y
@@ -73,9 +71,7 @@ class WaveGram(TiledGram):
 
         fits = (needed <= count) & (span.max() > _LEAST_RANGE)
         heavy = unbiased and xp.maximum(*(s.weight.max() for s in samples)) > _HEAVIEST
-        return cond(
-            any_in_batch(~fits | heavy), lambda: self.pairwise.mmd2(x, y, unbiased), by_waves
-        )
+        return cond(any_in_batch(~fits | heavy), lambda: Gram.mmd2(self, x, y, unbiased), by_waves)
 
 
 def _spectrum(low: Array, period: Array, counts: Array, rows: Rows) -> Sums:

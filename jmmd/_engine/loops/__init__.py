@@ -1,1 +1,0 @@
-"""Loops over tiles and round the devices. Only the engine imports them."""

@@ -1,0 +1,309 @@
+"""The operations on an NVIDIA GPU: the inputs of `triton_kernel`, and what its results mean.
+
+Both sides are pooled, each padded to whole tiles. One launch sums some tiles of rows over some
+tiles of columns, for the terms that share one distance.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._arrays import joined
+from jmmd._devices import Engine
+from jmmd._engine.ops import launching, survey
+from jmmd._engine.ops.launching import Results, power_above
+from jmmd._engine.ops.spec import Arrays, Side, Spec
+from jmmd._engine.sums import by_cell
+from jmmd._formulas.planning import shared_scale
+from jmmd._formulas.terms import Term
+from jmmd._numerics import nan_unless, vary_alike
+from jmmd._samples.buckets import extended
+
+# These sizes follow from an H100's registers. None is tuned on a card.
+_TILE_OF_DIFFERENCES, _BACKWARD_TILE, _FORWARD_TILE = 32, 64, 128
+_DEPTH, _DIFFERENCES_AT_ONCE = 64, 8192
+_METRICS = {"laplace": "absolute", "polynomial": "inner"}  # all others take "squares"
+_POWERS = {"squares": -2, "absolute": -1, "inner": 1}  # of a term's scale, in its argument
+
+
+class _Distance(NamedTuple):
+    """The terms of one launch."""
+
+    group: int  # that has their rows and their scales for each feature
+    terms: list[Term]
+    places: list[int]  # among the parameters
+    scale: Array | None = None  # of the distances, if members share it
+
+    @property
+    def metric(self) -> str:
+        return _METRICS.get(self.terms[0].profile, "squares")
+
+
+class _Pool(NamedTuple):
+    """The sides, laid end to end in whole tiles."""
+
+    sides: list[Side]
+    tile: int
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Each side's first tile, and its number of tiles."""
+        counts = [-(-len(side.weights) // self.tile) for side in self.sides]
+        return list(zip((0, counts[0]), counts, strict=False))
+
+    def of(self, arrays: Sequence[Array], like_first: bool = False) -> Array:
+        """One array from each side's. The padding holds zeros, or copies of the first row."""
+        padded = [
+            extended(array, count * self.tile, fill=array[0] if like_first else 0)
+            for array, (_, count) in zip(arrays, self.spans, strict=True)
+        ]
+        return jnp.concatenate(padded)
+
+
+def is_default(engine: Engine) -> bool:
+    """Not until the conformance suite has passed on a card, and shown where these are quicker."""
+    return False
+
+
+def supports(spec: Spec) -> bool:
+    return not _lack(spec) and not (spec.members and spec.mode == "backward")
+
+
+def require(spec: Spec) -> None:
+    if lack := _lack(spec):
+        raise ValueError(
+            f'The GPU kernels cannot compute {lack}. Use Engine(backend="auto"), which sums in JAX.'
+        )
+
+
+def _lack(spec: Spec) -> str | None:
+    if spec.tiles:
+        return "a polynomial by strata"
+    if spec.dtype != np.float32:
+        return "in float64"
+    if spec.second_source or "a.offsets" in spec.operands:
+        return "hsic"
+    distances = sum(group.terms[0][0] != "constant" for group in spec.groups)
+    if "square" in spec.results and not spec.members and distances > 1:
+        return "error bars or tests for a sum of kernels with different distances"
+    return None
+
+
+def forward(spec: Spec, arrays: Arrays) -> Arrays:
+    sides = survey.cleaned_sides(spec, arrays)
+    typical = survey.typical(spec, arrays, sides[0])
+    groups = typical.terms(spec, arrays)
+    summed = functools.partial(_summed, spec, arrays, sides, typical.origins)
+
+    def of_members(stack: Term, group: list[Term]) -> Arrays:
+        scale = shared_scale(jnp.concatenate([terms.scale for terms in group]))
+
+        def of_one(term: Term) -> Arrays:
+            return summed(_Distance(0, [term], [], scale))
+
+        return jax.lax.map(of_one, stack) if spec.cells else jax.vmap(of_one)(stack)
+
+    if spec.members:
+        outputs = joined([of_members(stack, group) for group in groups for stack in group])
+    else:
+        outputs = jax.tree.map(lambda *parts: sum(parts), *map(summed, _distances(groups)))
+    return nan_unless(survey.is_sound(spec, arrays), vary_alike((outputs, arrays))[0])
+
+
+backward = forward  # the kernel finds all that the `Spec` asks for in one pass
+
+
+def _distances(groups: list[list[Term]]) -> list[_Distance]:
+    """One for each group, but constants need no distance and join another's launch."""
+    ends = np.cumsum([len(terms) for terms in groups])
+    distances = [
+        _Distance(number, list(terms), list(range(end - len(terms), end)))
+        for number, (terms, end) in enumerate(zip(groups, ends, strict=True))
+    ]
+    distances.sort(key=lambda distance: distance.terms[0].profile == "constant")
+    while len(distances) > 1 and distances[-1].terms[0].profile == "constant":
+        constant = distances.pop()
+        distances[0].terms.extend(constant.terms)
+        distances[0].places.extend(constant.places)
+    return distances
+
+
+def _summed(
+    spec: Spec, arrays: Arrays, sides: list[Side], origins: list[Array], distance: _Distance
+) -> Arrays:
+    """The outputs, as far as these terms add to them."""
+    source, profile = spec.groups[distance.group].source, distance.terms[0].profile
+    stretches = f"scales.{distance.group}" in spec.moving
+    small = survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
+    products = not (small or stretches or profile in ("laplace", "constant"))
+    tile = _BACKWARD_TILE if spec.mode == "backward" else _FORWARD_TILE
+    pool = _Pool(sides, tile if products else _TILE_OF_DIFFERENCES)
+    chunk = max(_DIFFERENCES_AT_ONCE // pool.tile**2, 1)
+
+    points = pool.of([side.points[source] for side in sides], like_first=True)
+    offsets, columns = points - (distance.metric != "inner") * origins[source], points.shape[1]
+    depth = min(_DEPTH, max(16, power_above(columns)))
+    width = columns + -columns % (depth if products else chunk)
+    scale, parameters = _scaled_terms(distance, offsets)
+    inverse = jnp.broadcast_to(1 / scale, columns)
+    within = _is_within(spec)
+    numbers = [extended(inverse, width), parameters.ravel(), _cotangents(spec, arrays, within)]
+    given = [arrays.get(f"d{name}.sums") for name in spec.sides]
+    margins = [
+        pool.of([side.weights for side in sides]),
+        pool.of(list(map(survey.cleaned_cotangents, given, sides))),
+    ]
+    transposed = extended(points, width, 1).T
+    halves = [transposed] * 2  # an input that is not read may be any array
+    if products:
+        *halves, norms, units = _split(extended(offsets * inverse, width, 1))
+        margins += [norms, units]
+    inputs = transposed, *halves, jnp.stack(margins), _labels(pool, transposed)
+
+    moving = [i for i, name in enumerate(spec.sides) if f"{name}.points.{source}" in spec.moving]
+    constants = {
+        "LENGTH": len(points),
+        "WIDTH": width,
+        "TILE": pool.tile,
+        "DEPTH": depth,
+        "CHUNK": chunk,
+        "SPLIT": pool.spans[0][1],
+        "MOVING": (
+            pool.spans[moving[0]][0] if moving else 0,
+            sum(pool.spans[i][1] for i in moving),
+        ),
+        "HALF": within and spec.outputs == ("total",),
+        "METRIC": distance.metric,
+        "PROFILES": tuple((term.profile, term.degree) for term in distance.terms),
+        "KINK": profile in ("matern1", "energy"),
+        "PRODUCTS": products,
+        "DISTINCT": spec.distinct and within,
+        "UNITS": sides[0].units is not None,
+        "STRATA": sides[0].strata is not None,
+        "CELLS": spec.cells,
+        "SQUARE": "square" in spec.results,
+        "BACKWARD": spec.mode == "backward",
+        "SLOTS": power_above(4 * len(distance.terms)) * ("parameters" in spec.moving),
+        "STRETCHES": stretches,
+    }
+
+    def launch(rows: tuple[int, int], others: tuple[int, int]) -> Results:
+        shared = jnp.concatenate(numbers)
+        return launching.summed((*inputs, shared), constants | {"ROWS": rows, "COLUMNS": others})
+
+    # Two sides take a launch for each whose rows have results. The first has the totals too.
+    everything = 0, len(points) // pool.tile
+    first = launch(everything, everything) if within else launch(*pool.spans)
+    launches = [(first, start * pool.tile) for start, _ in pool.spans[: None if within else 1]]
+    if not within and any(name.startswith(("b.", "db.")) for name in spec.outputs):
+        launches.append((launch(*pool.spans[::-1]), 0))
+
+    outputs = {f"d{name}": jnp.zeros_like(arrays[name]) for name in spec.moving}
+    outputs |= _totals(spec, arrays, pool, first, margins[0])
+    for i, (results, start) in enumerate(launches):
+        name, size, count = spec.sides[i], len(sides[i].weights), sides[i].filled
+        sums, pulls = (v.sum(0)[:, start : start + size] for v in (results.sums, results.pulls))
+        sums = sums if count is None else jnp.where(jnp.arange(size) < count, sums, 0)
+        outputs |= {f"{name}.sums": sums[0] + sums[1], f"d{name}.weights": sums[3]}
+        if i in moving:
+            outputs[f"d{name}.points.{source}"] = pulls[:columns].T * inverse
+    share = 0.5 if within else 1  # a launch within the pooled rows meets both orders of a pair
+    if stretches:
+        by_column = first.stretches.sum(axis=(0, 2))[:columns]
+        outputs[f"dscales.{distance.group}"] = -share * by_column * inverse
+    if "parameters" in spec.moving:
+        gradients = _parameter_gradients(distance, share * first.by_term.sum(axis=(0, 1)))
+        outputs["dparameters"] = outputs["dparameters"].at[np.array(distance.places)].set(gradients)
+    return {name: outputs[name] for name in spec.outputs}
+
+
+def _scaled_terms(distance: _Distance, offsets: Array) -> tuple[Array, Array]:
+    """The scale that distances are in, and each term's weight, stretch, shape and level."""
+    first, scale = distance.terms[0], distance.scale
+    if first.profile == "energy":  # in which the rows' offsets can be squared
+        reach = abs(offsets).max()
+        scale = jnp.where(reach > 0, reach, 1)
+    elif not first.is_radial:
+        scale = jnp.ones((), offsets.dtype)
+    elif scale is None:
+        scales = [term.scale for term in distance.terms if term.is_radial]
+        scale = first.scale if len(scales) == 1 else shared_scale(jnp.stack(scales))
+
+    def parameters(term: Term) -> list[Array | float]:
+        stretch = (scale / term.scale) ** term.power if term.shares_distances else 1.0
+        stretch = term.scale if term.profile == "polynomial" else stretch
+        return [term.weight, stretch, scale if term.profile == "energy" else term.shape, term.level]
+
+    return scale, jnp.array(list(map(parameters, distance.terms)), offsets.dtype)
+
+
+def _split(rows: Array) -> tuple[Array, Array, Array, Array]:
+    """Each row's two float16 parts, its squared norm, and the power of two that they are in."""
+    exponents = jnp.maximum(jnp.frexp(abs(rows).max(axis=1))[1], -100) - 14
+    units = jnp.ldexp(jnp.ones((), rows.dtype), exponents)
+    whole = rows / units[:, None]
+    high = jax.lax.reduce_precision(whole, 5, 10)  # XLA may drop a cast to float16 and back
+    return high.astype(np.float16), (whole - high).astype(np.float16), (rows**2).sum(axis=1), units
+
+
+def _is_within(spec: Spec) -> bool:
+    """Whether all pooled rows meet each other, and not only one side's the other's."""
+    return spec.sides == "a" or len(spec.blocks) > 1
+
+
+def _labels(pool: _Pool, unread: Array) -> Array:
+    fields = [[getattr(side, name) for side in pool.sides] for name in ("units", "strata", "cells")]
+    if not (given := [labels for labels in fields if labels[0] is not None]):
+        return unread
+    return jnp.stack([pool.of(given[0] if labels[0] is None else labels) for labels in fields])
+
+
+def _side_factors(spec: Spec, factors: Array) -> Array:
+    """`(2, 2)`: what a total multiplies a pair by, from the side of its row and of its column."""
+    if len(spec.blocks) == 1:
+        return jnp.full((2, 2), factors[0])
+    of = dict(zip(spec.blocks, factors, strict=True))
+    return jnp.array([[of[0, 0], of[0, 1] / 2], [of[0, 1] / 2, of[1, 1]]])
+
+
+def _cotangents(spec: Spec, arrays: Arrays, within: bool) -> Array:
+    """Those of the square and of the pairs. Within the pooled rows, a pair has both its orders."""
+    pairs = arrays.get("dtable", jnp.zeros((2, 2), spec.dtype))
+    pairs = _side_factors(spec, arrays["factors"]) if "total" in spec.results else pairs
+    square = arrays.get("dsquare", jnp.zeros((), spec.dtype))
+    return jnp.append(2 * square, pairs + pairs.T) if within else jnp.append(square, pairs)
+
+
+def _totals(spec: Spec, arrays: Arrays, pool: _Pool, first: Results, weights: Array) -> Arrays:
+    """The outputs that are sums over all rows of the first launch."""
+    weights = weights[: first.sums.shape[-1]]
+    outputs = {"square": jnp.sum(first.sums[:, 2] * weights)}
+
+    if "total" in spec.results:
+        outputs["total"] = first.totals.sum() / (2 if _is_within(spec) else 1)
+        in_second = jnp.arange(len(weights)) >= pool.spans[0][1] * pool.tile
+        by_sides = jnp.stack([~in_second, in_second]) * weights @ first.sums.sum(axis=0)[:2].T
+        _, pull = jax.vjp(functools.partial(_side_factors, spec), arrays["factors"])
+        (outputs["dfactors"],) = pull(by_sides)
+    if "table" in spec.outputs:
+        side: Any = pool.sides[0]
+        sums = first.by_cell.sum(axis=0)[: len(side.weights), : spec.cells]
+        table = by_cell(side.cells, side.weights, sums, spec.cells)
+        outputs["table"] = (table + table.T) / 2 if spec.sides == "a" else table
+    return outputs
+
+
+def _parameter_gradients(distance: _Distance, by_term: Array) -> Array:
+    """The kernel gives each term's slopes without its weight, and the scale's as one in log q."""
+
+    def gradients(term: Term, sums: Array) -> list[Array | float]:
+        has_scale = term.shares_distances or term.profile == "polynomial"
+        by_scale = sums[1] * _POWERS[distance.metric] / term.scale if has_scale else 0.0
+        return [sums[0], by_scale * term.weight, sums[2] * term.weight, 0.0]
+
+    return jnp.array(list(map(gradients, distance.terms, by_term.reshape(-1, 4))), by_term.dtype)

@@ -1,0 +1,100 @@
+"""One launch of the Triton kernel: its grid, its results, and its batches under `vmap`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._extras import require
+
+_ENOUGH_PROGRAMS = 264  # two for each multiprocessor of an H100
+_MOST_TURNS = 512  # in a forward pass, so that no long chain of additions rounds a sum
+_CELLS_AT_ONCE = 64
+_PTX = {"ptx_version": 87}  # Triton 3.9 would write a newer one than jax 0.11's assembler reads
+
+
+class Results(NamedTuple):
+    """The outputs of `sum_over_pairs`. Each has a first axis of parts, which add up."""
+
+    totals: Array
+    sums: Array
+    by_cell: Array
+    by_term: Array
+    pulls: Array
+    stretches: Array
+
+
+def summed(inputs: Sequence[Array], constants: dict[str, Any]) -> Results:
+    """Few tiles of rows cannot fill a card, so each one's columns are shared out among parts."""
+    tiles, others, backward = constants["ROWS"][1], constants["COLUMNS"][1], constants["BACKWARD"]
+    steps = others // 2 + 1 if constants["HALF"] else others
+    parts = max(-(-_ENOUGH_PROGRAMS // tiles), 1 if backward else -(-steps // _MOST_TURNS))
+    turns = -(-steps // parts)
+    parts, height = -(-steps // turns), tiles * constants["TILE"]
+    cells = 0 if backward else constants["CELLS"]
+    at_once = min(_CELLS_AT_ONCE, max(16, power_above(cells)))
+    chunks = max(-(-cells // at_once), 1)
+    wanted = [
+        (True, (tiles,)),
+        (True, (4, height)),
+        (cells, (height, chunks * at_once)),
+        (constants["SLOTS"], (height, constants["SLOTS"])),
+        (constants["STRETCHES"] or constants["MOVING"][1], (constants["WIDTH"], height)),
+        (constants["STRETCHES"], (constants["WIDTH"], height)),
+    ]
+    shapes = [(parts, *shape) if is_wanted else (1, 1, 1) for is_wanted, shape in wanted]
+    sizes = {"TURNS": turns, "PARTS": parts, "CELL_CHUNKS": chunks, "CELLS_AT_ONCE": at_once}
+
+    @jax.custom_batching.custom_vmap
+    def over_entries(*inputs: Array) -> list[Array]:
+        """Each input has a first axis of entries, whose length is 1 if they all share it."""
+        entries = max(map(len, inputs))
+        strides = tuple(math.prod(array.shape[1:]) * (len(array) > 1) for array in inputs)
+        types = [jax.ShapeDtypeStruct((entries, *shape), np.float32) for shape in shapes]
+        grid = entries * tiles, parts, chunks
+        return launch(inputs, types, grid, constants | sizes | {"BATCH_STEPS": strides})
+
+    @over_entries.def_vmap
+    def _(size: int, batched: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
+        entries = max(array.shape[int(has)] for array, has in zip(inputs, batched, strict=True))
+
+        def flat(array: Array, has_axis: bool) -> Array:
+            if not has_axis and len(array) == 1:
+                return array
+            shape = array.shape[1 + has_axis :]
+            return jnp.broadcast_to(array, (size, entries, *shape)).reshape(-1, *shape)
+
+        outputs = over_entries(*map(flat, inputs, batched))
+        return [v.reshape(size, entries, *v.shape[1:]) for v in outputs], [True] * len(outputs)
+
+    return Results(*(output[0] for output in over_entries(*(array[None] for array in inputs))))
+
+
+def launch(
+    inputs: Sequence[Array],
+    types: list[jax.ShapeDtypeStruct],
+    grid: tuple[int, int, int],
+    constants: dict[str, Any],
+) -> list[Array]:
+    """Run the kernel on the card. The tests put Triton's interpreter in its place."""
+    driver = require("triton.backends.nvidia.driver", "triton")
+    vars(driver).setdefault("TMA_TF32", 0)  # jax-triton expects Triton 3.7, and this lets 3.6 serve
+    return require("jax_triton", "triton").triton_call(
+        *inputs,
+        kernel=require("jmmd._engine.ops.triton_kernel", "triton").sum_over_pairs,
+        out_type=types,
+        grid=grid,
+        num_warps=8 if constants["TILE"] > 64 else 4,
+        num_stages=2,
+        backend_options=_PTX,
+        **constants,
+    )
+
+
+def power_above(number: int) -> int:
+    """The least power of two that is no smaller."""
+    return 1 << max(number - 1, 0).bit_length()

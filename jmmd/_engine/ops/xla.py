@@ -1,0 +1,329 @@
+"""The operations in plain JAX, a tile of pairs at a time: for every kernel, on every machine.
+
+The form of the distance is chosen once, outside the loop over tiles. A backward pass takes each
+tile's gradient while the tile is at hand, so it keeps nothing from a forward one.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jmmd._arrays import stop_gradient
+from jmmd._engine.ops import survey
+from jmmd._engine.ops.spec import Arrays, Side, Spec, derivatives, numbered, sides_in, terms_in
+from jmmd._engine.ops.visits import Shared, objective, visit
+from jmmd._engine.sums import Sums, added
+from jmmd._engine.tiles import Tiles, cut, over_tiles, padded_tile, tile_limit
+from jmmd._formulas import distances
+from jmmd._formulas.distances import Form
+from jmmd._formulas.family import family
+from jmmd._formulas.planning import plan_of, shared_scale
+from jmmd._formulas.plans import Frame, sum_plan
+from jmmd._numerics import any_in_batch, nan_unless
+from jmmd._pytree import PyTree, filled, is_float
+from jmmd._samples.rows import Rows, length
+
+_FEW_COLUMNS = 16  # up to here, an accelerator takes differences however many the rows are
+_MOST_DIFFERENCES = 2**28  # in one tile, in case a compiler should store them all
+_SMALL_ON_CPU = 2**23  # pairs times columns, up to which one tile of both sides is the quickest
+
+
+class _Style(NamedTuple):
+    on_cpu: bool
+    form: Form
+    typical: survey.Typical | None  # None for a kernel's own `tiles`
+
+
+class _Block(NamedTuple):
+    """Two sides in tiles, or one."""
+
+    a: Tiles
+    b: Tiles | None
+
+
+def supports(spec: Spec) -> bool:
+    return True
+
+
+def forward(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    return _in_one_form(_forward, spec, arrays, on_cpu)
+
+
+def backward(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    return _in_one_form(_backward, spec, arrays, on_cpu)
+
+
+def tangent(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    def results(moved: Arrays) -> Arrays:
+        return forward(spec._replace(mode="forward", moving=()), arrays | moved, on_cpu=on_cpu)
+
+    at, tangents = ({name: arrays[d + name] for name in spec.moving} for d in ("", "d"))
+    return {f"d{name}": change for name, change in jax.jvp(results, [at], [tangents])[1].items()}
+
+
+def one_pair(spec: Spec, arrays: Arrays) -> list[Array]:
+    """A kernel's `tiles` on the first row, which shows what they close over."""
+    row = jax.tree.map(lambda array: array[:1], sides_in(spec, arrays)[0].points)
+    tiles = spec.tiles[0].unflatten(numbered(arrays, "tiles."))
+    return [tile(points, points) for tile, points in zip(tiles, row, strict=True)]
+
+
+def _in_one_form(
+    summed: Callable[[Spec, Arrays, _Style], Arrays], spec: Spec, arrays: Arrays, on_cpu: bool
+) -> Arrays:
+    if spec.tiles:
+        return summed(spec, arrays, _Style(on_cpu, Form.BY_TILE, None))
+    # On a GPU, XLA would spend seconds on ways to fuse the caller's formulas with the pairs.
+    fenced: Any = dict if on_cpu or "total" in spec.results else jax.lax.optimization_barrier
+    arrays = arrays | fenced({name: v for name, v in arrays.items() if name.startswith("d")})
+    sides = survey.cleaned_sides(spec, stop_gradient(arrays))
+    typical = survey.typical(spec, arrays, sides[0])
+
+    def in_form(form: Form) -> Arrays:
+        return summed(spec, arrays, _Style(on_cpu, form, typical))
+
+    columns = max(matrix.shape[1] for matrix in sides[0].points)
+    few = columns <= _FEW_COLUMNS or survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
+    profiles = {profile for group in spec.groups for profile, _ in group.terms}
+    if not on_cpu and (few or profiles <= {"laplace", "constant"}):
+        outputs = in_form(Form.BROADCAST)
+    elif (far := _any_far(spec, stop_gradient(arrays), sides, typical)) is None:
+        outputs = in_form(Form.BY_TILE)
+    else:
+        by_differences = functools.partial(in_form, Form.DIFFERENCES if on_cpu else Form.BROADCAST)
+        outputs = jax.lax.cond(any_in_batch(far), by_differences, lambda: in_form(Form.PRODUCTS))
+    return nan_unless(survey.is_sound(spec, arrays), fenced(outputs))
+
+
+def _any_far(
+    spec: Spec, arrays: Arrays, sides: list[Side], typical: survey.Typical
+) -> Array | None:
+    """Whether a row is too far from the origin for products, or None if no term takes them."""
+    flags = []
+    for (source, _), terms in zip(spec.groups, terms_in(spec, arrays), strict=True):
+        first, origin = terms[0], typical.origins[source]
+        if first.takes_products(len(origin)):
+            shared = spec.members or first.shares_distances
+            scale = shared_scale(jnp.hstack([t.scale for t in terms])) if shared else first.scale
+            rows = jnp.concatenate([side.points[source] for side in sides])
+            flags.append(distances.any_far(origin, scale, rows))
+    return functools.reduce(operator.or_, flags) if flags else None
+
+
+def _forward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
+    shared, (block,) = _arranged(spec, arrays, style, pooled=True)
+    each_tile = Partial(visit, shared)
+    totals, *per_row = over_tiles(each_tile, block.a, block.b, spec.distinct)
+    if spec.cells and block.b is None:
+        totals["table"] = (totals["table"] + totals["table"].mT) / 2
+    for name, side, sums in zip(spec.sides, sides_in(spec, arrays), per_row, strict=False):
+        if f"{name}.sums" in spec.results:
+            sums, places = sums[: len(side.weights)].T, jnp.arange(len(side.weights))
+            sums = sums if side.filled is None else jnp.where(places < side.filled, sums, 0)
+            totals[f"{name}.sums"] = sums
+    return totals
+
+
+def _backward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
+    """The loops find the gradients in the tiles, and JAX takes those back to the operands."""
+    pooled = _is_quicker_pooled(spec, arrays, style)
+    places = (
+        [(spec.sides, spec.sides)]
+        if pooled
+        else [(spec.sides[i], spec.sides[j]) for i, j in spec.blocks]
+    )
+
+    def arranged(moved: Arrays) -> tuple[PyTree, PyTree]:
+        shared, blocks = _arranged(spec, arrays | moved, style, pooled)
+        rows = [
+            [
+                tiles and _moving_rows(spec, names, tiles.rows)
+                for tiles, names in zip(*pair, strict=True)
+            ]
+            for pair in zip(blocks, places, strict=True)
+        ]
+        return (_moving_shared(spec, shared), rows), (shared, blocks)
+
+    moving = {name: arrays[name] for name in spec.moving}
+    _, pull, (shared, blocks) = jax.vjp(arranged, moving, has_aux=True)
+    totals, in_rows = [], []
+    for number, (block, names) in enumerate(zip(blocks, places, strict=True)):
+        here = shared if pooled else shared._replace(block=number)
+        total, in_a, in_b = over_tiles(
+            Partial(functools.partial(_with_gradients, spec, names), here),
+            block.a,
+            block.b,
+            spec.distinct,
+        )
+        totals.append((total[0], total[1]._replace(block=shared.block)))
+        if block.b is None:  # each row stands on both sides of its pairs
+            in_a, in_b = jax.tree.map(lambda gradient: 2 * gradient, in_a), None
+        in_rows.append([t and _like_tiles(g, t) for g, t in zip((in_a, in_b), block, strict=True)])
+    total, in_shared = functools.reduce(added, totals)
+    (gradients,) = pull((in_shared, in_rows))
+    outputs = dict(zip(derivatives(spec.moving), map(gradients.get, spec.moving), strict=True))
+    return outputs | ({"total": total} if "total" in spec.results else {})
+
+
+def _with_gradients(
+    spec: Spec, names: tuple[str, str], shared: Shared, a: Rows, b: Rows, off_diagonal: Any
+) -> Sums:
+    def of_moving(*moved: PyTree) -> Array:
+        here, ours, theirs = filled(moved, (shared, a, b))
+        return objective(here, ours, theirs, off_diagonal)
+
+    rows = (_moving_rows(spec, *side) for side in zip(names, (a, b), strict=True))
+    value, (in_shared, in_a, in_b) = jax.value_and_grad(of_moving, (0, 1, 2))(
+        _moving_shared(spec, shared), *rows
+    )
+    return Sums((value, in_shared), in_a, in_b)
+
+
+def _floats_if(moves: bool, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf if moves and is_float(leaf) else None, tree)
+
+
+def _moving_shared(spec: Spec, shared: Shared) -> Shared:
+    """With None for each array in which no gradient is wanted."""
+    return _floats_if(False, shared)._replace(
+        tiles=_floats_if(spec.moves(("parameters", "scales", "tiles")), shared.tiles),
+        factors=_floats_if(spec.moves("factors"), shared.factors),
+    )
+
+
+def _moving_rows(spec: Spec, names: str, rows: Rows) -> Rows:
+    """With None for each array in which no gradient is wanted, for rows of the named sides."""
+
+    def moves(field: str) -> bool:
+        return spec.moves(tuple(f"{name}.{field}" for name in names))
+
+    # The rows of a centred polynomial are embedded with its parameters.
+    centred = any("origins" in name for name in spec.operands) and spec.moves("parameters")
+    data = {
+        field: _floats_if(moves(field) or (centred and field == "points"), values)
+        for field, values in rows.data.items()
+    }
+    return Rows(data, _floats_if(moves("weights"), rows.weight))
+
+
+def _like_tiles(per_row: PyTree, tiles: Tiles) -> PyTree:
+    shape = tiles.rows.weight.shape
+    return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), per_row)
+
+
+def _is_quicker_pooled(spec: Spec, arrays: Arrays, style: _Style) -> bool:
+    """Pooled rows need only one loop, but all of them then get a gradient if any does."""
+    if len(spec.blocks) == 1:
+        return False
+    sides = sides_in(spec, arrays)
+    rows, columns = (
+        sum(len(s.weights) for s in sides),
+        sum(leaf[0].size for leaf in jax.tree.leaves(sides[0].points)),
+    )
+    small = style.on_cpu and not spec.tiles and rows**2 * (columns + 32) <= _SMALL_ON_CPU
+    alike = spec.moves("a.points") == spec.moves("b.points")
+    return small or alike or style.form in (Form.BROADCAST, Form.DIFFERENCES)
+
+
+def _arranged(
+    spec: Spec, arrays: Arrays, style: _Style, pooled: bool
+) -> tuple[Shared, list[_Block]]:
+    """What all visits share, and each block's tiles. Several blocks that are `pooled` make one."""
+    sides = survey.cleaned_sides(spec, arrays)
+    tiles, embed = _kernel(spec, arrays, style)
+
+    def rows_of(side: Side) -> Rows:
+        fields = "points", "units", "strata", "cells", "offsets"
+        data = {field: getattr(side, field) for field in fields}
+        return Rows(data, side.weights, filled=side.filled)
+
+    def in_tiles(rows: Rows, cotangents: Array | None = None) -> Tiles:
+        limit = _limit(spec, rows, style)
+        cuts = cut(rows._replace(data=rows.data | {"points": embed(rows.data["points"])}), limit)
+        if cotangents is not None:  # which are 0 in the padding, as weights are
+            cuts.rows.data["cotangents"] = cut(Rows(None, cotangents.T), limit).rows.weight
+        return cuts
+
+    each = list(map(rows_of, sides))
+    shared = Shared(
+        spec=spec._replace(operands=()),
+        on_cpu=style.on_cpu,
+        block=None if pooled and len(spec.blocks) > 1 else 0,
+        tiles=tiles,
+        factors=arrays.get("factors"),
+        cotangents={name: arrays.get(f"d{name}") for name in ("square", "table")},
+    )
+    if shared.block is None:
+        return shared, [_Block(in_tiles(_pooled(*each)), None)]
+    given = (arrays.get(f"d{name}.sums") for name in spec.sides)
+    cotangents = [
+        v if v is None else survey.cleaned_cotangents(v, s)
+        for v, s in zip(given, sides, strict=True)
+    ]
+    cuts = list(map(in_tiles, each, cotangents))
+    return shared, [_Block(cuts[i], None if i == j else cuts[j]) for i, j in spec.blocks]
+
+
+def _kernel(
+    spec: Spec, arrays: Arrays, style: _Style
+) -> tuple[list[Any], Callable[[list[PyTree]], list[PyTree]]]:
+    """Each factor's tile, or each family of members; and the map from a side's points to theirs."""
+    if style.typical is None:
+        return spec.tiles[0].unflatten(numbered(arrays, "tiles.")), list
+    groups = list(zip(spec.groups, style.typical.terms(spec, arrays), strict=True))
+    # Terms that have their levels need no more of a frame than its origin.
+    frames = [Frame(origin[None], form=style.form) for origin in style.typical.origins]
+    if spec.members:
+        families = [family(stacks, frames[0]) for _, stacks in groups]
+        return families, lambda points: [distances.lay_out(points[0])]
+    second = spec.second_source or math.inf
+    factors = [
+        [
+            (source, plan_of(terms, frames[source], arrays.get(f"origins.{source}")))
+            for (source, _), terms in run
+        ]
+        for _, run in itertools.groupby(groups, lambda pair: pair[0].source >= second)
+    ]
+
+    def embed(points: list[Array]) -> list[PyTree]:
+        parts = ([plan.embed(points[source]) for source, plan in plans] for plans in factors)
+        return [rows if len(rows) > 1 else rows[0] for rows in parts]
+
+    return [sum_plan([plan for _, plan in plans]).tile for plans in factors], embed
+
+
+def _pooled(a: Rows, b: Rows) -> Rows:
+    """Both sides as one, with the padding of both at the end."""
+    first, second = length(a), length(b)
+    data, weight = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), a[:2], b[:2])
+    places = jnp.arange(first + second)
+    data["second"] = places >= first
+    if a.filled is None and b.filled is None:
+        return Rows(data, weight)
+    ahead, behind = (
+        first if a.filled is None else a.filled,
+        second if b.filled is None else b.filled,
+    )
+    sources = jnp.minimum(places + (places >= ahead) * (first - ahead), first + second - 1)
+    data, weight = jax.tree.map(lambda array: array[sources], (data, weight))
+    return Rows(data, jnp.where(places < ahead + behind, weight, 0), filled=ahead + behind)
+
+
+def _limit(spec: Spec, rows: Rows, style: _Style) -> int:
+    """The most rows in a tile."""
+    if style.on_cpu and rows.filled is not None:  # small tiles waste little on the padding
+        return padded_tile(spec.engine, length(rows))
+    limit = tile_limit(spec.engine, length(rows), style.on_cpu)
+    takes_differences = any(g.terms[0][0] not in ("polynomial", "constant") for g in spec.groups)
+    if style.form is Form.BROADCAST and takes_differences and not spec.engine.tile_size:
+        columns = max(matrix.shape[1] for matrix in rows.data["points"])
+        return min(limit, max(math.isqrt(_MOST_DIFFERENCES // columns) // 16 * 16, 16))
+    return limit
