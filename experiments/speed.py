@@ -1,6 +1,6 @@
 """Values against the oracle, tile sizes and speed, on whatever device JAX has.
 
-    python experiments/speed.py [values steps compiling losses paths widths tiles large]
+    python experiments/speed.py [values steps compiling losses others paths widths tiles large]
 
 `paths` takes `--against DIR`, a checkout of another version, and `--only PATTERN`. Contenders take
 turns on the same data.
@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import race, seconds, table
-from contenders import dense_mmd2
+from contenders import dense_gram, dense_mmd2
 
 import jmmd
 
@@ -120,17 +120,20 @@ def steps(_: Any) -> None:
     against_dense((64, 256))
 
 
-def compiling(_: Any) -> None:
-    """Tracing, lowering and compiling a step, each time for a new shape."""
+def to_compile(rows: int, d: int, *functions: Callable[..., Any]) -> Any:
+    """The seconds to trace, lower and compile each one's step: the median of five new shapes."""
 
-    def once(function: Callable[..., Any], rows: int, d: int) -> float:
+    def once(function: Callable[..., Any], rows: int) -> float:
         arguments, start = data(rows, d), time.perf_counter()
         jax.jit(jax.value_and_grad(function)).lower(*arguments).compile()
         return time.perf_counter() - start
 
+    return np.median([[once(f, rows + i) for f in functions] for i in range(1, 6)], axis=0)
+
+
+def compiling(_: Any) -> None:
     def line(rows: int, d: int) -> list[str]:
-        found = [[once(f, rows + i, d) for f in (rbf, dense_mmd2)] for i in range(5)]
-        return [f"{rows} x {d}", beside(*np.median(found, axis=0))]
+        return [f"{rows} x {d}", beside(*to_compile(rows, d, rbf, dense_mmd2))]
 
     table(["Compiling", "jmmd, dense"], (line(*shape) for shape in ((256, 16), (2048, 128))))
 
@@ -164,6 +167,59 @@ def losses(_: Any) -> None:
             yield [work, "`jnp.sort` of one sample", "; ".join(beside(t, sort) for t in found)]
 
     table(["Work", "Beside", "jmmd's time, and the other's as a multiple"], lines())
+
+
+def dense_hsic(x: Any, y: Any, sigma: Any) -> Any:
+    of_y = dense_gram(y, y, sigma)
+    centred = of_y - of_y.mean(0) - of_y.mean(1)[:, None] + of_y.mean()
+    return (dense_gram(x, x, sigma) * centred).mean()
+
+
+def dense_normal(x: Any, _: Any, sigma: Any) -> Any:
+    d, v = x.shape[1], sigma**2
+    across = (v / (v + 1)) ** (d / 2) * jnp.exp(-(x * x).sum(1) / (2 * (v + 1))).mean()
+    return dense_gram(x, x, sigma).mean() + (v / (v + 2)) ** (d / 2) - 2 * across
+
+
+def dense_ksd2(x: Any, _: Any, sigma: Any) -> Any:
+    """Against a standard normal, whose score is -x."""
+    products, norms, v = jnp.inner(x, x, precision="highest"), (x * x).sum(1), sigma**2
+    squares = norms[:, None] + norms - 2 * products
+    return (
+        jnp.exp(-squares / (2 * v)) * (products + (x.shape[1] - squares) / v - squares / v**2)
+    ).mean()
+
+
+class OwnGaussian(jmmd.Kernel):
+    sigma: float
+
+    def __call__(self, x: Any, y: Any) -> Any:
+        return dense_gram(x, y, self.sigma)
+
+
+OTHERS = {
+    "`hsic`": (lambda x, y, s: jmmd.hsic(x, y, jmmd.RBF(s), jmmd.RBF(s)), dense_hsic),
+    "`mmd2` against a `Normal`": (lambda x, _, s: rbf(x, jmmd.Normal(0.0, 1.0), s), dense_normal),
+    "`ksd2`": (lambda x, _, s: jmmd.ksd2(x, -x, jmmd.RBF(s)), dense_ksd2),
+    "`mmd2` with your own kernel": (lambda x, y, s: jmmd.mmd2(x, y, OwnGaussian(s)), dense_mmd2),
+}
+
+
+def others(options: Any) -> None:
+    """Value and gradient of the other losses: dense JAX's time as a multiple of jmmd's."""
+    shapes = [(rows, d) for d in (16, 128) for rows in (128, 256, 512)]
+
+    def line(name: str) -> Iterator[str]:
+        yield name
+        np.testing.assert_allclose(*(jax.jit(f)(*data(128, 16)) for f in OTHERS[name]), 1e-3)
+        for shape in shapes:
+            ours, dense = times(data(*shape), *OTHERS[name], gradient=True)
+            yield f"{dense / ours:.1f}"
+        ours, dense = to_compile(256, 16, *OTHERS[name])
+        yield f"{ours / dense:.1f}"
+
+    names = (name for name in OTHERS if re.search(options.only, name))
+    table(["Loss", *(f"{n} x {d}" for n, d in shapes), "Compiling, over dense's"], map(line, names))
 
 
 def jitted(function: Callable[..., Any], rows: int, d: int, gradient: bool = False) -> Any:
@@ -276,7 +332,10 @@ def widths(_: Any) -> None:
 
 if __name__ == "__main__":
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # `paths` shares the device
-    parts = {f.__name__: f for f in (values, steps, compiling, losses, paths, widths, tiles, large)}
+    parts = {
+        f.__name__: f
+        for f in (values, steps, compiling, losses, others, paths, widths, tiles, large)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--against", type=Path)

@@ -25,6 +25,7 @@ from jmmd._hypothesis.tuned import tuned_test
 from jmmd._hypothesis.two_sample import TwoSampleTestResult, two_sample_test
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.check import KernelCheck, check_kernel
+from jmmd._kernels.custom import Custom
 from jmmd._kernels.deep import Deep
 from jmmd._kernels.features import Linear, Polynomial, nystrom, random_features
 from jmmd._kernels.radial import IMQ, RBF, Energy, Laplace, Matern, RationalQuadratic
@@ -48,6 +49,7 @@ __all__ = [
     "Accumulator",
     "AggregatedTestResult",
     "Balance",
+    "Custom",
     "Deep",
     "EffectSize",
     "EncodedTables",

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jmmd._kernels.custom import Custom
 from jmmd._kernels.deep import Deep
 from jmmd._pytree import Frozen, _restore, is_traced
 
@@ -88,7 +89,7 @@ def load(path: str | os.PathLike[str], *, apply_fn: Any = None) -> Any:
 
     Args:
         path: The file.
-        apply_fn: The function of a `Deep` kernel in it, or a list with one for each, in order.
+        apply_fn: The function of a `Deep` or `Custom` kernel in it, or a list of them in order.
 
     Returns:
         The value that was saved. A kernel class of your own must have been defined by then.
@@ -169,11 +170,7 @@ def _described(value: Any, arrays: list[_Stored]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Frozen):
-        fields = {
-            k: v
-            for k, v in vars(value).items()
-            if not (isinstance(value, Deep) and k == "apply_fn")
-        }
+        fields = {k: v for k, v in vars(value).items() if k not in _function_fields(type(value))}
         return {
             "class": _name(type(value)),
             "fields": dict(zip(fields, each(fields.values()), strict=True)),
@@ -206,7 +203,7 @@ def _built(node: Any, arrays: Any, function: Callable[[], Any]) -> Any:
         return jax.random.wrap_key_data(each([node["key"]])[0], impl=node["generator"])
     if "class" in node:
         kind = _class_named(node["class"])
-        given = {"apply_fn": function()} if issubclass(kind, Deep) else {}
+        given = {name: function() for name in _function_fields(kind)}
         return _restore(
             kind, given | dict(zip(node["fields"], each(node["fields"].values()), strict=True))
         )
@@ -222,6 +219,11 @@ def _built(node: Any, arrays: Any, function: Callable[[], Any]) -> Any:
             )
         return state._make(each(node["tuple"]))  # type: ignore[attr-defined]
     return each(node["list"]) if "list" in node else tuple(each(node["tuple"]))
+
+
+def _function_fields(kind: type) -> list[str]:
+    """Code is never stored, so `load` is given these again."""
+    return ["apply_fn"] * issubclass(kind, Deep) + ["function"] * issubclass(kind, Custom)
 
 
 def _name(kind: type) -> str:
@@ -246,4 +248,6 @@ def _class_named(name: str) -> type:
 
 def _functions(given: Any) -> Iterator[Any]:
     yield from itertools.repeat(given) if callable(given) else given or []
-    raise _Refusal("It holds a Deep kernel. Give its function as apply_fn, or a list for several.")
+    raise _Refusal(
+        "It holds a Deep or Custom kernel. Give its function as apply_fn, or a list for several."
+    )

@@ -35,7 +35,7 @@ from jmmd._devices import Engine, engine_or_default
 from jmmd._engine.meshes import PerRow, placed
 from jmmd._engine.rounding import LostDigitsError
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
-from jmmd._formulas.mapped import for_rows
+from jmmd._formulas.mapped import for_rows, type_of_rows
 from jmmd._numerics import nan_unless
 from jmmd._pytree import STATIC, PyTree
 from jmmd._samples.buckets import end_to_end
@@ -49,7 +49,7 @@ from jmmd._samples.precision import (
     to_device_precision,
     without_masked,
 )
-from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import check_rows, validate
 
 
@@ -94,11 +94,14 @@ class Call:
         # On one shard, only the engine can tell how many rows there are in all.
         self._remedy, self._on_shard = rules.get("remedy", ""), in_shard_map()
         rules = rules | {"min_rows": 1} if self._on_shard else rules
-        checked = validate(named, any_shape=any_shape, **rules)
+        given = {name: as_sample(sample, name) for name, sample in named.items()}
+        checked = validate(given, any_shape=any_shape, **rules)
         checked = (
             with_whole_numbers(dict(zip(named, checked, strict=True))) if any_shape else checked
         )
-        self._form = checked[0]._layout, checked[0].points.ndim
+        self._row_type = (
+            type_of_rows(list(given.values()), checked[0]._layout) if any_shape else None
+        )
         self._kernels = self.for_rows(list(kernels))
         for kernel in self._kernels:
             kernel._check_rows(checked[0].points.shape[1:])
@@ -135,9 +138,9 @@ class Call:
 
     def for_rows(self, tree: PyTree) -> PyTree:
         """The tree with its kernels in the form that cores get."""
-        if self._form == (None, 2):
+        if (row_type := self._row_type) is None:
             return tree
-        return map_kernels(lambda kernel: for_rows(kernel, *self._form), tree)
+        return map_kernels(lambda kernel: for_rows(kernel, row_type), tree)
 
     @property
     def rows(self) -> list[int]:

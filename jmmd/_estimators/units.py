@@ -84,15 +84,15 @@ def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
     weights = add_by(fine.by_part(xp.ones_like(fine.weight)), fine.side, k * size).reshape(k, size)
     means = block_means(gram, points, parts, sums.sum(axis=(1, 3)))
     effects: list[Any] = [0.0] * k
-    residuals, square = 0.0, 0.0
+    residuals = square = xp.zeros((), sums.dtype)
     for (i, j), factor in terms.items():
         block, weight = sums[i, :, j], pairs[i, :, j]
         mean = block.sum() / weight.sum()
         first, second = _additive(block := block - weight * mean, weight)
         effects[i] += factor / 2 * first * weight.sum(1) / weight.sum()
         effects[j] += factor / 2 * second * weight.sum(0) / weight.sum()
-        residuals += factor * (block - weight * (first[:, None] + second)) / weight.sum()
-        square += xp.sum(quotient(sums[i, :, j] ** 2, weight)) / weight.sum()
+        residuals = residuals + factor * (block - weight * (first[:, None] + second)) / weight.sum()
+        square = square + xp.sum(quotient(sums[i, :, j] ** 2, weight)) / weight.sum()
     second_order = xp.sum((residuals + xp.transpose(residuals)) ** 2) / 2
     return Spread([means[pair] for pair in terms], effects, list(weights), second_order, square)
 

@@ -150,7 +150,7 @@ def check_is_kernel(kernel: _Kernel) -> _Kernel:
     if not is_kernel(kernel):
         raise TypeError(
             f"kernel must be a jmmd.Kernel such as jmmd.RBF(1.0), but is {kernel!r:.80}. "
-            "To use your own function, subclass jmmd.Kernel."
+            "To use your own function, wrap it in jmmd.Custom."
         )
     return kernel
 

@@ -1,9 +1,10 @@
 """Kernels on a function of the rows, and the form that a kernel takes for images and pytrees."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
@@ -11,9 +12,10 @@ from jax.tree_util import Partial
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
 from jmmd._formulas.plans import Frame, Plan, embedded_plan, on_outputs, unchanged
 from jmmd._formulas.terms import Formula
-from jmmd._pytree import STATIC
+from jmmd._pytree import STATIC, PyTree, is_float_dtype
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
+from jmmd._samples.sample import Sample
 
 
 class Mapped(AbstractKernel):
@@ -85,12 +87,47 @@ class Flattened(Mapped):
         return vectors
 
 
-def for_rows(kernel: Any, layout: Layout | Halves | None, ndim: int) -> Any:
-    """The kernel for images, which all but networks see flattened, or for flattened pytrees."""
+class RowType(NamedTuple):
+    """How the rows of a call were given, before they became floats in one array."""
+
+    shape: tuple[int, ...]  # of a row that is an array
+    dtype: np.dtype | None = None  # likewise, unless it holds floats
+    layout: Layout | Halves | None = None  # if the floats are a flattened form of the rows
+
+
+class OnGivenRows(AbstractKernel):
+    """A kernel that wants its rows back in the form in which they were given."""
+
+    _row_type: RowType | None = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
+
+    def _as_given(self, rows: Array) -> PyTree:
+        if self._row_type is None:  # as for a network's outputs
+            return rows
+        shape, dtype, layout = self._row_type
+        if isinstance(layout, Layout):
+            return layout.tree(rows)
+        whole = layout.tree(rows) if layout else rows.astype(dtype or rows.dtype)
+        return whole.reshape(len(rows), *shape)
+
+    def _any_shape(self) -> bool:
+        return True
+
+
+def type_of_rows(given: Sequence[Sample], layout: Layout | Halves | None) -> RowType:
+    dtypes = [sample.points.dtype for sample in given]
+    whole = not any(map(is_float_dtype, dtypes))
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes)) if whole else None
+    return RowType(given[0].points.shape[1:], dtype, layout)
+
+
+def for_rows(kernel: Any, row_type: RowType) -> Any:
+    """The kernel for rows of this type. Most kernels see images flattened."""
+    if isinstance(kernel, OnGivenRows):
+        return kernel._replace(_row_type=row_type)
     if isinstance(kernel, Mapped):
-        return kernel._for_trees(layout) if layout else kernel
+        return kernel._for_trees(row_type.layout) if row_type.layout else kernel
     if kernel._any_shape():
-        return kernel._replace(**map_kernels(lambda k: for_rows(k, layout, ndim), vars(kernel)))
-    if isinstance(layout, Halves):
-        return Flattened(kernel, layout)
-    return Flattened(kernel) if ndim > 2 else kernel
+        return kernel._replace(**map_kernels(lambda part: for_rows(part, row_type), vars(kernel)))
+    if isinstance(row_type.layout, Halves):
+        return Flattened(kernel, row_type.layout)
+    return Flattened(kernel) if len(row_type.shape) > 1 else kernel

@@ -9,6 +9,7 @@ import functools
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,9 +21,10 @@ from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, unchanged
 from jmmd._formulas.profiles import exp_minus_level, log_profile
 from jmmd._formulas.terms import Term
-from jmmd._numerics import quotient, safe_sqrt
+from jmmd._numerics import any_in_batch, quotient, safe_sqrt, vary_alike
 
 _SMOOTH = {"gaussian", "matern3", "matern5", "rational", "inverse_root"}
+_FAR = 1024.0  # bandwidths from the origin, past which products of rows lose their differences
 
 
 class Stein(AbstractKernel):
@@ -55,15 +57,35 @@ def _tile(terms: list[Term], origin: Array, a: Array, b: Array) -> Array:
         sigma, least = term.scale, stop_gradient(xp.min(term.scale))
         u = jnp.maximum(metric(origin, sigma, *laid_out), 0)
         bent = metric(origin, sigma * (sigma / least), *laid_out) if np.ndim(sigma) else u
-        zx, zy = ((rows - origin) / sigma / sigma for rows in (x, y))
-        across = jnp.hstack([zx, score_x]) @ jnp.hstack([score_y, zy]).T
-        across -= jnp.sum(zx * score_x, axis=1)[:, None] + jnp.sum(zy * score_y, axis=1)
+        across = _across(origin, sigma, x, y, score_x, score_y)
         trace = jnp.sum(jnp.broadcast_to(sigma, len(origin)) ** -2.0)
         value, slope, curvature = _derivatives(term, u)
         bend = curvature * bent * (least if np.ndim(sigma) else sigma) ** -2.0
         return term.weighted(value * scores + 2 * slope * (across - trace) - 4 * bend)
 
     return functools.reduce(operator.add, map(of_term, terms))
+
+
+def _across(*arrays: Array) -> Array:
+    """(s(y) - s(x))·(x - y) / sigma²: by matmul, unless both sets have rows far from the origin."""
+    origin, sigma, x, y, score_x, score_y = vary_alike(arrays)
+
+    def by_matmul() -> Array:
+        zx, zy = ((rows - origin) / sigma / sigma for rows in (x, y))
+        mixed = jnp.hstack([zx, score_x]) @ jnp.hstack([score_y, zy]).T
+        return mixed - jnp.sum(zx * score_x, axis=1)[:, None] - jnp.sum(zy * score_y, axis=1)
+
+    def by_differences() -> Array:
+        @jax.checkpoint
+        def add(total: Array, column: tuple[Array, ...]) -> tuple[Array, None]:
+            width, a, b, score_a, score_b = column
+            return total + (score_b - score_a[:, None]) * ((a[:, None] - b) / width / width), None
+
+        columns = jnp.broadcast_to(sigma, len(origin)), x.T, y.T, score_x.T, score_y.T
+        return jax.lax.scan(add, jnp.zeros_like(x, shape=(len(x), len(y))), columns)[0]
+
+    far = jnp.minimum(*(abs((rows - origin) / sigma).max() for rows in (x, y))) > _FAR
+    return jax.lax.cond(any_in_batch(far), by_differences, by_matmul)
 
 
 def _derivatives(term: Term, u: Array) -> tuple[Array, Array, Array]:

@@ -154,8 +154,8 @@ def _check_shape(sample: Sample, name: str, any_shape: bool) -> None:
         )
     if sample._layout and not any_shape:
         raise TypeError(
-            f"The rows of {name} are pytrees, which only a Deep kernel takes. Put the arrays side "
-            "by side, or encode a table with jmmd.encode_tables."
+            f"The rows of {name} are pytrees, which only Deep and Custom kernels take. Put the "
+            "arrays side by side, or encode a table with jmmd.encode_tables."
         )
     if sample._layout and shape[1:] != (sample._layout.ends[-1],):
         raise ValueError(

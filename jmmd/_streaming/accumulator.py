@@ -23,7 +23,7 @@ from jmmd._engine.gram import rows_of
 from jmmd._engine.projection import features_of
 from jmmd._estimators.variance import Estimate, mmd2_with_stderr
 from jmmd._formulas.interface import check_is_kernel
-from jmmd._formulas.mapped import for_rows
+from jmmd._formulas.mapped import RowType, for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, middle
@@ -72,7 +72,7 @@ class Accumulator(Frozen):
 
     def __init__(self, kernel: Kernel, *, dim: Any, capacity: int | None = None) -> None:
         shape = tuple(check_count(n, "dim", 1) for n in (dim if isinstance(dim, tuple) else [dim]))
-        for_rows(check_is_kernel(kernel), None, 1 + len(shape))._check_rows(shape)
+        for_rows(check_is_kernel(kernel), RowType(shape))._check_rows(shape)
         dtype = default_float()
         self.kernel, self._origin = kernel, np.zeros((2, *shape), dtype)
         self._probe = np.zeros((PROBE_ROWS, *shape), dtype)
@@ -219,7 +219,7 @@ class Accumulator(Frozen):
         if isinstance(self._x, KeptRows):
             return [side._replace(rows=side.rows + step) for side in (self._x, self._y)]
         kernel, probes = cast(other._kernel, other._probe.dtype), (self._probe + step, other._probe)
-        turn = for_rows(kernel, None, other._probe.ndim)._turn(*map(Frame, probes))
+        turn = for_rows(kernel, RowType(other._probe.shape[1:]))._turn(*map(Frame, probes))
         shift = turn(_features(kernel, probes[0]).origin) - _features(kernel, probes[1]).origin
         return [side.turned(turn, shift) for side in (self._x, self._y)]
 
@@ -271,7 +271,7 @@ class Accumulator(Frozen):
 
 @jax_settings()
 def _features(kernel: Kernel, probe: Array) -> Any:
-    return features_of(for_rows(kernel, None, probe.ndim), Frame(probe))
+    return features_of(for_rows(kernel, RowType(probe.shape[1:])), Frame(probe))
 
 
 def _for_kept(engine: Engine | None) -> Engine:

@@ -97,7 +97,7 @@ def test_rows_that_are_dicts():
     state, info = jmmd.Tuner().update(jmmd.Tuner().init(kernel), x, y)
     close(info.power_proxy, jmmd.power_proxy(a, b, RBF), 1e-3)
     assert state.kernel.apply_fn is labelled and state.kernel.kernel.sigma != 2
-    with pytest.raises(TypeError, match="only a Deep kernel"):
+    with pytest.raises(TypeError, match="only Deep and Custom"):
         jmmd.mmd2(x, y, RBF)
     with pytest.raises(ValueError, match="same keys"):
         jmmd.mmd2(x, {"image": y["image"], "class": y["label"]}, kernel)
