@@ -137,7 +137,7 @@ def _one_hot(rows: SampleLike, name: str, mask: Any) -> SampleLike:
     """With a column for each class, in sorted order, in place of each column of labels."""
     if isinstance(rows, Sample | jax.Array) or is_tree(rows):
         return rows
-    columns = columns_of(rows, name)
+    columns = columns_of(rows)
     if not any(map(holds_labels, columns.values())):
         return rows
 

@@ -20,14 +20,15 @@ MOST_ATOMS = _MAX_PRODUCTS + _RANDOM_ATOMS[0] * _RANDOM_ATOMS[1]
 _FREQUENCIES = 0.3, 8.0  # of waves and bumps, in a column's spread
 _CUT_SHARE, _LOCAL_SHARE = 0.15, 0.3  # of those: on one side of a threshold, and in one cell
 _ROWS_PER_FREE_CODE = 32  # so few codes cost little, and need no evidence
+_UNITS_PER_CODE = 3
 _CODE_EVIDENCE = 2.5  # the sum of a z-score from x and one from y
 _RIDGE = 1e-4
 
 
 class Cells(NamedTuple):
-    """An entry for each row."""
+    """A partition of the rows: by their labels, or into the units of `groups`."""
 
-    number: Array
+    number: Array  # of each row's cell
     kept: Array  # 1 for a row that counts, and otherwise 0
 
     @property
@@ -36,9 +37,12 @@ class Cells(NamedTuple):
         return xp.maximum(add_by(self.kept, self.number, len(self.kept)), 1)[self.number]
 
     @property
+    def how_many(self) -> Array:
+        return (xp.max(self.kept * self.number) + 1).astype(self.kept.dtype)
+
+    @property
     def freedom(self) -> Array:
-        """The rows less the cells."""
-        return self.kept.sum() - (xp.max(self.kept * self.number) + 1).astype(self.kept.dtype)
+        return self.kept.sum() - self.how_many
 
     def centred(self, values: Array) -> Array:
         """`(functions, rows)`, less each cell's mean. Masked rows become 0."""
@@ -47,6 +51,11 @@ class Cells(NamedTuple):
         values, share = values - values[:, member], self.kept / self.sizes
         means = each(lambda row: add_by(share * row, self.number, len(row))[self.number], values)
         return self.kept * (values - means)
+
+    def between(self, values: Array) -> Array:
+        """For each centred function, the share of its sum of squares that lies between cells."""
+        squares = xp.sum(values**2, axis=1)
+        return quotient(squares - xp.sum(self.centred(values) ** 2, axis=1), squares)
 
 
 class Steps(NamedTuple):
@@ -73,6 +82,8 @@ class Atoms(NamedTuple):
     stored: Array  # `(atoms, rows)`, of length 1 or 0. The context's own columns are the first
     steps: Steps
     squared_lengths: Array
+    units: Cells | None
+    by_unit: Array | None  # 1 for an atom that is fixed within units, 0 for one blind to them
 
     def products(self, values: Array) -> Array:
         """`(functions, atoms)`, from `(functions, rows)` that are centred."""
@@ -97,7 +108,9 @@ def ranked_evenly(context: Array, kept: Array) -> Array:
     return 3**0.5 * each(lambda column: mid_ranks(column, kept > 0), context).astype(kept.dtype)
 
 
-def with_codes(cells: Cells, context: Array, targets: Array, in_x: int) -> Cells:
+def with_codes(
+    cells: Cells, units: Cells | None, context: Array, targets: Array, in_x: int
+) -> Cells:
     """Finer cells, by each column of the context whose values act as labels and not as amounts.
 
     They do if their means explain more of the targets than a smooth curve and chance would. The
@@ -114,14 +127,19 @@ def with_codes(cells: Cells, context: Array, targets: Array, in_x: int) -> Cells
         ratio = quotient((before - after) / added, after / left + 1e-9 * before)
         z = xp.log(xp.maximum(ratio, 1e-9)) / xp.sqrt(2 / added + 2 / left)
         evident = z[:in_x].max() + z[in_x:].max() > _CODE_EVIDENCE
-        cheap = (rows - fine.freedom) * _ROWS_PER_FREE_CODE <= rows
+        cheap = fine.how_many * _ROWS_PER_FREE_CODE <= rows
         taken = (evident | cheap) & (3 * fine.freedom >= rows)
+        if units is not None:  # a column that is fixed within units would stand in for them
+            fixed = ~units.centred(column[None]).any()
+            taken &= ~fixed | (fine.how_many * _UNITS_PER_CODE <= units.how_many)
         return fine._replace(number=xp.where(taken, fine.number, coarse.number)), None
 
     return scan(refine, cells, context, len(context))[0]
 
 
-def atoms_of(key: Array, cells: Cells, context: Array, targets: Array) -> Atoms:
+def atoms_of(
+    key: Array, cells: Cells, units: Cells | None, context: Array, targets: Array
+) -> Atoms:
     """For a context in units of its spread. It and the centred targets are `(columns, rows)`."""
     kept, soft = cells.kept, softened(context)
     if len(context) > 1:
@@ -139,7 +157,12 @@ def atoms_of(key: Array, cells: Cells, context: Array, targets: Array) -> Atoms:
     luck = (_random.bits(key, (batches, size, 2 * len(soft) + 7)) >> 8).astype(kept.dtype) / 2**24
     local = in_turn(lambda u: _unit(cells, _random_atoms(u, cells, soft, ranks)), luck, batches)
     stored = xp.concatenate([_unit(cells, plain), *local])
-    return Atoms(cells, stored, steps, xp.append(stored.any(axis=1), steps.squared_lengths))
+    lengths, by_unit = xp.append(stored.any(axis=1), steps.squared_lengths), None
+    if units is not None:
+        of_steps = xp.repeat(units.between(cells.centred(ranks)), steps.last.shape[1])
+        within = 1 - xp.append(units.between(stored), of_steps)
+        by_unit = xp.maximum(1 - quotient(within * kept.sum(), units.freedom), 0)
+    return Atoms(cells, stored, steps, lengths, units, by_unit)
 
 
 def _steps(cells: Cells, context: Array) -> Steps:

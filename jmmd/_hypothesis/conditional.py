@@ -33,6 +33,7 @@ from jmmd._series import is_series
 _FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_CONTEXT = 20, 10, 100
 _FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
 _MOST_PAIRS = 4096  # of a column of x and one of y, past which only linear relations are tested
+_MOST_LINEAR_PAIRS = 2**18
 _TIED_SHARE = 0.2  # of a column's rows on one value, past which it has no residual worth ranking
 _LEAST_VARIANCE = 0.8  # of a product, over that which its factors' variances give
 # How the level is shared. "varying" is a linear relation whose slope changes with the context.
@@ -64,6 +65,11 @@ def run_given(
         raise ValueError(
             f"given has {context} columns of numbers, too many to allow for: the limit is "
             f"{_MOST_CONTEXT}. Keep those that matter, or summarise them in a few scores."
+        )
+    if in_x * in_y > _MOST_LINEAR_PAIRS:
+        raise ValueError(
+            f"x and y have {in_x * in_y:,} pairs of columns, and with a context the limit is "
+            f"{_MOST_LINEAR_PAIRS:,}. Project them to fewer columns."
         )
     floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 3 * context)
     check_fits(4.0 * rows * floats, f"Allowing for a context on {rows:,} rows", "Test a subsample")
@@ -166,9 +172,10 @@ def _unexplained(
     if x.strata is not None:
         slants.append(stratum_signs(cells.number, kept.dtype).T)
 
-    cells = with_codes(cells, z, targets, in_x)
+    units = None if x.groups is None else Cells(numbers([x.groups], x.mask), kept)
+    cells = with_codes(cells, units, z, targets, in_x)
     centred = cells.centred(targets)
-    atoms = atoms_of(atom_key, cells, z, centred)
+    atoms = atoms_of(atom_key, cells, units, z, centred)
     fit = fitted(atoms, centred, in_x, columns)
     residuals = fit.residuals(centred)
     if two_samples:
@@ -198,6 +205,8 @@ def _unexplained(
     ]
     free = kept * (1 - 1 / cells.sizes - xp.sum(fit.basis**2, axis=0))
     shrinkage = quotient(free @ free, free.sum())
+    if units is not None:
+        shrinkage = xp.minimum(shrinkage, 1 - units.between(fit.basis).sum() / units.how_many)
     return _Unexplained(of_x, of_y, pairs, xp.concatenate(slants), shrinkage, sound)
 
 

@@ -1,7 +1,7 @@
 """Reading `given`: its labels become strata, and its numbers a sample of their own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,7 +28,9 @@ def with_context(rows: Sample, context: Context, name: str) -> tuple[Sample, Sam
         columns, labels = {"": context.points}, [] if context.strata is None else [context.strata]
         rows = rows._replace(mask=_both(rows, context.mask, name))
     else:
-        columns, labels = columns_of(context, name), []
+        columns, labels = columns_of(context), []
+    if not columns:
+        raise ValueError(f"{name} has no columns. To test with no context, leave it out.")
     amounts = []
     for title, column in columns.items():
         if holds_labels(column, flags=True) and not isinstance(context, Sample):
@@ -52,10 +54,9 @@ def with_contexts(
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError("given must be a pair, (zx, zy): the contexts of x's rows and of y's.")
     names = "given[0]", "given[1]"
-    if all(isinstance(context, dict) for context in given):
-        given = [dict(sorted(context.items())) for context in given]
-    titles = (None if isinstance(z, Sample) else tuple(columns_of(z, "given")) for z in given)
-    check_names(dict(zip(names, titles, strict=True)))
+    if all(isinstance(context, Mapping) or hasattr(context, "columns") for context in given):
+        given = [dict(sorted(columns_of(context).items())) for context in given]
+        check_names(dict(zip(names, map(tuple, given), strict=True)))
     (x, zx), (y, zy) = map(with_context, (as_sample(x, "x"), as_sample(y, "y")), given, names)
     if zx is None and zy is None:
         return x, y, None

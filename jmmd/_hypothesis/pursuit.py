@@ -76,6 +76,8 @@ def fitted(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Fit:
         fit = pursued(atoms, fit, targets, in_x, required=columns)
         logs = xp.log(xp.sum(fit.residuals(targets) ** 2, axis=1) + _ROUNDING)
         misfit = atoms.cells.freedom * (logs[:in_x].mean() + logs[in_x:].mean())
+        if atoms.units is not None:
+            misfit = misfit * atoms.units.how_many / atoms.cells.kept.sum()
         return fit, misfit + _ATOM_COST * fit.taken
 
     fits, costs = in_turn(from_start, xp.asarray([0, _MOST_STEPS]), 2)
@@ -112,6 +114,10 @@ def pursued(
         )
         usable = fit.squared_lengths > shortest
         scores = products**2 * precision[:, None] / xp.where(usable, fit.squared_lengths, np.inf)
+        if (units := atoms.units) is not None:  # a unit's rows share noise, which atoms could fit
+            left = units.how_many - xp.minimum(fit.taken, units.how_many / 2).astype(rows.dtype)
+            excess = xp.maximum(units.between(residuals) * squares * precision / left - 1, 0)
+            scores = scores / (1 + excess[:, None] * atoms.by_unit)
         # A rare flag or a wild cell scores highly on any narrow atom. That counts if both sides do.
         wildness = 2 * xp.maximum((residuals**2).max(axis=1) * precision - clear, 0)
         scores = scores - 0.97 * xp.clip(scores - 0.55 * clear, 0, wildness[:, None])

@@ -27,7 +27,8 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
     labels = np.asanyarray(values, None if hasattr(values, "dtype") else object)
     if labels.dtype.kind in "biuU" and not np.ma.is_masked(labels):
         return np.asarray(labels)
-    cells = [_label(cell) for cell in labels.ravel().tolist()]
+    categorical = _is_categorical(values)
+    cells = [_label(cell, categorical) for cell in labels.ravel().tolist()]
     missing = np.reshape([cell is None for cell in cells], labels.shape)
     if mask is not None and not is_traced(mask) and mask.shape == missing.shape:
         missing &= np.asarray(mask)
@@ -41,14 +42,11 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
     return found if found.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
 
 
-def columns_of(table: Any, name: str) -> dict[str, Any]:
+def columns_of(table: Any) -> dict[str, Any]:
     """The columns of a frame, a dict or an array, by title. An array of numbers stays whole."""
     titles = getattr(table, "column_names", getattr(table, "columns", None))
     if isinstance(table, Mapping) or titles is not None:
-        titles = list(table if titles is None else titles)
-        if not titles or len(set(titles)) < len(titles):
-            raise ValueError(f"{name} needs columns with distinct names, but has {titles}.")
-        return {repr(title): table[title] for title in titles}
+        return {str(title): table[title] for title in (table if titles is None else titles)}
     if not holds_labels(table, flags=True) or np.ndim(table) != 2:
         return {"": table}
     cells = table if hasattr(table, "dtype") else np.array(table, object)
@@ -60,16 +58,25 @@ def holds_labels(values: Any, flags: bool = False) -> bool:
     dtype = getattr(values, "dtype", getattr(values, "type", None))
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return dtype.kind in ("USb" if flags else "US")
-    if str(dtype).lower().startswith(("categor", "enum", "dictionary")):
+    if _is_categorical(values):
         return True
     cells = jax.tree.leaves(values) if dtype is None else np.asarray(values).ravel().tolist()
     kinds = (str, bytes, bool, np.bool_) if flags else (str, bytes)
     return any(issubclass(kind, kinds) for kind in set(map(type, cells)))
 
 
-def _label(cell: Any) -> int | str | None:
+def _is_categorical(values: Any) -> bool:
+    """By the name of its type in pandas, Polars or Arrow."""
+    dtype = getattr(values, "dtype", getattr(values, "type", None))
+    return str(dtype).lower().startswith(("categor", "enum", "dictionary"))
+
+
+def _label(cell: Any, categorical: bool) -> int | str | None:
+    """None for a missing label. A fraction is one, unless it names a category."""
     if isinstance(cell, numbers.Real):
-        return int(cell) if math.isfinite(cell) and cell == int(cell) else None  # type: ignore
+        if math.isfinite(cell) and cell == int(cell):  # type: ignore
+            return int(cell)  # type: ignore
+        return str(cell) if categorical and math.isfinite(cell) else None
     if isinstance(cell, bytes):
         return cell.decode("latin-1")
     return None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell)

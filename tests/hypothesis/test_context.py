@@ -64,6 +64,24 @@ def test_two_samples_differ_only_beyond_their_contexts():
     assert shifted.reject(0.02) and np.flatnonzero(shifted.feature_pvalues <= 0.02).tolist() == [2]
 
 
+def test_patients_are_compared_at_like_ages():
+    rng, patient = np.random.default_rng(0), np.repeat(np.arange(60), 6)
+    age = (rng.normal(size=60) + (np.arange(60) >= 30))[patient]
+    visits = age + 0.4 * rng.normal(size=60)[patient] + 0.3 * rng.normal(size=360)
+
+    def pvalue(shift):
+        x = Sample(visits[:180], groups=patient[:180])
+        y = Sample(visits[180:] + shift, groups=patient[180:])
+        return difference(x, y, age[:180], age[180:]).pvalue
+
+    assert pvalue(0) > 0.05 and pvalue(0.7) <= 0.02
+
+
+def test_a_small_sample_is_not_fitted_away():
+    x, _, z, _ = confounded(rows=410)
+    assert difference(x[:400], x[400:] + 1.5, z[:400], z[400:]).reject()
+
+
 def test_every_form_of_context_and_unit_gives_one_answer():
     x, y, z, _ = confounded()
     site = np.random.default_rng(1).choice(["a", "b", "c"], ROWS)
@@ -79,6 +97,15 @@ def test_every_form_of_context_and_unit_gives_one_answer():
     ):
         same_trees(dependence(x, y, form), expected)
     same_trees(dependence(x * 2.0**40, y, Sample(z / 2.0**40, strata=site)), expected)
+
+
+def test_contexts_are_matched_by_name_and_any_value_may_name_a_category():
+    x, _, z, _ = confounded()
+    dose = np.where(z[:, 1] > 0, 0.5, 2.0)
+    frame = pd.DataFrame({"age": z[:, 0], "dose": pd.Categorical(dose), "mass": z[:, 1]})
+    plain = [Sample(z[rows], strata=dose[rows] > 1) for rows in (np.s_[:90], np.s_[90:])]
+    by_name = difference(x[:90], x[90:], frame[:90], frame.iloc[90:, ::-1])
+    same_trees(by_name, difference(x[:90], x[90:], *plain), atol=0.011)
 
 
 def test_masked_rows_change_nothing():
@@ -112,6 +139,8 @@ X, Y, Z, _ = confounded()
         ("hardly overlap", lambda: difference(X[:90], X[90:], Z[:90], Z[90:] + 5)),
         ("No stratum is in both", lambda: difference(X[:9], X[9:18], ["a"] * 9, ["b"] * 9)),
         ("too many for the rows", lambda: dependence(X, Y, np.tile(Z, 15))),
+        ("too closely", lambda: dependence(np.sin(Z.prod(1)), np.exp(np.sin(Z.prod(1))), Z)),
+        ("takes no kernels", lambda: dependence(X, Y, Z, kernel_x=jmmd.RBF(1.0))),
         ("context of each row", lambda: dependence(X, Y, Z[1:])),
         ("given has a NaN", lambda: dependence(X, Y, Z * np.nan)),
         ("must be a pair", lambda: jmmd.two_sample_test(KEY, X, X, given=Z)),
