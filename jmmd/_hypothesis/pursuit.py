@@ -23,7 +23,7 @@ _CLEAR, _FAINT = 14.0, 6.0
 _USUAL_ROWS = 400  # past these, a miss of one size matters less, and gains must be larger
 _MOST_STEPS = 48  # that are taken before any other atom
 _ATOM_COST = 8.0  # in twice the log-likelihood
-_ROUNDING, _NOISELESS = 1e-9, 1e-5  # as shares of a sum of squares
+_ROUNDING, _NOISELESS = 1e-9, 1e-3  # as shares of a sum of squares
 
 
 class Fit(NamedTuple):
