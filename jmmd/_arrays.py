@@ -134,6 +134,15 @@ def scan(step: Callable[[Any, Any], Any], carry: PyTree, items: PyTree, length: 
     return carry, stacked(outputs)
 
 
+def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry: PyTree) -> PyTree:
+    """`jax.lax.while_loop`."""
+    if tracing():
+        return jax.lax.while_loop(goes_on, step, carry)
+    while goes_on(carry):
+        carry = step(carry)
+    return carry
+
+
 def in_turn(function: Callable[[Any], Any], items: PyTree, length: int) -> PyTree:
     """`jax.lax.map`, which also takes a tree with no leaves."""
     return scan(lambda _, item: (None, function(item)), None, items, length)[1]
@@ -167,11 +176,11 @@ def add_by(values: Any, index: Any, size: int) -> Any:
 
 def put_by(values: Any, index: Any, fill: Any = 0) -> Any:
     """A vector as long as `values`, with each at its index and `fill` elsewhere."""
-    found = xp.full(len(values), fill, values.dtype)
+    placed = xp.full(len(values), fill, values.dtype)
     if tracing():
-        return found.at[index].set(values)
-    found[index] = values
-    return found
+        return placed.at[index].set(values)
+    placed[index] = values
+    return placed
 
 
 def stop_gradient(tree: PyTree) -> PyTree:

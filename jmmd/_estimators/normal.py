@@ -64,7 +64,8 @@ class Spread(AbstractKernel):
             ratio = variances * (self.std / term.scale) ** 2 + xp.zeros(
                 points.shape[1], means.dtype
             )
-            squared = ((points - self.mean) / term.scale) ** 2 / (1 + ratio)
+            inverse = 1 / term.scale / xp.sqrt(1 + ratio)
+            squared = ((points - self.mean) * inverse) ** 2
             log = -(squared.sum(axis=1) + xp.log1p(ratio).sum()) / 2 * term.is_radial
             near, far = xp.expm1(log) + (1 - term.level), xp.exp(log) - term.level
             means += term.weighted(xp.where(log > -0.5, near, far))

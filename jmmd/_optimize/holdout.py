@@ -29,8 +29,8 @@ class Holdout(NamedTuple):
         """The samples' first rows, and their last share; or a random share of their units."""
         if samples[0].groups is not None:
             return split_units(engine, _random.fold_in(key, 1), samples, self.share)
-        found = [split(engine, sample, self.share) for sample in samples]
-        return [rest for rest, _ in found], [share for _, share in found]
+        halves = [split(engine, sample, self.share) for sample in samples]
+        return [rest for rest, _ in halves], [share for _, share in halves]
 
 
 def holdout(
@@ -42,7 +42,7 @@ def holdout(
     of: Holdout | None = None,
 ) -> Holdout:
     """Check that both parts of both samples, or `of` a share of them, have two rows."""
-    found = Holdout(check_share(fraction, name, 0.5))
+    aside = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
     noun = "training " * bool(of) + ("unit" if grouped else "row")
     for side, sample, shards in zip("xy", call.samples, call.shard_counts(engine), strict=True):
@@ -50,10 +50,10 @@ def holdout(
         if of is not None:
             rows = int(rows * of.fraction) if grouped else of.share(rows)
         # A share of units may be rounded either way.
-        taken = rows * found.fraction if grouped else found.share(rows)
+        taken = rows * aside.fraction if grouped else aside.share(rows)
         if not 2 <= taken <= rows - 2:
             raise ValueError(
                 f"{side} has {rows} {noun}(s), too few to split with "
                 f"{name}={fraction}: each part needs at least 2. {remedy}"
             )
-    return found
+    return aside

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, stage, stop_gradient, xp
+from jmmd._arrays import jax_settings, stage, stop_gradient, while_loop, xp
 from jmmd._devices import Engine
 from jmmd._engine.choose import skipped_if
 from jmmd._formulas.plans import unchanged
@@ -71,7 +71,6 @@ def offsets_of(rules: Rules, base: Kernel, params: Any, dtype: Any) -> Array:
     return flat(params, dtype) - flat(parameters(rules, base), dtype)
 
 
-@functools.partial(stage, static=2)
 def summit(
     hill: Hill, num_steps: int, base: Kernel, batch: Batch, start: Array, low: Array, wanted: Any
 ) -> Summit:
@@ -83,7 +82,7 @@ def summit(
     dtype = start.dtype
     # With wide bandwidths the proxy is linear in 1 / sigma², so one such step reaches the end.
     placed, offsets_at = (_placed, _offsets_at) if hill.ranged else (unchanged, unchanged)
-    ends: Any = (low, jnp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
+    ends: Any = (low, xp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
     lowest, highest = map(placed, ends)
     resolved = 1e-9 if dtype == np.float32 else 1e-16  # the gain that slopes can still tell
 
@@ -94,45 +93,42 @@ def summit(
         return ((place <= lowest) & (direction < 0)) | ((place >= highest) & (direction > 0))
 
     def advance(at: _Search) -> _Search:
-        place, first = jnp.clip(at.place + at.step, lowest, highest), at.steps == 0
+        place, first = xp.clip(at.place + at.step, lowest, highest), at.steps == 0
         # Under `vmap` the loop goes on until all have finished.
-        rows = batch._replace(rows=[skipped_if(~goes_on(at), own) for own in batch.rows])
-        (height, value), slope = jax.value_and_grad(
-            lambda place: _height(hill, offsets_at(place), base, rows), has_aux=True
-        )(place)
-        slope, size = agreed(hill.engine, slope), jnp.maximum(abs(height), 1)
-        stride, finite = place - at.place, jnp.isfinite(height) & jnp.isfinite(slope).all()
-        guess = _FIRST_CURVATURE * size * jnp.eye(len(place), dtype=dtype)
+        rows = batch._replace(rows=[skipped_if(~goes_on(at), side) for side in batch.rows])
+        height, value, slope = _height_and_slope(hill, place, base, rows)
+        size = xp.maximum(abs(height), 1)
+        stride, finite = place - at.place, xp.isfinite(height) & xp.isfinite(slope).all()
+        guess = _FIRST_CURVATURE * size * xp.eye(len(place), dtype=dtype)
         learned = _updated(at.curvature, stride, at.slope - slope)
-        curvature = jnp.where(
-            first, guess, choose(jnp.isfinite(learned).all(), learned, at.curvature)
+        curvature = xp.where(
+            first, guess, choose(xp.isfinite(learned).all(), learned, at.curvature)
         )
         better = first | (finite & (height >= at.height - _NOISE * size))
-        radius = jnp.where(better, jnp.minimum(2 * at.radius, 1), abs(stride).max() / 2)
+        radius = xp.where(better, xp.minimum(2 * at.radius, 1), abs(stride).max() / 2)
         place, height, value, slope = choose(better, (place, height, value, slope), at[:4])
 
         stays = held(place, slope)
         step = _solved(curvature, slope, stays | held(place, _solved(curvature, slope, stays)))
-        gain = step @ slope / (2 * jnp.maximum(abs(height), 1))
-        step = step * jnp.minimum(radius / abs(step).max(), 1)
-        later = jnp.arange(num_steps + 1) >= at.steps
+        gain = step @ slope / (2 * xp.maximum(abs(height), 1))
+        step = step * xp.minimum(radius / abs(step).max(), 1)
+        later = xp.arange(num_steps + 1) >= at.steps
         history = choose(later, (value, offsets_at(place)[None]), (at.values, at.path))
         return _Search(
             place, height, value, slope, curvature, radius, step, gain, at.steps + 1, *history
         )
 
-    place, unknown = jnp.clip(placed(start), lowest, highest), jnp.full((), np.nan, dtype)
+    place, unknown = xp.clip(placed(start), lowest, highest), xp.full((), np.nan, dtype)
     end = _Search(
-        *(place, unknown, unknown, 0 * place, jnp.eye(len(place), dtype=dtype)),
-        *(jnp.ones((), dtype), 0 * place, jnp.full((), np.inf, dtype), jnp.zeros((), np.int32)),
-        *(jnp.full(num_steps + 1, unknown), jnp.tile(start, (num_steps + 1, 1))),
+        *(place, unknown, unknown, 0 * place, xp.eye(len(place), dtype=dtype)),
+        *(xp.ones((), dtype), 0 * place, xp.full((), np.inf, dtype), xp.zeros((), np.int32)),
+        *(xp.full(num_steps + 1, unknown), xp.tile(start, (num_steps + 1, 1))),
     )
-    with jax_settings(hill.engine.precision):
-        end = jax.lax.while_loop(goes_on, advance, end)
+    end = while_loop(goes_on, advance, end)
     # The last step is too short to need trying, and gives the peak another digit or two.
-    place = jnp.clip(end.place + jnp.where(end.gain <= resolved, end.step, 0), lowest, highest)
+    place = xp.clip(end.place + xp.where(end.gain <= resolved, end.step, 0), lowest, highest)
     free = (lowest < place) & (place < highest)
-    offsets = jnp.where(free, offsets_at(place), jnp.where(place <= lowest, ends[0], ends[1]))
+    offsets = xp.where(free, offsets_at(place), xp.where(place <= lowest, ends[0], ends[1]))
     converged = (end.gain < _CONVERGED_GAIN) & (end.steps > 1) | (end.gain <= resolved)
     return Summit(offsets, end.value, converged, free, end.values, end.path)
 
@@ -148,10 +144,10 @@ def _following_jvp(hill: Hill, primals: Any, tangents: Any) -> tuple[Array, Arra
     (_, free, base, batch), offsets = primals, following(hill, *primals)
 
     def slope(offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
-        found, value = jax.grad(functools.partial(_height, hill), has_aux=True)(
+        gradient, value = jax.grad(functools.partial(_height, hill), has_aux=True)(
             offsets, base, batch
         )
-        return free * agreed(hill.engine, found), value
+        return free * agreed(hill.engine, gradient), value
 
     def bend(direction: Array) -> Array:
         return -jax.jvp(lambda at: slope(at, base, batch)[0], [offsets], [free * direction])[1]
@@ -174,36 +170,45 @@ def _following_jvp(hill: Hill, primals: Any, tangents: Any) -> tuple[Array, Arra
         return offsets, jnp.where(moves & free, curved @ jnp.linalg.inv(solvable) @ pushed, 0)
 
 
+@functools.partial(stage, static=1)
+def _height_and_slope(hill: Hill, place: Array, base: Kernel, batch: Batch) -> tuple[Array, ...]:
+    """What is climbed, the proxy and the slope. On concrete rows, nothing else is compiled."""
+
+    def height_at(place: Array) -> tuple[Array, Array]:
+        return _height(hill, _offsets_at(place) if hill.ranged else place, base, batch)
+
+    (height, value), slope = jax.value_and_grad(height_at, has_aux=True)(place)
+    return height, value, agreed(hill.engine, slope)
+
+
 def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
     """What is climbed, and the proxy itself."""
-    found = proxy_on(hill.engine, kernel_at(hill.rules, base, offsets), batch)
+    proxy = proxy_on(hill.engine, kernel_at(hill.rules, base, offsets), batch)
     if hill.ranged:
-        return found.smooth, found.value
+        return proxy.smooth, proxy.value
     sizes = sizes_of(hill.rules, base, parameters(hill.rules, base), offsets.dtype)
-    return found.smooth - _SPRING * xp.sum((offsets / sizes) ** 2), found.value
+    return proxy.smooth - _SPRING * xp.sum((offsets / sizes) ** 2), proxy.value
 
 
 def _placed(offsets: Array) -> Array:
-    return -jnp.logaddexp(-2 * offsets, np.log(_WIDE).item()) / 2 + np.log(_WIDE).item() / 2
+    return -xp.logaddexp(-2 * offsets, np.log(_WIDE).item()) / 2 + np.log(_WIDE).item() / 2
 
 
 def _offsets_at(place: Array) -> Array:
-    return -jnp.log(_WIDE * jnp.expm1(-2 * place)) / 2
+    return -xp.log(_WIDE * xp.expm1(-2 * place)) / 2
 
 
 def _updated(curvature: Array, stride: Array, fall: Array) -> Array:
     """BFGS, with Powell's damping: where the slope falls too little, the curvature only shrinks."""
     expected = curvature @ stride
-    bend, found = stride @ expected, stride @ fall
-    share = jnp.where(found < 0.2 * bend, 0.8 * bend / (bend - found), 1)
+    bend, seen = stride @ expected, stride @ fall
+    share = xp.where(seen < 0.2 * bend, 0.8 * bend / (bend - seen), 1)
     fall = share * fall + (1 - share) * expected
-    return (
-        curvature + jnp.outer(fall, fall) / (stride @ fall) - jnp.outer(expected, expected) / bend
-    )
+    return curvature + xp.outer(fall, fall) / (stride @ fall) - xp.outer(expected, expected) / bend
 
 
 def _solved(curvature: Array, slope: Array, stays: Array) -> Array:
     if len(slope) == 1:
         return ~stays * slope / curvature[0]
-    apart = jnp.where(stays | stays[:, None], jnp.eye(len(slope), dtype=slope.dtype), curvature)
-    return jnp.linalg.solve(apart, ~stays * slope)
+    apart = xp.where(stays | stays[:, None], xp.eye(len(slope), dtype=slope.dtype), curvature)
+    return xp.linalg.solve(apart, ~stays * slope)

@@ -98,7 +98,7 @@ def _curve(method: Method, batch: Batch, base: Array, factors: Array) -> Array:
         kernels = RBF(1.0)._replace(sigma=xp.multiply.outer(factors, base))
         return in_turn(lambda kernel: score(method, kernel, batch).value, kernels, len(factors))
     if base.ndim:
-        rows = [own._replace(data=own.data / base) for own in batch.rows]
+        rows = [side._replace(data=side.data / base) for side in batch.rows]
         batch, base = Batch(batch.probe / base, rows), xp.ones_like(base[0])
     widths = bind_widths(method.engine, Term("gaussian"), base * factors, Frame(batch.probe))
     return proxies(method.engine, widths, batch.rows).value

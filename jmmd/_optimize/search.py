@@ -119,23 +119,23 @@ def learn(
     starts = scan.starts if scan else xp.zeros((1, count_of(options.rules, base)), dtype)
     low, (still, batch) = scan.low if scan else starts[0], steady((base, fixed))
     if scan and peaked and not noisy and options.optimizer is None:
-        found, peak = _by_newton(hill, options.steps(100 if options.ard else 30), scan, batch)
+        climb, peak = _by_newton(hill, options.steps(100 if options.ard else 30), scan, batch)
     else:
         steps = options.steps(100 if kernel else 40 if options.ard else 15)
         schedule = Schedule(
             batch_at, steps, noisy, drawn(batch_key, validation) if validation else None
         )
-        found = _by_steps(method, still, starts, schedule, batch)
+        climb = _by_steps(method, still, starts, schedule, batch)
         if peaked and (tracing() or not noisy):
             # Steps that the caller chose are only finished off if they came near the top.
             ours = options.optimizer is None and options.num_steps is None
-            wanted = found.converged | ours | noisy
-            peak = summit(hill, _POLISHING_STEPS, still, batch, found.kernel, low, wanted)
-            polished = found._replace(
+            wanted = climb.converged | ours | noisy
+            peak = summit(hill, _POLISHING_STEPS, still, batch, climb.kernel, low, wanted)
+            polished = climb._replace(
                 kernel=peak.offsets, value=peak.value, merit=peak.value, converged=peak.converged
             )
-            found = choose(wanted & (not noisy) & xp.isfinite(peak.value), polished, found)
-    offsets, value = found.kernel, found.value
+            climb = choose(wanted & (not noisy) & xp.isfinite(peak.value), polished, climb)
+    offsets, value = climb.kernel, climb.value
     if peaked and tracing():
         moving = (still, _scaled(fixed, still.sigma / base.sigma)) if scan else (base, fixed)
         offsets = offsets + (following(hill, peak.offsets, peak.free, *moving) - peak.offsets)
@@ -144,16 +144,18 @@ def learn(
     if options.ard:
         best = best._replace(sigma=best.sigma[:columns])
     history = stop_gradient(
-        (found.values, scan and found.sigmas, (scan.sigmas, scan.curve) if scan else (None, None))
+        (climb.values, scan and climb.sigmas, (scan.sigmas, scan.curve) if scan else (None, None))
     )
     values, sigmas, curve = history
     sigmas = sigmas[..., :columns] if options.ard else sigmas
-    return Found(best, value, found.merit, found.converged, values, sigmas, curve)
+    return Found(best, value, climb.merit, climb.converged, values, sigmas, curve)
 
 
 def _scaled(batch: Batch, factor: Array) -> Batch:
     """A change of unit then cancels in the rows, before a flat peak can magnify its rounding."""
-    return Batch(batch.probe * factor, [own._replace(data=own.data * factor) for own in batch.rows])
+    return Batch(
+        batch.probe * factor, [side._replace(data=side.data * factor) for side in batch.rows]
+    )
 
 
 def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Found, Summit]:
@@ -162,8 +164,8 @@ def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Fo
 
     def climbed(start: tuple[Array, Array, Array]) -> Summit:
         offsets, height, rival = start
-        found = summit(hill, num_steps, base, batch, offsets, scan.low, rival)
-        return found._replace(values=xp.where(rival, found.values, height))
+        peak = summit(hill, num_steps, base, batch, offsets, scan.low, rival)
+        return peak._replace(values=xp.where(rival, peak.values, height))
 
     peaks = in_turn(climbed, (scan.starts, scan.heights, scan.rivals), STARTS)
     best = at(peaks, xp.argmax(xp.nan_to_num(peaks.value, nan=-np.inf)))

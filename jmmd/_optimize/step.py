@@ -82,8 +82,8 @@ def step(
 
     A step that is not finite is not taken. `pace` scales the default optimiser's rates.
     """
-    found, gradient = _slope(*method[:2], start, at.params, batch)
-    return found.value, gradient, _advance(method, start, at, found.value, gradient, batch, pace)
+    result, gradient = _slope(*method[:2], start, at.params, batch)
+    return result.value, gradient, _advance(method, start, at, result.value, gradient, batch, pace)
 
 
 def proxy_on(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
@@ -100,11 +100,11 @@ def _slope(
     engine: Engine, rules: Rules, start: Kernel, params: PyTree, batch: Batch
 ) -> tuple[Proxy, PyTree]:
     def value(params: PyTree) -> tuple[Array, Proxy]:
-        found = proxy_on(engine, moved(rules, start, params), batch)
-        return found.value, found
+        result = proxy_on(engine, moved(rules, start, params), batch)
+        return result.value, result
 
-    gradient, found = jax.grad(value, has_aux=True)(params)
-    return found, agreed(engine, gradient)
+    gradient, result = jax.grad(value, has_aux=True)(params)
+    return result, agreed(engine, gradient)
 
 
 @functools.partial(stage, static=1)

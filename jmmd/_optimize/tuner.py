@@ -104,8 +104,8 @@ class Tuner(Frozen):
             rules=state._rules,
             optimizer=self.optimizer,
         )
-        own: Any = jax.tree.structure(before[1])
-        kernel, at = jax.tree.map(_as_before, (kernel, own.unflatten(leaves)), before)
+        given_structure: Any = jax.tree.structure(before[1])
+        kernel, at = jax.tree.map(_as_before, (kernel, given_structure.unflatten(leaves)), before)
         if is_traced(value):  # bad rows have made everything NaN
             kernel, at = choose(jnp.isnan(value), before, (kernel, at))
         return TunerState(kernel, state._start, at.params, at.state, state._rules), TunerInfo(value)
