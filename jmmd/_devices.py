@@ -32,11 +32,17 @@ class Engine:
             several. With no mesh, those of your own `shard_map` or `pmap`: each device passes its
             rows, and gets the result for all of them. Replicated rows count once.
         backend: `"auto"` sums built-in kernels in native code on a CPU, if that was built. `"jax"`
-            makes no custom call, as `jax.export` for a CPU needs. `"native"` raises for a kernel or
-            a sum that native code cannot serve.
+            makes no custom call, as `jax.export` for a CPU needs. `"native"` also takes the Triton
+            kernel on an NVIDIA GPU, and raises for a kernel or a sum that neither can serve.
         replicated: The samples that are the same on every device, by the names of their
             arguments, where JAX's types do not show it. A `Reference` is `"y"`. A dict, such as
-            `{"y": "data"}`, says along which axes.
+            `{"y": "data"}`, says along which axes. `{"y": ()}` counts all shards of a sample that
+            are equal by chance, as a few discrete rows can be.
+
+    In your own `shard_map`, the kernel must be the same on all devices, and the first device's key
+    is used. With a tuple of axes, rows are ordered as by `jax.P(axis_name)`. A sample that is
+    sharded along only some of them is gathered, unless those come first and the rest divide its
+    shards evenly.
 
     Examples:
         >>> engine = jmmd.Engine(tile_size=2)
@@ -62,7 +68,7 @@ class Engine:
 
 
 def _precision(given: Any) -> str:
-    """As `jax.default_matmul_precision` spells it."""
+    """The precision's name, in the spelling of `jax.default_matmul_precision`."""
     named = isinstance(given, jax.lax.Precision | jax.lax.DotAlgorithmPreset)
     name = given.name if named else given
     if isinstance(name, str) and name.lower() in _PRECISIONS:
@@ -99,18 +105,18 @@ def _replicated(given: Any, axes: tuple[Any, ...]) -> tuple[tuple[str, tuple[Any
     pairs: dict[str, Any] = dict(
         entry if isinstance(entry, tuple) else (str(entry), axes) for entry in entries
     )
-    for name, own in pairs.items():
+    for name, same_along in pairs.items():
         if str(name).split("[")[0] not in _SAMPLES:
             raise ValueError(
                 f"replicated must name arguments, among {_SAMPLES}, but has {name!r:.80}. A "
                 "Reference is 'y'."
             )
-        if not axes or not set(as_axes(own)) <= set(axes):
+        if not axes or not set(as_axes(same_along)) <= set(axes):
             raise ValueError(
                 f"{name} can be replicated only along the axes in axis_name, which are {axes}. "
                 "Give axis_name all the axes that rows are spread over."
             )
-    return tuple((name, as_axes(own)) for name, own in pairs.items())
+    return tuple((name, as_axes(same_along)) for name, same_along in pairs.items())
 
 
 def as_axes(names: Any) -> tuple[Any, ...]:
@@ -170,8 +176,8 @@ def gathered(engine: Engine, values: Any) -> Any:
     if engine.axis_name is None:
         return values
     devices = xp.arange(num_devices(engine)).reshape(-1, *[1] * values.ndim)
-    found = combine(engine, xp.where(devices == device_index(engine), values, 0))
-    return found.reshape(-1, *values.shape[1:]).astype(values.dtype)
+    by_device = combine(engine, xp.where(devices == device_index(engine), values, 0))
+    return by_device.reshape(-1, *values.shape[1:]).astype(values.dtype)
 
 
 def own_share(engine: Engine, values: Any) -> Any:

@@ -99,14 +99,14 @@ def evaluate(
     names = tuple(candidates) if isinstance(candidates, Mapping) else None
     stack = as_stack(candidates, "candidates")
     if stack is not None and stack.points.size and suits_one_program(rows, stack, kernel):
-        found, skipped = _explained(
+        estimates, skipped = _explained(
             score_stack(rows, stack, *options), rows, stack, options, skip_nonfinite
         )
     else:
         named = unstacked(candidates if stack is None else stack, "candidates")
-        found, skipped = _one_by_one(scorer(rows, *options), named, skip_nonfinite)
+        estimates, skipped = _one_by_one(scorer(rows, *options), named, skip_nonfinite)
     labels = tuple(names[place] if names else place for place in skipped)
-    return Evaluation(found.value, found.stderr, kernel, names, labels)
+    return Evaluation(estimates.value, estimates.stderr, kernel, names, labels)
 
 
 def _one_by_one(
@@ -118,14 +118,14 @@ def _one_by_one(
     scores, skipped = [], []
     for place, (name, candidate) in enumerate(named):
         try:
-            found = score(name, candidate)
+            estimate = score(name, candidate)
         except NotFiniteError as error:
             if not skip_nonfinite:
                 raise NotFiniteError(f"{error} To score the rest, set skip_nonfinite.") from None
-            found = Estimate(*np.full(2, np.nan, np.float32))
+            estimate = Estimate(*np.full(2, np.nan, np.float32))
             skipped.append(place)
         # Waiting keeps a lazy iterable from being read far ahead of the device.
-        scores.append(found if tracing() else jax.device_get(found))
+        scores.append(estimate if tracing() else jax.device_get(estimate))
     if not scores:
         raise ValueError("candidates is empty (or a used-up iterator); give at least one sample.")
     with jax_settings():
@@ -134,21 +134,21 @@ def _one_by_one(
 
 @jax_settings()
 def _explained(
-    found: Estimate, reference: Sample, stack: Sample, options: Any, skip_nonfinite: bool
+    estimates: Estimate, reference: Sample, stack: Sample, options: Any, skip_nonfinite: bool
 ) -> tuple[Estimate, list[int]]:
     """Concrete candidates that got NaN are scored again alone, for their error or their digits."""
     if tracing() or not all(map(is_addressable, jax.tree.leaves((reference, stack)))):
-        return found, []
-    places = np.flatnonzero(np.isnan(np.asarray(found.value))).tolist()
+        return estimates, []
+    places = np.flatnonzero(np.isnan(np.asarray(estimates.value))).tolist()
     if not places:
-        return found, []
+        return estimates, []
     (kernel, unbiased, engine), stack = options, to_host(stack)
     score = scorer(to_host(reference), to_host(kernel), unbiased, local(engine))
     named = ((f"candidates[{place}]", entry(stack, place)) for place in places)
     again, skipped = _one_by_one(score, named, skip_nonfinite)
-    found = jax.tree.map(np.array, found)
-    found.value[places], found.stderr[places] = again.value, again.stderr
-    return jax.device_put(found), [places[i] for i in skipped]
+    estimates = jax.tree.map(np.array, estimates)
+    estimates.value[places], estimates.stderr[places] = again.value, again.stderr
+    return jax.device_put(estimates), [places[i] for i in skipped]
 
 
 def kid(x: SampleLike, y: SampleLike, *, engine: Engine | None = None) -> Array:

@@ -121,6 +121,11 @@ def nan_unless(flag: Any, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda v: v * factor if is_float(v) else v, tree)
 
 
+def nan_along_with(other: Array, value: Array) -> Array:
+    """The value, but NaN if the other is, as when that has lost its digits."""
+    return value + 0 * other
+
+
 def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
     """The same values. Unless `flag`, their gradient is 0, even where it would have been NaN."""
     if flag is True or not tracing():

@@ -112,8 +112,8 @@ class Call:
             centre, self._kernels = (None, self._kernels) if None in shifted else (centre, shifted)
         counted = [centred(sample, centre) for sample in counted]
         samples = [
-            centred(sample, centre) if name in whole else own
-            for name, sample, own in zip(named, checked, counted, strict=True)
+            centred(sample, centre) if name in whole else unmasked
+            for name, sample, unmasked in zip(named, checked, counted, strict=True)
         ]
         self.samples = list(map(to_device_precision, samples, named))
         self._in_float64, self._unrounded = False, None
@@ -287,8 +287,8 @@ class Call:
         if rules.per_row:
             owners = iter([self._names.index(name) for name in self._whole or self._names])
 
-            def as_given(found: PerRow) -> PerRow:
-                return returned(engine, shards[i := next(owners)], self.rows[i], found)
+            def as_given(per_row: PerRow) -> PerRow:
+                return returned(engine, shards[i := next(owners)], self.rows[i], per_row)
 
             result = result[0], jax.tree.map(as_given, result[1], is_leaf=_is_per_row)
         return nan_unless(sound, result)

@@ -72,11 +72,11 @@ def usable(engine: Engine, args: PyTree) -> Any:
         return True
     samples, kernels = samples_in(args), kernels_in(args)
     checks = [kernel._valid() for kernel in kernels]
-    widths = [own for kernel in kernels if (own := kernel._bandwidth()) is not np.inf]
+    widths = [length for kernel in kernels if (length := kernel._bandwidth()) is not np.inf]
     for sample in samples if widths else ():
         least = stop_gradient(functools.reduce(jnp.minimum, widths))
         checks.append(~flattened_by_rounding(frame_of(engine, sample).probe, least))
-    for reach in (own for kernel in kernels if (own := kernel._reach()) is not np.inf):
+    for reach in (length for kernel in kernels if (length := kernel._reach()) is not np.inf):
         checks.append(_mostly_within(engine, samples, stop_gradient(reach)))
     finite = all_finite([sample.points for sample in samples])
     return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
@@ -98,8 +98,8 @@ def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree
     """Change all samples of the tree together."""
     structure: Any
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_sample)
-    found = iter(change(list(filter(_is_sample, leaves))))
-    return structure.unflatten([next(found) if _is_sample(leaf) else leaf for leaf in leaves])
+    changed = iter(change(list(filter(_is_sample, leaves))))
+    return structure.unflatten([next(changed) if _is_sample(leaf) else leaf for leaf in leaves])
 
 
 def samples_in(tree: PyTree) -> list[Sample]:

@@ -42,13 +42,15 @@ class Shards(NamedTuple):
 
 def shards_of(engine: Engine, named: Mapping[str, Sample]) -> tuple[Engine, list[Shards]]:
     """The engine without the axes along which no sample differs, and how each sample lies."""
-    declared, found, used = dict(engine.replicated), [], set()
+    declared, each_sample, used = dict(engine.replicated), [], set()
     for name, sample in named.items():
         same = declared.get(name, declared.get(name.split("[")[0]))
         varying = [axis for axis in axes_of(engine) if _may_vary(sample, axis)]
-        found.append(Shards(tuple(axis for axis in varying if axis not in (same or ())), same))
+        each_sample.append(
+            Shards(tuple(axis for axis in varying if axis not in (same or ())), same)
+        )
         used.update(varying)
-    return along(engine, [axis for axis in axes_of(engine) if axis in used]), found
+    return along(engine, [axis for axis in axes_of(engine) if axis in used]), each_sample
 
 
 def shard_counts(engine: Engine | None, named: Mapping[str, Sample]) -> list[int]:
@@ -56,7 +58,7 @@ def shard_counts(engine: Engine | None, named: Mapping[str, Sample]) -> list[int
     engine = engine_or_default(engine)
     if not takes_shards(engine):
         return [1] * len(named)
-    return [num_devices(along(engine, own.split)) for own in shards_of(engine, named)[1]]
+    return [num_devices(along(engine, shards.split)) for shards in shards_of(engine, named)[1]]
 
 
 def takes_shards(engine: Engine) -> bool:
@@ -94,13 +96,13 @@ def _dealt(engine: Engine, split: Axes, rows: Any) -> tuple[Any, Replica | None]
     return share, replica if num_devices(alike) > 1 else None
 
 
-def returned(engine: Engine, shards: Shards, rows: int, found: PerRow) -> PerRow:
+def returned(engine: Engine, shards: Shards, rows: int, per_row: PerRow) -> PerRow:
     """The inverse of `dealt`, for a sample that had so many rows on each device."""
     if shards.split == axes_of(engine):
-        return found
+        return per_row
     fetched, alike = _plan(engine, shards.split, rows)
     size = rows * num_devices(fetched)
-    return jax.tree.map(lambda values: own_share(fetched, gathered(alike, values)[:size]), found)
+    return jax.tree.map(lambda values: own_share(fetched, gathered(alike, values)[:size]), per_row)
 
 
 def _plan(engine: Engine, split: Axes, rows: int) -> tuple[Engine, Engine]:

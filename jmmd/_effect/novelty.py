@@ -56,7 +56,8 @@ def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
     near, median = distance_quantiles(engine, head, [head], [_NEAR_SHARE, 0.5])
     others = anchors.weights[:, None] * (anchors.strata[:, None] != xp.arange(SLICES))
     x, y = (
-        quotient(own, own.sum(axis=0)) for own in (others * ~in_y[:, None], others * in_y[:, None])
+        quotient(votes, votes.sum(axis=0))
+        for votes in (others * ~in_y[:, None], others * in_y[:, None])
     )
     frame = Frame(frame_of(engine, Sample(points)).probe)
 
@@ -73,13 +74,13 @@ def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
     )
 
 
-def novelty(found: Array, among: Array, kept: Array) -> Array:
+def novelty(evidence: Array, among: Array, kept: Array) -> Array:
     """From each row's signs: how far their normal scores, `among` some rows', pass the usual."""
     shares = (xp.minimum(xp.arange(len(among) + 1), kept.sum()) + 1) / (kept.sum() + 2)
-    excess = xp.maximum(normal_quantile(shares.astype(found.dtype)) - _USUAL, 0)
+    excess = xp.maximum(normal_quantile(shares.astype(evidence.dtype)) - _USUAL, 0)
     ordered = xp.sort(xp.where(kept[:, None], among, np.inf), axis=0)
-    found = found - _TIED * (abs(found) + np.array([0, 1], found.dtype))
-    first, second = (excess[xp.searchsorted(ordered[:, i], found[:, i])] for i in range(2))
+    evidence = evidence - _TIED * (abs(evidence) + np.array([0, 1], evidence.dtype))
+    first, second = (excess[xp.searchsorted(ordered[:, i], evidence[:, i])] for i in range(2))
     return first + second
 
 

@@ -64,7 +64,10 @@ class Fit(NamedTuple):
     def balanced(self, folds: Any) -> Array:
         """Weights for the rows of some folds, which add up to 1/2 in either sample."""
         weight = self.weight * xp.asarray(folds)[self.fold]
-        x, y = (quotient(weight * own, xp.sum(weight * own)) for own in (self.in_y, ~self.in_y))
+        x, y = (
+            quotient(weight * in_sample, xp.sum(weight * in_sample))
+            for in_sample in (self.in_y, ~self.in_y)
+        )
         return (x + y) / 2
 
     @property
@@ -167,12 +170,12 @@ def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
         rows, centre = features[:, picked], weight @ features
         rows = rows - centre[picked]
         covariance, squared = (rows.T * weight) @ rows, quotient(gap[picked] ** 2, weight @ weight)
-        found = []
+        fits = []
         for gain, hurdle in _PRIORS:
             prior = xp.sqrt(gain * xp.maximum(squared - hurdle * chance, 0))
             system = prior[:, None] * covariance * prior + xp.eye(len(prior), dtype=prior.dtype)
-            found.append(prior * xp.linalg.solve(system, prior * gap[picked]))
-        slopes = xp.stack([add_by(slope, picked, len(gap)) for slope in found])
+            fits.append(prior * xp.linalg.solve(system, prior * gap[picked]))
+        slopes = xp.stack([add_by(slope, picked, len(gap)) for slope in fits])
         return slopes * scale, -slopes @ (centre + mean * scale)
 
     slopes, intercepts = in_turn(model, _FITTED, len(_FITTED))
@@ -192,11 +195,11 @@ def _embeddings(engine: Engine, anchors: Fit, sigmas: Array) -> tuple[list[Parti
 def _blend(fit: Fit, witnesses: Array, fold: Array) -> tuple[Array, Array, Array]:
     """For one fold: non-negative least squares weights for the kinds, an offset, and the cut."""
     lacks = xp.asarray(~_FITTED.T)
-    own = xp.sum(witnesses * (lacks[fold] & lacks[fit.fold])[..., None], axis=1)
+    held_out = xp.sum(witnesses * (lacks[fold] & lacks[fit.fold])[..., None], axis=1)
     weight = fit.balanced(xp.arange(FOLDS) != fold)
-    centre = weight @ own
-    own = own - centre
-    covariance, gap = (own.T * weight) @ own, (weight * fit.target) @ own
+    centre = weight @ held_out
+    held_out = held_out - centre
+    covariance, gap = (held_out.T * weight) @ held_out, (weight * fit.target) @ held_out
 
     def descend(blend: Array, kind: Array) -> tuple[Array, None]:
         step = quotient(gap[kind] - covariance[kind] @ blend, covariance[kind, kind] + _ROUNDING)
@@ -204,7 +207,7 @@ def _blend(fit: Fit, witnesses: Array, fold: Array) -> tuple[Array, Array, Array
 
     kinds = xp.arange(20 * len(gap)) % len(gap)
     blend, _ = scan(descend, 0 * gap, kinds, len(kinds))
-    scores = own @ blend
+    scores = held_out @ blend
     low, high = (sign * xp.max(sign * scores * (weight > 0)) for sign in (-1, 1))
     cuts = low + (high - low) * np.linspace(0, 1, _CUTS, dtype=low.dtype)
     # Soft edges favour a cut in the middle of a gap.

@@ -85,10 +85,10 @@ def effect_size(
     check_columns(call.columns, "mmd_interval")
     check_strata(dict(zip("xy", call.samples, strict=True)))
     rows = 1 << sum(call.all_rows(engine)).bit_length()
-    found, scores = call.run(
+    bounds, scores = call.run(
         _effect_size, engine, check_key(key), per_row=True, alpha=alpha, rows=rows
     )
-    return EffectSize(*found, *map(PerRow.first, scores, call.rows))
+    return EffectSize(*bounds, *map(PerRow.first, scores, call.rows))
 
 
 def row_weights(x: SampleLike, y: SampleLike) -> list[Array]:
@@ -114,8 +114,8 @@ def _effect_size(
     rank, _ = lined_up(fold_key, together, sides_of(engine, [x, y]), weight > 0)
     per_row = (by_sample(engine, values, [x, y]) for values in (weight, rank % SLICES))
     a, b = (
-        sample._replace(mask=own > 0, weights=own, strata=fold)
-        for sample, own, fold in zip((x, y), *per_row, strict=True)
+        sample._replace(mask=per_sample > 0, weights=per_sample, strata=fold)
+        for sample, per_sample, fold in zip((x, y), *per_row, strict=True)
     )
     scores, flags = (xp.split(v, [len(x.points)]) for v in scored(engine, score_key, a, b, rows))
 
@@ -130,10 +130,13 @@ def _effect_size(
     share = least_gap(halved, xp.sum(sides.x * flagged), xp.sum(sides.y * flagged), z)
     auc = (1 + ordered(sides, pooled_labels(engine, scores)).shift()) / 2
     enough = xp.minimum(count_units(engine, a), count_units(engine, b)) > 0
-    found = auc, xp.maximum(share, shares.max()), shares, shifts
+    bounds = auc, xp.maximum(share, shares.max()), shares, shifts
     return (
-        tuple(xp.where(enough, value, np.nan).astype(weight.dtype) for value in found),
-        [PerRow(own * sample.mask) for own, sample in zip(scores, (a, b), strict=True)],
+        tuple(xp.where(enough, value, np.nan).astype(weight.dtype) for value in bounds),
+        [
+            PerRow(per_sample * sample.mask)
+            for per_sample, sample in zip(scores, (a, b), strict=True)
+        ],
     )
 
 
@@ -147,7 +150,7 @@ def _design(engine: Engine, x: Sample, y: Sample) -> tuple[Sides, Array]:
         return add_by(values, index, len(index))[index]
 
     given = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
-    weight = pooled_labels(engine, [own.astype(x.points.dtype) for own in given])
+    weight = pooled_labels(engine, [per_sample.astype(x.points.dtype) for per_sample in given])
     side, kept = sides_of(engine, [x, y]), weight > 0
     unit = xp.arange(len(side)) if x.groups is None else numbers([pooled("groups")], kept)
     together = unit
@@ -160,5 +163,10 @@ def _design(engine: Engine, x: Sample, y: Sample) -> tuple[Sides, Array]:
         small = m + n < 2 * FOLDS
         together = xp.where(sums(kept * ~small * 1, unit) == 0, -1 - stratum, unit)
         weight = weight * quotient(xp.where(side == 0, n, m), m + n)
-    shares = [quotient(own, own.sum()) for own in (weight * (side == i) for i in (0, 1))]
-    return Sides(*shares, *(1 / xp.sum(own * sums(own, unit)) for own in shares)), together
+    shares = [
+        quotient(per_sample, per_sample.sum())
+        for per_sample in (weight * (side == i) for i in (0, 1))
+    ]
+    return Sides(
+        *shares, *(1 / xp.sum(per_sample * sums(per_sample, unit)) for per_sample in shares)
+    ), together

@@ -20,7 +20,7 @@ def discrepancy(xx: Any, yy: Any, xy: Any) -> Any:
 
 def from_sums(sums: Sequence[Any], pair_weights: Sequence[Any]) -> Any:
     """`discrepancy`, from each block's weighted sum of k and the weight of its pairs."""
-    return discrepancy(*(own / weight for own, weight in zip(sums, pair_weights, strict=True)))
+    return discrepancy(*(block / weight for block, weight in zip(sums, pair_weights, strict=True)))
 
 
 def block_weights(engine: Engine, x: Rows, y: Rows, unbiased: bool) -> list[Any]:
@@ -28,11 +28,11 @@ def block_weights(engine: Engine, x: Rows, y: Rows, unbiased: bool) -> list[Any]
     return [distinct_share(engine, rows.weight) if unbiased else 1 for rows in (x, y)] + [1]
 
 
-def from_biased(engine: Engine, x: Rows, y: Rows, biased: Array, own: Sequence[Array]) -> Array:
-    """U from V. `own` has each sample's mean over all its pairs of k(x, x') - k(x, x)."""
+def from_biased(engine: Engine, x: Rows, y: Rows, biased: Array, within: Sequence[Array]) -> Array:
+    """U from V. `within` has each sample's mean over all its pairs of k(x, x') - k(x, x)."""
     weights = block_weights(engine, x, y, True)
     # About the mean embedding of x, only the block of y has a mean. Then the diagonal is taken out.
-    sums = [total(engine, rows.weight**2) * mean for rows, mean in zip((x, y), own, strict=True)]
+    sums = [total(engine, rows.weight**2) * mean for rows, mean in zip((x, y), within, strict=True)]
     return from_sums([sums[0], weights[1] * biased + sums[1], 0], weights)
 
 

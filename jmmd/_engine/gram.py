@@ -110,7 +110,7 @@ class Gram:
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
     ) -> list[list[Array]]:
-        """As `apply`, over each row's own stratum: the sum of k, and the weight that it has."""
+        """For each row, the weighted sum of k over its own stratum, and the sum of the weights."""
         summand = self.summand
         if summand.has_polynomials:  # which are centred in each stratum, as only a tile can be
             summand = dataclasses.replace(summand, by_tiles=True)
@@ -180,8 +180,12 @@ class Gram:
             return margins(kernel, side._replace(offsets=offsets))
 
         centred = list(map(with_itself, summands, kernels, sides, each))
-        own = [hsic_from_sums(engine, rows.weight, square, a, a, size) for square, a, _ in centred]
-        return Dependence(joint, own, *([sums.total for sums in part] for part in (each, centred)))
+        with_themselves = [
+            hsic_from_sums(engine, rows.weight, square, a, a, size) for square, a, _ in centred
+        ]
+        return Dependence(
+            joint, with_themselves, *([sums.total for sums in part] for part in (each, centred))
+        )
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
         """`(cells, cells)`: weighted sums of k; if `distinct`, none within a unit."""

@@ -11,7 +11,7 @@ from jmmd._designs.units import Parts
 from jmmd._devices import Engine
 from jmmd._engine.blocks import XX
 from jmmd._engine.ops.spec import Side
-from jmmd._engine.ops.visits import OffDiagonal, apart
+from jmmd._engine.ops.visits import OffDiagonal, between_units
 from jmmd._engine.ring import over_blocks
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
@@ -123,7 +123,7 @@ def _forms(
     units, strata = ([of(rows.data[2]) for rows in (a, b)] for of in (design.units, design.strata))
 
     def of_member(k: Array, level: Array) -> tuple[Array, ...]:
-        k = apart(off_diagonal(k), *units)
+        k = between_units(off_diagonal(k), *units)
         squares = (k * (1 / unit_of(level))) ** 2
         if strata[0] is not None:
             k = xp.where(strata[0][:, None] == strata[1], (1 + WITHIN_STRATA) * k, k)

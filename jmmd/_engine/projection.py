@@ -54,16 +54,16 @@ def project(
     points: Array,
     design: Labelling,
     strata: Any = None,
-    own: Any = None,
+    with_mates: Any = None,
 ) -> Projection:
     """One pass that makes a tile of labels and features, uses it and drops it. One row per map.
 
-    `own` has, for each row and map, the weighted sum of k between it and each part of its unit.
+    `with_mates` has each row's weighted sum of k with each part of its unit, for each map.
     """
     width = len(maps) * len(maps[0].origin)
     check_fits(32.0 * width * design.columns, f"Sums of {width} features", "Lower num_permutations")
     places = design.places(engine, len(points))
-    rows = Rows((points, places.data, strata, own), places.weight)
+    rows = Rows((points, places.data, strata, with_mates), places.weight)
     return over_rows(engine, Partial(_project, stacked(maps), design), rows).total
 
 
@@ -86,7 +86,7 @@ def _by_cells(features: Features, cells: Array, rows: Rows) -> Sums:
 
 
 def _project(maps: Features, design: Any, rows: Rows) -> Sums:
-    points, places, strata, own = rows.data
+    points, places, strata, with_mates = rows.data
     labels = design.centred(design.labels(places), places, rows.weight)
     phi = jax.vmap(lambda features: features(points, strata).T)(maps)
     squares = phi**2
@@ -95,13 +95,13 @@ def _project(maps: Features, design: Any, rows: Rows) -> Sums:
     def with_mate(number: int) -> Array:
         mate, _ = design.mate(places, number)
         theirs = design.centred(design.labels(mate), mate, jnp.ones_like(rows.weight))
-        return own[..., number].T @ (labels * theirs)
+        return with_mates[..., number].T @ (labels * theirs)
 
-    if own is None:
+    if with_mates is None:
         norms = squares.sum(axis=1)
         by_label = norms @ labels, norms @ labels**2
     else:
-        by_label = own.sum(axis=2).T @ labels, sum(map(with_mate, range(design.depth)))
+        by_label = with_mates.sum(axis=2).T @ labels, sum(map(with_mate, range(design.depth)))
     return Sums(Projection(signed, jnp.stack(by_label, axis=1), squares @ rows.weight))
 
 

@@ -86,7 +86,7 @@ def of_terms(
         points = [stop_gradient(matrix(rows.data)) for rows in samples]
         near = _pooled_at(points, few)
         if anchors is not None:
-            origins = [stop_gradient(matrix(own)) for own in anchors]
+            origins = [stop_gradient(matrix(centres)) for centres in anchors]
             near = near - _pooled_at(origins, few)
         for term in stop_gradient(unbounded):
             term, is_energy = term.for_columns(near.shape[1]), term.profile == "energy"
@@ -154,8 +154,8 @@ def of_plain_values(engine: Engine, probe: Array, level: Any, samples: Sequence[
     Those roundings are independent, and so mostly cancel.
     """
     probe, level = stop_gradient((probe, level))
-    own, scarcity = xp.diag(probe), total(engine, _weights(samples) ** 2)
-    variation = abs(own[1:] + own[:-1] - 2 * xp.diag(probe, 1)).max()
+    diagonal, scarcity = xp.diag(probe), total(engine, _weights(samples) ** 2)
+    variation = abs(diagonal[1:] + diagonal[:-1] - 2 * xp.diag(probe, 1)).max()
     size = abs(level) * scarcity + abs(probe).mean()
     return Rounding(size, 0.0, xp.where(variation > 0, variation, np.inf), variation * scarcity)
 

@@ -39,10 +39,10 @@ def _visit_tiles(visit: Partial, tiles: Rows, used: Array | None) -> tuple[PyTre
     look = jax.jit(lambda i: visit(tile_at(tiles, i)))
 
     def step(i: Array, sums: Any) -> Any:
-        found = checkpoint(look)(i)
+        visited = checkpoint(look)(i)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
-        total = jax.tree.map(_added, sums[0], found.total, is_leaf=_is_binned)
-        return total, jax.tree.map(put, sums[1], found.a)
+        total = jax.tree.map(_added, sums[0], visited.total, is_leaf=_is_binned)
+        return total, jax.tree.map(put, sums[1], visited.a)
 
     total, per_row, _ = look(jnp.zeros((), int))
     total = jax.tree.map(_nothing, total, is_leaf=_is_binned)

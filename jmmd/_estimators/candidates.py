@@ -37,7 +37,9 @@ def scorer(
     """A function of a candidate's name and rows. What the reference alone decides is done here."""
     form, rest = form_of(reference), after_networks(kernel)
     rows = embedded("reference", reference, kernel, engine)
-    own, means = Call({"reference": rows}, [rest], min_rows=2).run(_own_block, engine, per_row=True)
+    reference_block, means = Call({"reference": rows}, [rest], min_rows=2).run(
+        _own_block, engine, per_row=True
+    )
     rows = without_masked(rows)
     means = PerRow(means.first(len(rows.points)))
     sums = None if unbiased else own_sums("reference", rows, rest, engine)
@@ -46,12 +48,12 @@ def scorer(
         named = {"reference": rows, name: embedded(name, candidate, kernel, engine, form)}
         call = Call(named, [rest], min_rows=2)
         try:
-            found = call.run_as_stored(_score, engine, own, means)
+            estimate = call.run_as_stored(_score, engine, reference_block, means)
         except LostDigitsError:
-            found = call.run(with_stderr, engine)
+            estimate = call.run(with_stderr, engine)
         if sums is None:
-            return found
-        return found._replace(value=against(named, sums, rest, False, engine))
+            return estimate
+        return estimate._replace(value=against(named, sums, rest, False, engine))
 
     return score
 
@@ -102,8 +104,8 @@ def _score_on_mesh(engine: Engine, unbiased: bool, *args: Any) -> Estimate:
     def on_device(reference: Sample, stack: Sample, kernel: Kernel) -> Estimate:
         # Devices take different branches, and a gradient must not be summed in one.
         reference, kernel = jax.tree.map(varying, (reference, kernel))
-        found = _score_each(local(engine), unbiased, reference, stack, kernel)
-        return jax.tree.map(functools.partial(gathered, engine), found)
+        estimates = _score_each(local(engine), unbiased, reference, stack, kernel)
+        return jax.tree.map(functools.partial(gathered, engine), estimates)
 
     specs = jax.P(), jax.P(axes_of(engine)), jax.P()
     return mapped(engine.mesh, on_device, specs, jax.P(), args)
@@ -129,6 +131,13 @@ def _own_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block
 
 
 def _score(
-    engine: Engine, own: Block, means: PerRow, reference: Sample, candidate: Sample, kernel: Kernel
+    engine: Engine,
+    reference_block: Block,
+    means: PerRow,
+    reference: Sample,
+    candidate: Sample,
+    kernel: Kernel,
 ) -> Estimate:
-    return with_stderr(engine, reference, candidate, kernel, own._replace(first=means.values))
+    return with_stderr(
+        engine, reference, candidate, kernel, reference_block._replace(first=means.values)
+    )

@@ -80,11 +80,11 @@ def _has_networks(kernel: Kernel) -> bool:
 
 def _outputs(engine: Engine, sample: Sample, kernel: Kernel, deep: tuple[bool, ...]) -> Any:
     networks = list(itertools.compress(_terms(kernel), deep))
-    found = over_rows(engine, Partial(_through, networks), Rows(sample.points, None)).a
+    outputs = over_rows(engine, Partial(_through, networks), Rows(sample.points, None)).a
     if not all(deep):
         flat = next((term for term in _terms(kernel) if isinstance(term, Flattened)), None)
-        found[_RAW] = sample.points if flat is None else flat._apply(sample.points)
-    return None, PerRow(found)
+        outputs[_RAW] = sample.points if flat is None else flat._apply(sample.points)
+    return None, PerRow(outputs)
 
 
 def _through(networks: list[Deep], rows: Rows) -> Sums:

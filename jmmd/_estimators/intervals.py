@@ -16,7 +16,7 @@ from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import contrast
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import quotient, safe_sqrt
+from jmmd._numerics import nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.sample import Sample, SampleLike
 
@@ -139,7 +139,7 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     means, variance = contrast(gram, rows := rows_of(engine, x, y), MMD2)
     enough = xp.minimum(count_units(engine, x), count_units(engine, y)) >= FEWEST
     value, first = xp.where(enough, discrepancy(*means), np.nan), variance.first_order
-    value += 0 * gram.summand.checked(gram.summand.magnitude * value, rows, True)
+    value = nan_along_with(gram.summand.checked(gram.summand.magnitude * value, rows, True), value)
     null = variance.second_order + variance.regulariser
     # The slope is four times the variance along the witness, so at most this.
     most = 4 * safe_sqrt(null / 2)
@@ -154,10 +154,10 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     # 3 / rows, which is three times the share that `_bounds` allows for.
     farthest: Any = np.inf
     if kernel._is_bounded():
-        own = bind(engine, kernel, frame, levelled=False).summand.matrix(frame.probe, frame.probe)[
-            0, 0
-        ]
-        farthest = safe_sqrt(2 * own / gram.summand.magnitude)
+        diagonal = bind(engine, kernel, frame, levelled=False).summand.matrix(
+            frame.probe, frame.probe
+        )[0, 0]
+        farthest = safe_sqrt(2 * diagonal / gram.summand.magnitude)
     unlike_distance = xp.where(
         _all_like(engine, frame.probe[0], x, y), 3 * farthest, unlike_distance
     )

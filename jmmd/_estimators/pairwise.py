@@ -58,8 +58,8 @@ def named_samples(samples: Any, alone: bool = True) -> dict[str, SampleLike]:
 
 def all_discrepancies(means: Array) -> Array:
     """From block means along the last two axes."""
-    own = xp.diagonal(means, 0, -2, -1)
-    return discrepancy(own[..., :, None], own[..., None, :], means)
+    within = xp.diagonal(means, 0, -2, -1)
+    return discrepancy(within[..., :, None], within[..., None, :], means)
 
 
 def cells_for(number: int) -> int:
@@ -79,11 +79,11 @@ def _pairwise_mmd2(
             add_by(parts.weight, parts.side[parts.part], parts.cells) > 0, sums, np.nan
         )
     pooled = Rows(rows.points, parts.places(engine, len(rows.points)).weight * (2 / number))
-    found, itself = all_discrepancies(means[:number, :number]), xp.eye(number, dtype=bool)
+    distances, itself = all_discrepancies(means[:number, :number]), xp.eye(number, dtype=bool)
     return xp.where(
         itself,
-        found,
-        gram.summand.checked(xp.where(itself, found.max(), found), [pooled], unbiased),
+        distances,
+        gram.summand.checked(xp.where(itself, distances.max(), distances), [pooled], unbiased),
     )
 
 

@@ -74,19 +74,29 @@ class Reference(Frozen):
 def own_sums(name: str, rows: Sample, kernel: Kernel, engine: Engine | None) -> Array:
     """What `against` takes of a reference."""
     call = Call({name: rows}, [kernel], signed=True)
-    own, once = call.run(_own_sums, engine), call.counts_rows_once(engine)
+    stored_sums, once = call.run(_own_sums, engine), call.counts_rows_once(engine)
     # Copies of the rows spoil only the sum over distinct pairs.
-    return own if once is True else xp.where(once | (np.arange(len(own)) != 1), own, np.nan)
+    return (
+        stored_sums
+        if once is True
+        else xp.where(once | (np.arange(len(stored_sums)) != 1), stored_sums, np.nan)
+    )
 
 
 def against(
-    named: dict[str, Sample], own: Array, kernel: Kernel, unbiased: bool, engine: Engine | None
+    named: dict[str, Sample],
+    stored_sums: Array,
+    kernel: Kernel,
+    unbiased: bool,
+    engine: Engine | None,
 ) -> Array:
     """MMD² of two samples, of which the first has these `own_sums`."""
     call = Call(named, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
     if not (unbiased and any(sample.groups is not None for sample in call.samples)):
         with contextlib.suppress(LostDigitsError):
-            return call.run_as_stored(_against, engine, own, takes_replicas=True, unbiased=unbiased)
+            return call.run_as_stored(
+                _against, engine, stored_sums, takes_replicas=True, unbiased=unbiased
+            )
     return call.run(squared_mmd, engine, takes_replicas=True, unbiased=unbiased)
 
 
@@ -104,7 +114,7 @@ def _own_sums(engine: Engine, y: Sample, kernel: Kernel) -> Array:
 
 def _against(
     engine: Engine,
-    own: Array,
+    stored_sums: Array,
     y: Sample,
     x: Sample,
     kernel: Kernel,
@@ -115,7 +125,9 @@ def _against(
     xx, xy = block_sums(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
-    yy = stored = own[int(unbiased)] + weights[1] * stop_gradient(own[2] - gram.summand.level)
+    yy = stored = stored_sums[int(unbiased)] + weights[1] * stop_gradient(
+        stored_sums[2] - gram.summand.level
+    )
     if (centred := gram.summand.is_centred) is not False:  # the stored sum never is
         yy = cond(any_in_batch(centred), lambda: gram.mean(rows, [XX], unbiased)[0], lambda: stored)
     return gram.summand.checked(from_sums([xx, yy, xy], weights), rows, unbiased)

@@ -18,7 +18,7 @@ from jmmd._engine.blocks import XX, XY, YY, discrepancy, lost_offsets
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Strata, rows_of
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import quotient
+from jmmd._numerics import nan_along_with, quotient
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.labels import known, numbered_strata
@@ -94,14 +94,14 @@ def stratified_mmd2(
     )
     size = None if labels is None else len(labels)
     with jax.debug_nans(False), jax_settings():  # NaN marks a stratum that dropped out
-        found, present = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
-        found = found._replace(per_stratum=jnp.where(present, found.per_stratum, np.nan))
+        estimate, present = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
+        estimate = estimate._replace(per_stratum=jnp.where(present, estimate.per_stratum, np.nan))
     if not tracing() and not jax.device_get(present).any():
         raise ValueError(
             f"No stratum has {1 + bool(unbiased)} or more rows or units in both samples. Spell the "
             "labels alike, or use coarser strata."
         )
-    return found if labels is None else found._replace(strata=labels)
+    return estimate if labels is None else estimate._replace(strata=labels)
 
 
 def _check_classes(named: dict[str, SampleLike], size: int) -> None:
@@ -134,13 +134,15 @@ def _stratified(
         labels = put_by(xp.where(kept, pooled("strata"), 0), index)
         size, strata = len(index), by_sample(engine, index, samples)
     strays = sum(
-        total(engine, kept_rows(sample) & ((own < 0) | (own >= size)))
-        for sample, own in zip(samples, strata, strict=True)
+        total(engine, kept_rows(sample) & ((its_strata < 0) | (its_strata >= size)))
+        for sample, its_strata in zip(samples, strata, strict=True)
     )
-    strata = [xp.clip(own, 0, size - 1) for own in strata]
+    strata = [xp.clip(its_strata, 0, size - 1) for its_strata in strata]
     if x.groups is not None:  # a unit counts once in each stratum that it has rows in
         units = by_sample(engine, numbers([pooled("groups"), pooled("strata")], kept), samples)
-        samples = [s._replace(groups=own) for s, own in zip(samples, units, strict=True)]
+        samples = [
+            s._replace(groups=its_strata) for s, its_strata in zip(samples, units, strict=True)
+        ]
     rows = rows_of(engine, *samples)
     masses = [by_stratum(s.weight, i) for i, s in enumerate(rows)]
     strays += sum(xp.sum(mass < 0) for mass in masses)
@@ -148,15 +150,15 @@ def _stratified(
     anchors = _anchors(engine, [x, y], strata, size)
     gram = bind(engine, kernel, frame_of(engine, _first_stratum(engine, x)))
     blocks = [XX, YY, XY, *[(1, 0)] * (unbiased and x.groups is not None)]
-    found = gram.within_strata(rows, list(map(Strata, strata, anchors)), blocks, unbiased)
+    row_sums = gram.within_strata(rows, list(map(Strata, strata, anchors)), blocks, unbiased)
     sums = [
         [by_stratum(rows[i].weight * v, i) for v in both]
-        for (i, _), both in zip(blocks, found, strict=True)
+        for (i, _), both in zip(blocks, row_sums, strict=True)
     ]
     for place, (i, j) in enumerate(blocks if unbiased else []):
         if (offsets := gram.summand.offsets(rows[i].data, anchors[i])) is not None:
             add_up = functools.partial(lambda v, i: by_stratum(v, i)[strata[i]], i=i)
-            lost = by_stratum(lost_offsets(add_up, rows[i].weight, found[place][1], offsets), i)
+            lost = by_stratum(lost_offsets(add_up, rows[i].weight, row_sums[place][1], offsets), i)
             sums[min(place, 2)][0] += lost * (1 + (i == j))
     means, pairs = xp.array(sums[:3]).swapaxes(0, 1)
     present = xp.all(pairs > 0, axis=0) & (strays == 0)
@@ -166,7 +168,7 @@ def _stratified(
         s._replace(weight=s.weight / xp.maximum(present.sum(), 1).astype(mean.dtype)) for s in rows
     ]
     mean = gram.summand.checked(mean, shares, unbiased, anchors)
-    values += 0 * mean
+    values = nan_along_with(mean, values)
     return StratifiedEstimate(xp.where(present.any(), mean, np.nan), values, labels), present
 
 
@@ -178,7 +180,7 @@ def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: i
     firsts = look_up(order, xp.searchsorted(labels[order], xp.arange(size)))
     bare = [Sample(s.points)._replace(mask=s.mask) for s in samples]
     rows = take(engine, bare, (xp.cumsum(unmasked) - 1)[firsts]).points
-    return [stop_gradient(rows)[own] for own in strata]
+    return [stop_gradient(rows)[its_strata] for its_strata in strata]
 
 
 def _first_stratum(engine: Engine, sample: Sample) -> Sample:

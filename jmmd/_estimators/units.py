@@ -46,8 +46,8 @@ def pair_weights(parts: Parts) -> Array:
     """For each pair of cells, the weight of the pairs of different units."""
     mass = parts.by_part(xp.ones_like(parts.weight))
     whole = add_by(mass, parts.side, parts.cells)
-    pairs, own = whole[:, None] * whole, parts.own_pairs(mass, mass)
-    return xp.where(pairs - own > 16 * np.finfo(pairs.dtype).eps * pairs, pairs - own, 0)
+    pairs, in_units = whole[:, None] * whole, parts.own_pairs(mass, mass)
+    return xp.where(pairs - in_units > 16 * np.finfo(pairs.dtype).eps * pairs, pairs - in_units, 0)
 
 
 def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
@@ -59,8 +59,8 @@ def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
         lost = parts.by_part(gathered(gram.engine, offsets))
         means = quotient(*(add_by(values, parts.side, parts.cells) for values in (lost, mass)))
         lost = lost - mass * means[parts.side]
-        own = parts.own_pairs(lost, mass)
-        sums = sums - (own + own.T)
+        in_units = parts.own_pairs(lost, mass)
+        sums = sums - (in_units + in_units.T)
     weights = pair_weights(parts)
     return xp.where(weights > 0, quotient(sums, weights), np.nan)
 
@@ -109,8 +109,8 @@ def by_unit(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) ->
     labels, weights = (xp.concatenate(columns) for columns in zip(*whole, strict=True))
     units = xp.split(numbers([labels], weights > 0), np.cumsum([len(w) for _, w in whole])[:-1])
     return [
-        add_by(weight * gathered(engine, own), unit, len(labels))
-        for (_, weight), own, unit in zip(whole, values, units, strict=True)
+        add_by(weight * gathered(engine, per_row), unit, len(labels))
+        for (_, weight), per_row, unit in zip(whole, values, units, strict=True)
     ]
 
 

@@ -16,7 +16,7 @@ from jmmd._engine.gram import Gram, Moments, rows_of
 from jmmd._engine.members import Members
 from jmmd._estimators import units
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import quotient, safe_sqrt
+from jmmd._numerics import nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
@@ -152,30 +152,40 @@ def contrast(
             4 * units.variance_of_sum(effects, weights),
             _floor(square, peak, _scarcity(engine, rows)),
         )
-        of_units = sum(own @ own for own in weights)
+        of_units = sum(by_unit @ by_unit for by_unit in weights)
         return means, Variance(first_order, second_order, floor, each, square, of_units)
-    found = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
-    return _of_blocks(engine, found, rows, terms, peak)
+    summaries = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
+    return _of_blocks(engine, summaries, rows, terms, peak)
 
 
 def _of_blocks(
-    engine: Engine, found: Sequence[Block], rows: Sequence[Rows], terms: units.Terms, peak: Array
+    engine: Engine,
+    summaries: Sequence[Block],
+    rows: Sequence[Rows],
+    terms: units.Terms,
+    peak: Array,
 ) -> tuple[list[Array], Variance]:
     halves: list[Any] = [0.0] * len(rows)  # of each row's effect on the sum
-    for ((i, j), factor), block in zip(terms.items(), found, strict=True):
+    for ((i, j), factor), block in zip(terms.items(), summaries, strict=True):
         halves[i] += factor / (1 if i == j else 2) * block.first
         halves[j] += 0 if i == j else factor / 2 * block.second
     spreads = [variance_of_mean(engine, f, s.weight) for f, s in zip(halves, rows, strict=True)]
-    variance = variance_from(terms, found, spreads, _scarcity(engine, rows), peak)
-    return [block.mean for block in found], variance
+    variance = variance_from(terms, summaries, spreads, _scarcity(engine, rows), peak)
+    return [block.mean for block in summaries], variance
 
 
 def variance_from(
-    terms: units.Terms, found: Sequence[Block], spreads: Sequence[Any], scarcity: Any, peak: Any = 0
+    terms: units.Terms,
+    summaries: Sequence[Block],
+    spreads: Sequence[Any],
+    scarcity: Any,
+    peak: Any = 0,
 ) -> Variance:
     """For independent rows. `spreads` are the variances of the samples' means of half an effect."""
-    each, square = [4 * spread for spread in spreads], sum(block.square for block in found)
-    noises = (factor**2 * block.noise for factor, block in zip(terms.values(), found, strict=True))
+    each, square = [4 * spread for spread in spreads], sum(block.square for block in summaries)
+    noises = (
+        factor**2 * block.noise for factor, block in zip(terms.values(), summaries, strict=True)
+    )
     return Variance(sum(each), sum(noises), _floor(square, peak, scarcity), each, square, scarcity)
 
 
@@ -188,9 +198,9 @@ def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Ar
     """Of the sum of the samples' means of a value for each row."""
     pairs = list(zip(values, samples, strict=True))
     if samples[0].unit is None:
-        return sum(variance_of_mean(engine, own, rows.weight) for own, rows in pairs)
-    deviations = [own - total(engine, rows.weight * own) for own, rows in pairs]
-    weights = units.by_unit(engine, samples, [xp.ones_like(own) for own in values])
+        return sum(variance_of_mean(engine, per_row, rows.weight) for per_row, rows in pairs)
+    deviations = [per_row - total(engine, rows.weight * per_row) for per_row, rows in pairs]
+    weights = units.by_unit(engine, samples, [xp.ones_like(per_row) for per_row in values])
     return units.variance_of_sum(units.by_unit(engine, samples, deviations), weights)
 
 
@@ -218,7 +228,8 @@ def with_stderr(
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
     value = gram.summand.checked(gram.summand.magnitude * discrepancy(*means), rows, True)
-    return Estimate(value, gram.summand.magnitude * safe_sqrt(spread.total()) + 0 * value)
+    stderr = gram.summand.magnitude * safe_sqrt(spread.total())
+    return Estimate(value, nan_along_with(value, stderr))
 
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
@@ -226,15 +237,18 @@ def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
     # Only a kernel with one peak value, as kernels of x - y have, can be narrow.
     peak = gram.summand.diagonal.mean()
     gap = xp.where(xp.ptp(gram.summand.diagonal) <= 1e-3 * xp.abs(peak), peak - means[2], 0)
-    found = _proxy(means, variance, _scarcity(gram.engine, rows) * gap)
-    return found._replace(mmd2=gram.summand.magnitude * found.mmd2)
+    result = _proxy(means, variance, _scarcity(gram.engine, rows) * gap)
+    return result._replace(mmd2=gram.summand.magnitude * result.mmd2)
 
 
 def proxies(engine: Engine, widths: Members, rows: Sequence[Rows]) -> Proxy:
     """`proxy` at each bandwidth, for independent rows."""
-    columns, peak = [own._replace(weight=own.weight[:, None]) for own in rows], 1 - widths.levels
-    found = _blocks(engine, widths.moments(rows, list(MMD2)), columns, list(MMD2))
-    means, variance = _of_blocks(engine, found, columns, MMD2, peak)
+    columns, peak = (
+        [sample._replace(weight=sample.weight[:, None]) for sample in rows],
+        1 - widths.levels,
+    )
+    summaries = _blocks(engine, widths.moments(rows, list(MMD2)), columns, list(MMD2))
+    means, variance = _of_blocks(engine, summaries, columns, MMD2, peak)
     return _proxy(means, variance, _scarcity(engine, rows) * (peak - means[2]))
 
 
@@ -245,37 +259,37 @@ def _proxy(means: Sequence[Array], variance: Variance, narrowness: Array) -> Pro
 
 def _power_proxy(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
-    found = proxy(gram, rows)
-    return found.value + 0 * gram.summand.checked(found.mmd2, rows, True)
+    result = proxy(gram, rows)
+    return nan_along_with(gram.summand.checked(result.mmd2, rows, True), result.value)
 
 
 def _blocks(
     engine: Engine, moments: Sequence[Moments], rows: Sequence[Rows], pairs: Pairs
 ) -> list[Block]:
     return [
-        _within(engine, found, rows[i].weight)
+        _within(engine, sums, rows[i].weight)
         if i == j
-        else _between(engine, found, rows[i].weight, rows[j].weight)
-        for (i, j), found in zip(pairs, moments, strict=True)
+        else _between(engine, sums, rows[i].weight, rows[j].weight)
+        for (i, j), sums in zip(pairs, moments, strict=True)
     ]
 
 
-def _within(engine: Engine, found: Moments, w: Array) -> Block:
+def _within(engine: Engine, moments: Moments, w: Array) -> Block:
     distinct = distinct_share(engine, w)
-    mean, square = _mean(engine, w, found.a) / distinct, found.square / distinct
-    means = found.a / others(engine, w)
+    mean, square = _mean(engine, w, moments.a) / distinct, moments.square / distinct
+    means = moments.a / others(engine, w)
     by_row = _mean(engine, w, (means - mean) ** 2)
     residual = unexplained(mean, square, by_row, by_row)
     noise = 2 * distinct_share(engine, w**2) / distinct / distinct * residual
-    return Block(mean + found.shift / distinct, square, noise, means, means)
+    return Block(mean + moments.shift / distinct, square, noise, means, means)
 
 
-def _between(engine: Engine, found: Moments, v: Array, w: Array) -> Block:
-    mean = _mean(engine, v, found.a)
-    by_row = _mean(engine, v, (found.a - mean) ** 2)
-    residual = unexplained(mean, found.square, by_row, _mean(engine, w, (found.b - mean) ** 2))
+def _between(engine: Engine, moments: Moments, v: Array, w: Array) -> Block:
+    mean = _mean(engine, v, moments.a)
+    by_row = _mean(engine, v, (moments.a - mean) ** 2)
+    residual = unexplained(mean, moments.square, by_row, _mean(engine, w, (moments.b - mean) ** 2))
     noise = total(engine, v**2) * total(engine, w**2) * residual
-    return Block(mean, found.square, noise, found.a, found.b)
+    return Block(mean, moments.square, noise, moments.a, moments.b)
 
 
 def _scarcity(engine: Engine, samples: Sequence[Rows]) -> Any:

@@ -71,8 +71,8 @@ def _at_points(named: dict[str, SampleLike], core: Any, kernels: list[Any], engi
         raise ValueError(
             "points are only evaluated, so weights and groups mean nothing there; drop them."
         )
-    _, found = call.run(core, engine, per_row=True, takes_replicas=not kernels[0]._any_shape())
-    return found.first(call.rows[-1])
+    _, heights = call.run(core, engine, per_row=True, takes_replicas=not kernels[0]._any_shape())
+    return heights.first(call.rows[-1])
 
 
 def _mean_embedding(
@@ -90,9 +90,9 @@ def _witness(
     rows = rows_of(engine, x, y, points)
     from_x, from_y = row_sums(gram, rows, replicas, [(2, 0), (2, 1)])
     values = from_x - from_y
-    for sign, own in zip((1, -1), rows, strict=False):
-        if (offsets := gram.summand.offsets(own.data)) is not None:
-            values += sign * total(engine, own.weight * offsets)
+    for sign, sample in zip((1, -1), rows, strict=False):
+        if (offsets := gram.summand.offsets(sample.data)) is not None:
+            values += sign * total(engine, sample.weight * offsets)
     return _per_point(values, points)
 
 

@@ -33,7 +33,7 @@ class AbstractKernel(Frozen):
         return None
 
     def _formulas(self) -> list[Formula] | None:
-        """Likewise, where the terms may take the outputs of networks."""
+        """The kernel as sums of built-in terms on the rows or on networks' outputs, if it is so."""
         terms = self._terms()
         return None if terms is None else [Formula(None, terms)]
 
@@ -67,8 +67,10 @@ class AbstractKernel(Frozen):
 
     def _bandwidth(self) -> Any:
         """The least length on which it varies, or one for each column. Infinite if it has none."""
-        own = [term.scale for term in self._terms() or () if term.is_radial]
-        return functools.reduce(xp.minimum, own or [p._bandwidth() for p in self._parts()], np.inf)
+        scales = [term.scale for term in self._terms() or () if term.is_radial]
+        return functools.reduce(
+            xp.minimum, scales or [p._bandwidth() for p in self._parts()], np.inf
+        )
 
     def _reach(self) -> Any:
         """How far the rounding of a row's offset from the origin may move it, for each column.

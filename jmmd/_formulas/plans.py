@@ -174,5 +174,9 @@ def _each_about(embeds: Any, abouts: Any, rows: Array, anchors: Array) -> list[P
 
 
 def _sum_offsets(parts: Any, rows: list[PyTree]) -> Array:
-    found = (offsets(own) for offsets, own in zip(parts, rows, strict=True) if offsets is not None)
-    return functools.reduce(operator.add, found)
+    each_part = (
+        offsets(embedded)
+        for offsets, embedded in zip(parts, rows, strict=True)
+        if offsets is not None
+    )
+    return functools.reduce(operator.add, each_part)

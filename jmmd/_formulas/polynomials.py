@@ -80,16 +80,16 @@ def _offsets(term: Term, rows: About) -> Array:
 
 def _alone(degree: int, base: Array, along: Array) -> Array:
     """(T + a)^degree - T^degree."""
-    found = along
+    excess = along
     for power in range(1, degree):
-        found = found * (base + along) + base**power * along
-    return found
+        excess = excess * (base + along) + base**power * along
+    return excess
 
 
 def _joint(degree: int, base: Array, a: Array, b: Array, products: Array) -> Array:
     """(T + a + b + p)^degree, less T^degree and what a and b add to that alone."""
-    found = products
+    joint = products
     for power in range(1, degree):
-        found = found * (base + (a + b + products)) + base**power * products
-        found += _alone(power, base, a) * (b + products) + _alone(power, base, b) * (a + products)
-    return found
+        joint = joint * (base + (a + b + products)) + base**power * products
+        joint += _alone(power, base, a) * (b + products) + _alone(power, base, b) * (a + products)
+    return joint

@@ -161,21 +161,21 @@ class Sum(_Combination):
     terms: tuple[Kernel, ...]
 
     def _terms(self) -> list[Term] | None:
-        found = [part._terms() for part in self.terms]
-        return None if None in found else [term for own in found for term in own or []]
+        by_part = [part._terms() for part in self.terms]
+        return None if None in by_part else [term for of_part in by_part for term in of_part or []]
 
     def _formulas(self) -> list[Formula] | None:
-        found = [part._formulas() for part in self.terms]
-        if None in found:
+        by_part = [part._formulas() for part in self.terms]
+        if None in by_part:
             return None
-        formulas = [formula for own in found for formula in own or []]
+        formulas = [formula for of_part in by_part for formula in of_part or []]
         plain = [term for embed, terms in formulas if embed is None for term in terms]
         return [Formula(None, plain)] * bool(plain) + [f for f in formulas if f.embed is not None]
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
-        found = [(part, part._terms()) for part in self.terms]
-        plans = [part._plan(frame, levelled) for part, terms in found if terms is None]
-        if plain := [term for _, terms in found for term in terms or []]:
+        by_part = [(part, part._terms()) for part in self.terms]
+        plans = [part._plan(frame, levelled) for part, terms in by_part if terms is None]
+        if plain := [term for _, terms in by_part for term in terms or []]:
             plans.append(plan_for(plain, frame, levelled))
         return sum_plan(plans)
 

@@ -126,7 +126,9 @@ class RandomFeatures(_Finite):
         return Partial(_waves, frame.origin, self._waves())
 
     def _turn(self, old: Frame, new: Frame) -> Callable[[Array], Array]:
-        angles = [cos_and_sin((old.origin - new.origin) @ own) for _, own in self._waves()]
+        angles = [
+            cos_and_sin((old.origin - new.origin) @ frequencies) for _, frequencies in self._waves()
+        ]
         ends = np.cumsum([len(wave) for pair in angles for wave in pair])[:-1]
 
         def turn(phi: Array) -> Array:

@@ -55,7 +55,7 @@ def _holding(arrays: list[Any]) -> Any:
         return None
     low, high = min(int(array.min()) for array in arrays), max(int(array.max()) for array in arrays)
     limits = map(np.iinfo, (np.int32, np.uint32))
-    return next((own.dtype for own in limits if own.min <= low and high <= own.max), None)
+    return next((limit.dtype for limit in limits if limit.min <= low and high <= limit.max), None)
 
 
 def changes_integers(points: Any) -> bool:

@@ -38,11 +38,11 @@ def shared_centre(samples: list[Sample]) -> np.ndarray | None:
     if not any(loses_digits(s.points) for s in samples) or any(map(_is_rounded, samples)):
         return None
     rows = _some_rows(samples, 32)
-    if all(own.dtype.kind in "biu" for own in rows):
+    if all(part.dtype.kind in "biu" for part in rows):
         # Signed with unsigned would become float64.
-        signed = any(own.min() < 0 for own in rows)
-        if not signed or all(int(own.max()) < 2**63 for own in rows):
-            rows = [own.astype(np.int64 if signed else np.uint64) for own in rows]
+        signed = any(part.min() < 0 for part in rows)
+        if not signed or all(int(part.max()) < 2**63 for part in rows):
+            rows = [part.astype(np.int64 if signed else np.uint64) for part in rows]
     pooled = np.sort(np.concatenate(rows), axis=0)
     centre = pooled[len(pooled) // 2]
     if centre.dtype.kind != "f":
@@ -78,8 +78,8 @@ def _on_host_or_sketched(sample: Sample) -> Sample:
     kept = np.all([np.ones(len(sample.points), bool), *given], axis=0)
     places = np.flatnonzero(kept)
     with jax.core.eval_context():
-        found = _sketch(sample.points, kept, places[:: len(places) // _SKETCHED + 1])
-    return Sample(to_host(found))
+        sketch = _sketch(sample.points, kept, places[:: len(places) // _SKETCHED + 1])
+    return Sample(to_host(sketch))
 
 
 @jax.jit

@@ -164,7 +164,7 @@ def _term_arrays(sources: Sequence[Sequence[Term]], dtype: np.dtype) -> tuple[An
 
 
 def _member_arrays(sources: Sequence[Sequence[Term]], dtype: np.dtype) -> tuple[Any, Arrays]:
-    """As `_term_arrays`, for stacks of radial terms in which those of one metric are neighbours."""
+    """The groups and the parameters of stacks of radial terms, which come ordered by metric."""
     (stacks,) = sources
     groups = tuple(
         Group(0, tuple((stack.profile, 1) for stack in run for _ in range(len(stack.scale))))

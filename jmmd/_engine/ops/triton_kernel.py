@@ -315,7 +315,7 @@ def _pull_by_products(
     scaled = scaled * (1 / size)[:, None]
     upper = scaled.to(tl.float16)
     lower = (scaled - upper.to(tl.float32)).to(tl.float16)
-    own = tl.sum(slope, 1) * tl.load(units + rows)
+    whole_slope = tl.sum(slope, 1) * tl.load(units + rows)
     for start in range(0, WIDTH, DEPTH):
         features = (start + tl.arange(0, DEPTH))[None, :]
         here = rows.to(tl.int64)[:, None] * WIDTH + features
@@ -323,7 +323,7 @@ def _pull_by_products(
         pull = size[:, None] * _split_dot(upper, lower, tl.load(high + there), tl.load(low + there))
         if METRIC == "squares":
             row = tl.load(high + here).to(tl.float32) + tl.load(low + here).to(tl.float32)
-            pull = 2 * (own[:, None] * row - pull)
+            pull = 2 * (whole_slope[:, None] * row - pull)
         _add_to(pulls + features.to(tl.int64) * HEIGHT + inside[:, None], pull, begun)
 
 

@@ -75,13 +75,13 @@ def objective(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Ar
     return sum(parts[1:], parts[0])
 
 
-def apart(k: Array, units_a: Array | None, units_b: Array | None) -> Array:
+def between_units(k: Array, units_a: Array | None, units_b: Array | None) -> Array:
     """A tile without the pairs within one unit, if there are units."""
     return k if units_a is None else jnp.where(units_a[:, None] == units_b, 0, k)
 
 
 def _counted(k: Array, a: Rows, b: Rows) -> Array:
-    k, strata = apart(k, a.data["units"], b.data["units"]), a.data["strata"]
+    k, strata = between_units(k, a.data["units"], b.data["units"]), a.data["strata"]
     return k if strata is None else jnp.where(strata[:, None] == b.data["strata"], k, 0)
 
 

@@ -146,13 +146,13 @@ class FeatureGram(Gram):
         data = [g.summand.widened(points) for g, points in zip(grams, rows.data, strict=True)]
         visit = Partial(_outer_products, maps, [None] * alone)
         (means, outer), norms, _ = over_rows(self.engine, visit, Rows(data, weight))
-        own = [(size is not None) * weight * norm for norm in norms]
+        diagonals = [(size is not None) * weight * norm for norm in norms]
         sums = [
             gram._over(Rows(points, None), _along, mean).a - itself
-            for gram, points, mean, itself in zip(grams, rows.data, means, own, strict=True)
+            for gram, points, mean, itself in zip(grams, rows.data, means, diagonals, strict=True)
         ]
         products = [
-            xp.sum(matrix**2) - total(self.engine, own[i] * own[j])
+            xp.sum(matrix**2) - total(self.engine, diagonals[i] * diagonals[j])
             for matrix, (i, j) in zip(outer, _FACTORS, strict=False)
         ]
         joint, *each = (
@@ -185,7 +185,7 @@ class FeatureGram(Gram):
 
     def _are_few(self, samples: Sequence[Rows]) -> bool:
         """Whether the pairs of rows are fewer than the pairs of features, if those are many."""
-        rows = sum(len(own.weight) for own in samples) * num_devices(self.engine)
+        rows = sum(len(sample.weight) for sample in samples) * num_devices(self.engine)
         return len(self.features.origin) > max(rows, _MANY_FEATURES)
 
     def _with_excess(self, rows: Rows) -> Rows:
@@ -216,12 +216,12 @@ class FeatureMaps:
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         points = points if self.width is None else extended(points, self.width, 1)
         places = design.places(self.engine, len(points))
-        strata, own = design.strata(places.data), None
+        strata, with_mates = design.strata(places.data), None
         if design.units(places.data) is not None:
             rows = Rows((points, places.data, strata), places.weight)
             within = functools.partial(_within_units, self.engine, design, rows)
-            own = in_turn(within, stacked(self.maps), len(self.maps)).swapaxes(0, 1)
-        signed, norms, _ = project(self.engine, self.maps, points, design, strata, own)
+            with_mates = in_turn(within, stacked(self.maps), len(self.maps)).swapaxes(0, 1)
+        signed, norms, _ = project(self.engine, self.maps, points, design, strata, with_mates)
         form = xp.sum(signed**2, axis=1) - norms[:, 1]
         linear = xp.sum(signed[..., -1:] * signed, axis=1) - norms[:, 0]
         typical = norms[:, 0, -1] / design.size
@@ -234,19 +234,19 @@ def _table(
     """`Gram.table`, and the mean of k between a row and its own part."""
     (part, weight, *_), size = parts.places(engine, len(points)), parts.cells
     sums, _, norms = by_cells(engine, features, points, parts)
-    own = (weight * norms)[:, None]
+    with_mates = (weight * norms)[:, None]
     if distinct and parts.unit is not None:
-        own = _within_units(engine, parts, Rows((points, part, None), weight), features)
+        with_mates = _within_units(engine, parts, Rows((points, part, None), weight), features)
 
     def without(table: Array, number: Any) -> tuple[Array, None]:
         cells = parts.side[part] * size + parts.side[parts.mate(part, number)[0]]
-        within = combine(engine, add_by(weight * own[:, number], cells, size**2))
+        within = combine(engine, add_by(weight * with_mates[:, number], cells, size**2))
         return table - within.reshape(size, size), None
 
     table = sums @ sums.T
     if distinct:
         table, _ = scan(without, table, xp.arange(parts.depth), parts.depth)
-    return table, total(engine, weight * own.sum(axis=1)) / parts.weight.sum()
+    return table, total(engine, weight * with_mates.sum(axis=1)) / parts.weight.sum()
 
 
 def _within_units(engine: Engine, parts: Any, rows: Rows, features: Features) -> Array:
@@ -267,8 +267,8 @@ def _with_mates(features: Features, parts: Parts, sums: Array, rows: Rows) -> Su
     phi = features(points, strata)
 
     def with_mate(number: Array) -> Array:
-        mate, found = parts.mate(places, number)
-        return found * jnp.sum(phi * sums[mate], axis=1)
+        mate, exists = parts.mate(places, number)
+        return exists * jnp.sum(phi * sums[mate], axis=1)
 
     return Sums(None, jax.lax.map(with_mate, jnp.arange(parts.depth)).T)
 
@@ -307,4 +307,6 @@ def _outer_products(maps: list[Features], squares: list[None], rows: Rows) -> Su
     """Only whether `squares` is empty matters."""
     phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
     outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if squares else 1]]
-    return Sums(([rows.weight @ own for own in phi], outer), [xp.sum(own**2, 1) for own in phi])
+    return Sums(
+        ([rows.weight @ values for values in phi], outer), [xp.sum(values**2, 1) for values in phi]
+    )

@@ -100,11 +100,11 @@ class SortedGram(Gram):
         whole = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)
         if not unbiased:
             return whole
-        own = [
+        within = [
             value - self.summand.plan.diagonal * distinct_share(self.engine, sample.weight)
             for value, sample in zip(form[1:], (x, y), strict=True)
         ]
-        return from_biased(self.engine, x, y, whole, own)
+        return from_biased(self.engine, x, y, whole, within)
 
     def tables(self, points: Array, parts: Parts) -> Tables:
         if parts.unit is not None:
@@ -139,17 +139,17 @@ class SortedGram(Gram):
         ends = xp.append(starts[1:], stop_gradient(jax.tree.leaves(rows)[0][-1]))
         plan, real = self.summand.plan, xp.ones_like(starts)
         visit = Partial(_blocks, self.line, plan.tile, plan.level, columns, Partial(within))
-        found = over_rows(self.engine, visit, Rows((blocks, starts, ends), real), height)
-        by_block, sent, read = found.a
-        return found.total, by_block, read[1:], _carried(self.line, ends, sent)[:-1]
+        sums = over_rows(self.engine, visit, Rows((blocks, starts, ends), real), height)
+        by_block, sent, read = sums.a
+        return sums.total, by_block, read[1:], _carried(self.line, ends, sent)[:-1]
 
     def _forms(self, rows: Rows, columns: Partial, height: int) -> tuple[Array, Array]:
         """v'Kv and v'Ku over distinct pairs of sorted rows, for each column v and the last, u."""
-        _, (own, with_last), read, arrived = self._along(_block_forms, rows, columns, height)
+        _, (inside, with_last), read, arrived = self._along(_block_forms, rows, columns, height)
         across = xp.sum(read * arrived[..., -1:] + read[..., -1:] * arrived, axis=1)
         # Along a contiguous axis, where NumPy adds pairwise.
         parts = (
-            xp.concatenate([own, 2 * xp.sum(read * arrived, axis=1)]),
+            xp.concatenate([inside, 2 * xp.sum(read * arrived, axis=1)]),
             xp.concatenate([with_last, across]),
         )
         form, linear = (part.T.copy().sum(axis=1) for part in parts)
@@ -181,8 +181,8 @@ def _blocks(
         return v, inside, sent, read
 
     v, inside, sent, read = jax.vmap(one)(*rows.data)
-    found = within(v * rows.weight[:, None, None], inside)
-    return Sums(found.total, (found.a, sent, read))
+    sums = within(v * rows.weight[:, None, None], inside)
+    return Sums(sums.total, (sums.a, sent, read))
 
 
 def _block_forms(v: Array, inside: Array) -> Sums:

@@ -66,8 +66,8 @@ class WaveGram(Gram):
             biased = xp.sum(power * (means[0] - means[1]) ** 2)
             if not unbiased:
                 return biased
-            own = [xp.sum(power * mean**2) - 1 for mean in means]
-            return from_biased(self.engine, x, y, biased, own)
+            within = [xp.sum(power * mean**2) - 1 for mean in means]
+            return from_biased(self.engine, x, y, biased, within)
 
         fits = (needed <= count) & (span.max() > _LEAST_RANGE)
         heavy = unbiased and xp.maximum(*(s.weight.max() for s in samples)) > _HEAVIEST
