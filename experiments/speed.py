@@ -2,8 +2,8 @@
 
     python experiments/speed.py [values steps compiling losses others paths widths tiles large]
 
-`paths` takes `--against DIR`, a checkout of another version, and `--only PATTERN`. Contenders take
-turns on the same data.
+`paths` takes `--against DIR`, a checkout of another version, and `--only PATTERN`. The part
+`card` is for a GPU, and runs only if it is named. Contenders take turns on the same data.
 """
 
 import argparse
@@ -129,6 +129,19 @@ def to_compile(rows: int, d: int, *functions: Callable[..., Any]) -> Any:
         return time.perf_counter() - start
 
     return np.median([[once(f, rows + i) for f in functions] for i in range(1, 6)], axis=0)
+
+
+def card(_: Any) -> None:
+    """On a GPU: dense JAX's time as a multiple of that of plain XLA, and of the Triton kernel."""
+    paths = [functools.partial(rbf, engine=jmmd.Engine(backend=name)) for name in ("jax", "native")]
+
+    def cell(rows: int, d: int, gradient: bool) -> str:
+        dense, *ours = times(data(rows, d), dense_mmd2, *paths, gradient=gradient)
+        return f"{shown(dense)}: " + ", ".join(f"{dense / own:.2g}x" for own in ours)
+
+    work = (64, True), (256, True), (2048, True), (16384, False), (16384, True)
+    lines = ([n, gradient, *(cell(n, d, gradient) for d in WIDTHS[1:])] for n, gradient in work)
+    table(["Rows a side", "Gradient", *(f"d = {d}" for d in WIDTHS[1:])], lines)
 
 
 def compiling(_: Any) -> None:
@@ -338,6 +351,7 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parts["card"] = card
     parser.add_argument("--against", type=Path)
     parser.add_argument("--only", default="")
     parser.add_argument("--serve", help=argparse.SUPPRESS)

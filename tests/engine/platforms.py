@@ -17,7 +17,7 @@ from jmmd._engine.ops import gpu, launching, primitive, survey, xla
 
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 LOCK = threading.Lock()  # the interpreter has one global state, and devices call it at once
 
@@ -30,9 +30,7 @@ NATIVE = [] if ON_GPU else list(_native.widths())
 def choose(platform, monkeypatch):
     """The engine with which newly lowered programs run on this platform."""
     if "large" in platform:
-        monkeypatch.setattr(survey, "FEW_DIFFERENCES", 0)
-        monkeypatch.setattr(xla, "_FEW_COLUMNS", 3)
-        monkeypatch.setattr(xla, "_SMALL_ON_CPU", 0)
+        lower_thresholds(monkeypatch)
     if platform in XLA:
         for name in ("forward", "backward") if "accelerators" in platform else ():
             monkeypatch.setattr(xla, name, functools.partial(off_the_cpu, getattr(xla, name)))
@@ -44,6 +42,12 @@ def choose(platform, monkeypatch):
         monkeypatch.setitem(primitive.FUSED, "cpu", gpu)
         monkeypatch.setattr(launching, "launch", interpreted)
     return jmmd.Engine(backend="native")
+
+
+def lower_thresholds(monkeypatch):
+    monkeypatch.setattr(survey, "FEW_DIFFERENCES", 0)
+    monkeypatch.setattr(xla, "_FEW_COLUMNS", 3)
+    monkeypatch.setattr(xla, "_SMALL_ON_CPU", 0)
 
 
 def off_the_cpu(function, spec, arrays, on_cpu):

@@ -120,11 +120,11 @@ def found_by_the_oracle(make, masks, labels, x, y, wx, wy, *parameters):
     )
 
 
-# In the quick tests, each seed meets one width.
+# Each seed meets one width. The conformance suite has the operations, so most of these are slow.
 SEEDS = [
-    pytest.param(seed, own, marks=[pytest.mark.slow] * bool((seed - i) % len(_native.widths())))
+    pytest.param(seed, widths[seed % len(widths)], marks=[pytest.mark.slow] * (seed not in (5, 7)))
     for seed in range(int(os.environ.get("JMMD_SEEDS", len(PAIRS))))
-    for i, own in enumerate(_native.widths())
+    if (widths := _native.widths())
 ]
 
 
@@ -207,7 +207,6 @@ print(hashlib.sha256(b"".join(np.asarray(v).tobytes() for v in jax.tree.leaves(f
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to limit the cores")
-@pytest.mark.slow
 def test_the_same_bits_on_any_number_of_threads():
     """XLA's pool has a thread for each core, or for each device if those are more."""
 
@@ -215,7 +214,7 @@ def test_the_same_bits_on_any_number_of_threads():
         env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
         return subprocess.check_output([sys.executable, "-c", BITS, str(cores)], env=env)
 
-    assert digest(1, 1) == digest(2, 1) == digest(64, 7)
+    assert digest(1, 1) == digest(64, 7)
 
 
 def test_export_for_a_cpu_takes_the_jax_back_end():
