@@ -4,6 +4,7 @@ theme:
   font: false
 nav:
   - Getting started: index.md
+  - Concepts: concepts.md
   - Which kernel, which test?: choosing.md
   - How much changed: size.md
   - Subjects, strata, series and many samples: designs.md
@@ -11,6 +12,7 @@ nav:
   - Streams: streams.md
   - JAX pipelines: pipelines.md
   - Training and evaluation: training.md
+  - Fitting a simulator: simulator.md
   - Scale and accelerators: scale.md
   - Learning a kernel: tuning.md
   - Command line: cli.md
