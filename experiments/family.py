@@ -1,9 +1,9 @@
-"""Independence, fit, thinning and balancing, beside other packages where they are installed.
+"""HSIC, fit, thinning and balancing, beside other packages where they are installed.
 
-    python experiments/family.py [independence] [fit] [chains] [loss] [thinning] [sizes] [--draws N]
+    python experiments/family.py [fit] [chains] [loss] [thinning] [sizes] [--draws N]
 
-The peers are `hyppo`, `goodpoints` and coreax. Draw i uses NumPy's and JAX's seed i, tests have 199
-permutations or draws, and power is from at most 100 draws.
+The peers are `goodpoints` and coreax. Draw i uses NumPy's and JAX's seed i, tests have 199 draws of
+the signs, and power is from at most 100 draws.
 """
 
 import functools
@@ -15,7 +15,7 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-from family_problems import DEPENDENT, FIT, INDEPENDENT, MISFIT
+from family_problems import FIT, MISFIT
 
 import jmmd
 
@@ -32,17 +32,6 @@ def compare(tests: dict[str, Any], problems: dict[str, Any], draws: int, title: 
     found = np.array([[share(t, p, draws) for t in tests.values()] for p in problems.values()])
     rows = zip([*problems, "mean"], [*found, found.mean(axis=0)], strict=True)
     common.table([title, *tests], ([name, *(f"{v:.3f}" for v in row)] for name, row in rows))
-
-
-def independence(draws: int) -> None:
-    ours = {"jmmd": lambda *a: jmmd.independence_test(*a, num_permutations=199).pvalue}
-    peers = {}
-    if find_spec("hyppo"):
-        from hyppo.independence import Dcorr, Hsic
-
-        peers = {k.__name__: lambda _, x, y, k=k: k().test(x, y).pvalue for k in (Dcorr, Hsic)}
-    compare(ours | peers, DEPENDENT, min(draws, 100), "Dependent")
-    compare(ours, INDEPENDENT, draws, "Independent")
 
 
 def fit_pvalue(key: jax.Array, x: Any, score: Any, kernel: Any = None) -> Any:
@@ -138,7 +127,6 @@ def sizes(_: int) -> None:
     few, shifted, kernel = x[:1500, :4], y[:1500, :4] + 0.7 * np.eye(4)[0], jmmd.RBF(3.0)
     calls = {
         "hsic, 50,000 x 10": lambda: jmmd.hsic(x[:50_000], y[:50_000], kernel, kernel),
-        "independence_test, 100,000 x 10": lambda: jmmd.independence_test(KEY, x[::10], y[::10]),
         "goodness_of_fit_test, 100,000 x 10": lambda: jmmd.goodness_of_fit_test(
             KEY, x[::10], -x[::10]
         ),
@@ -150,8 +138,8 @@ def sizes(_: int) -> None:
     )
     found = jmmd.balance(few, shifted)
     left = shifted[:, 0].mean() - found.weights @ few[:, 0]
-    print(f"balance leaves {left:.3f} of the shift, with {found.effective_rows:.0f} effective rows")
+    print(f"balance leaves {left:.4f} of the shift, with {found.effective_rows:.0f} effective rows")
 
 
 if __name__ == "__main__":
-    common.run_parts(__doc__, [independence, fit, chains, loss, thinning, sizes])
+    common.run_parts(__doc__, [fit, chains, loss, thinning, sizes])

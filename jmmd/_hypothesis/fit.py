@@ -97,6 +97,7 @@ def goodness_of_fit_test(
     with each column's location, spread and shape and with pairs of columns, and no column's unit
     matters. The null comes from random signs, one for each row or unit, so the level is
     approximate. A column whose density ends steeply, as a lognormal's does, is put on a log scale.
+    Such an edge that runs across several columns makes p too small, so transform it away.
 
     Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself under `jit`,
     where rows cannot be read, and for several chains.
@@ -148,8 +149,9 @@ def _chain_in_blocks(x: Sample) -> Sample:
     except ValueError as error:
         raise ValueError(
             "Each row of x is like its neighbours, as in a Markov chain, and there are too few for "
-            "time_blocks to cut them into independent blocks. Run the chain for longer, or pass "
-            "several as jmmd.time_blocks(x, chains=True). If they are independent, shuffle them."
+            "time_blocks to cut them into independent blocks. Drop the warm-up and run it longer, "
+            "or pass several chains as jmmd.time_blocks(x, chains=True). If the rows are "
+            "independent, shuffle them."
         ) from error
 
 

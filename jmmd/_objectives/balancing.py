@@ -39,6 +39,7 @@ class Balance(Frozen):
         kernel: The kernel that was used.
         differences_before: For each column, the standardised difference: x's mean less y's, over
             the root of the mean of their variances. Beyond ±0.1 is commonly called unbalanced.
+            A column with one value in x and another in y has ±1.
         differences_after: The same with the weights, and the same divisor.
     """
 
@@ -109,7 +110,12 @@ def balance(
 
 
 def _balance(
-    engine: Engine, key: Array, least: Array | None, x: Sample, y: Sample, given: Any = None
+    engine: Engine,
+    key: Array,
+    least: Array | None,
+    x: Sample,
+    y: Sample,
+    given: Kernel | None = None,
 ) -> tuple[tuple[Any, ...], PerRow]:
     kernel = given or RBF(column_bandwidths(engine, key, x, y))
     gram, (source, target) = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
@@ -131,8 +137,9 @@ def _balance(
 def _standardised(engine: Engine, x: Rows, y: Rows) -> Array:
     """x's columns less y's means, over the root of the mean of both samples' variances."""
     ours, theirs = (rows.data.reshape(len(rows.data), -1) for rows in (x, y))
-    origin = largest(engine, theirs)  # so that a constant column gives exact zeros
-    reach = xp.maximum(largest(engine, abs(ours - origin)), largest(engine, origin - theirs))
+    # A cell of y is the origin, so that a constant column gives exact zeros.
+    origin = largest(engine, xp.where(y.weight[:, None] > 0, theirs, -np.inf))
+    reach = xp.maximum(largest(engine, abs(ours - origin)), largest(engine, abs(theirs - origin)))
     ours, theirs = quotient(ours - origin, reach), quotient(theirs - origin, reach)
 
     def moments(weight: Array, table: Array) -> tuple[Array, Array]:
