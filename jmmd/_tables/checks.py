@@ -43,13 +43,19 @@ def failures(reference: Table, table: Table, keys: Collection[str], rules: Rules
         for ending, pair in paired_parts(name, reference[name], table[names[1][key]]):
             a[name + ending], b[name + ending] = pair
             rates += cell_rates(name, ending, *pair, rules.labels) if key in keys else ()
-    if length(a) == length(table) and not failed:
-        hashes = row_hashes(a.values()), row_hashes(b.values())
-        if np.array_equal(*hashes) or are_the_same(*hashes):
-            return [resent(*rules.labels)]
+    if length(a) == length(table) and not failed and _is_resent(a, b):
+        return [resent(*rules.labels)]
     failed += risen([*_copies(a, b, rules.labels), *rates], rules)
     copied = any(failure.check == COPIES for failure in failed)
     return [failure for failure in failed if not (copied and failure.check == RELABELLED)]
+
+
+def _is_resent(a: Table, b: Table) -> bool:
+    """One column that differs, as the first mostly does, spares hashing the others."""
+    if not all(np.array_equal(*(np.sort(row_hashes([t[name]])) for t in (a, b))) for name in a):
+        return False
+    hashes = row_hashes(a.values()), row_hashes(b.values())
+    return np.array_equal(*hashes) or are_the_same(*hashes)
 
 
 def resent(earlier: str, later: str) -> Failure:
@@ -143,10 +149,11 @@ def _copies(a: Table, b: Table, labels: Labels) -> Iterator[Rate]:
     shorter one counts for less, unless every row of `b` comes twice.
     """
     rng, stretch = np.random.default_rng(0), np.arange(length(a)) // (_LONGER * length(b))
-    for check, but in ((COPIES, ""), (RELABELLED, ", but for their identifiers,")):
-        names = copied_columns(a, check)
-        if not (copies := earlier_copies(rows := row_hashes(b[k] for k in names))).any():
+    for check, but in ((RELABELLED, ", but for their identifiers,"), (COPIES, "")):
+        if not (names := copied_columns(a, check)):
             continue
+        if not (copies := earlier_copies(rows := row_hashes(b[k] for k in names))).any():
+            return  # with more columns there are none either
         chance = earlier_copies(row_hashes(rng.permutation(b[k]) for k in names)) * (len(names) > 1)
         usual = earlier_copies(row_hashes(a[k] for k in names) + stretch.astype(np.uint64))
         before, after, chance = ((n > 0) & (n <= _COPIES_COUNTED) for n in (usual, copies, chance))

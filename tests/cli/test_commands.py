@@ -67,7 +67,8 @@ def test_three_rows_cannot_differ_but_can_lose_a_column(capsys, tmp_path):
 def test_tune_says_when_one_column_drowns_the_others(capsys):
     for name in "ab":
         np.save(name, np.load(f"{name}.npy") * [1, 100])
-    assert "'2' has 100% of the variance" in run(capsys, "tune", "a.npy", "b.npy")
+    text = run(capsys, "tune", "a.npy", "b.npy")
+    assert "'2' has 100% of the variance" in text and "found signal" in text
 
 
 def test_evaluate_leaves_out_row_numbers(capsys):
@@ -151,6 +152,7 @@ jmmd._cli.main(["test", "a.csv", "b.csv"])
     assert not done.stdout and not list((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.slow
 def test_tune_says_how_it_went_and_ranks_columns(capsys):
     x, y = np.random.default_rng(0).normal(size=(2, 100, 3)) * [1e3, 1e-3, 1]
     np.save("x", x), np.save("y", y), np.save("wide", y * [1, 4, 1])

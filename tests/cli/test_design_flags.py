@@ -22,13 +22,15 @@ def report(capsys, command):
     return json.loads(capsys.readouterr().out)
 
 
-def test_groups_end_a_false_alarm_that_a_caution_foresaw(capsys):
+@pytest.mark.parametrize(
+    "command", ["test --strata SITE", pytest.param("tune", marks=pytest.mark.slow)]
+)
+def test_groups_end_a_false_alarm_that_a_caution_foresaw(capsys, command):
     plain = report(capsys, "test visits.csv --split arm")
     repeats, neighbours = plain["cautions"]
     assert plain["drift"] and "--groups 'Patient ID'" in repeats and "--ordered" in neighbours
-    for command in ("test --strata SITE", "tune"):
-        found = report(capsys, f"{command} visits.csv --split arm --groups 'patient id'")
-        assert found["pvalue"] > 0.05 and not found["cautions"] and "30 in all" in found["notes"][1]
+    found = report(capsys, f"{command} visits.csv --split arm --groups 'patient id'")
+    assert found["pvalue"] > 0.05 and not found["cautions"] and "30 in all" in found["notes"][1]
 
 
 def test_a_column_of_labels_may_be_named_again(capsys):
@@ -36,6 +38,7 @@ def test_a_column_of_labels_may_be_named_again(capsys):
     assert list(report(capsys, command)["feature_pvalues"]) == ["u", "v"]
 
 
+@pytest.mark.slow
 def test_many_samples_that_differ_only_in_shape(capsys):
     cells = np.random.default_rng(0).uniform(0, 4, (2000, 2))
     board = cells[cells.astype(int).sum(axis=1) % 2 == 0]

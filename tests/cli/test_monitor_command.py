@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jmmd._cli import _parser, commands, main
+from jmmd._cli import _parser, commands, job, main
+from jmmd._streaming.monitor import started
 from jmmd._tables import recipes
 
 pytestmark = pytest.mark.optimised
 START = "--state job --fail-on-drift --false-alarm-rows 4000"
+MONITORS = {}
 
 
 def accounts(seed, size=200, **changes):
@@ -32,7 +34,13 @@ def doubled(frame):
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
+    def calibrated_once(key, rows, *arguments, **options):
+        if (known := (rows.tobytes(), arguments)) not in MONITORS:
+            MONITORS[known] = started(key, rows, *arguments, **options)
+        return MONITORS[known]
+
+    monkeypatch.setattr(job, "started", calibrated_once)
     accounts(0, 1000).to_csv("ref", index=False)
 
     def running(arguments, status=0, **files):
@@ -77,9 +85,10 @@ def test_a_rare_class_that_vanishes_over_several_files(run):
     assert {name for entry in entries for name in entry["changed"]} == {"fraud"}
 
 
-def test_only_new_rows_count_and_empty_files_fail(run):
-    log = accounts(1, 206)
-    for size, new in ((200, 200), (202, 2), (206, 4)):
+@pytest.mark.parametrize("steps", [(200, 200), pytest.param((200, 2, 4), marks=pytest.mark.slow)])
+def test_only_new_rows_count_and_empty_files_fail(run, steps):
+    log = accounts(1, sum(steps))
+    for size, new in zip(np.cumsum(steps), steps, strict=True):
         assert run("ref log --json", log=log[:size])["files"][0]["rows"] == new
     text = run("ref none dear", 1, none=log[:0], dear=accounts(2, amount=doubled))
     assert (
@@ -91,7 +100,7 @@ def test_only_new_rows_count_and_empty_files_fail(run):
 
 def test_a_broken_file_fails_and_the_next_is_still_taken(run):
     files = {
-        "renamed": accounts(1).rename(columns={"amount": "cents"}),
+        "renamed": accounts(1).rename(columns={"id": "key"}),
         "blank": accounts(2, id=lambda f: f.id.where(f.index >= 12)),
         "twice": pd.concat([accounts(3)] * 2),
         "sound": accounts(4),
@@ -101,7 +110,7 @@ def test_a_broken_file_fails_and_the_next_is_still_taken(run):
     }
     entries = run(f"ref {' '.join(files)} --json", 1, **files)["files"]
     assert [[(f["check"], f["column"]) for f in entry["failures"]] for entry in entries] == [
-        [("schema", "amount"), ("schema", "cents")],
+        [("schema", "id"), ("schema", "key")],
         [("blanks", "id")],
         [("copies", None)],
         [],
@@ -115,8 +124,16 @@ def test_a_broken_file_fails_and_the_next_is_still_taken(run):
     assert "No alarm." in run("ref ref ./sound twice --reset")
     text = run("ref again --reset --report page.html", 1, again=accounts(4))
     assert "again is a copy of sound" in text and "was reset" in Path("page.html").read_text()
-    later = accounts(6).rename(columns={"amount": "cents"})
-    assert "starts afresh" in run("ref later --reset --ignore amount cents", later=later)
+
+
+@pytest.mark.slow
+def test_a_column_that_went_on_purpose_can_be_ignored(run):
+    files = {
+        name: accounts(i).rename(columns={"amount": "cents"}) for i, name in ((6, "a"), (7, "b"))
+    }
+    run("ref a", 1, **files)
+    text = run("ref b --reset --ignore amount cents typo")
+    assert "starts afresh" in text and "No file so far has 'typo', " in text
 
 
 def test_a_mended_file_counts_as_a_whole(run):

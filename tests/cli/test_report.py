@@ -82,7 +82,8 @@ def test_letters_that_no_font_has_draw_no_boxes(capsys):
 
 
 def test_a_tolerance_decides_the_verdict(capsys):
-    command = "test a.csv b.csv --ignore price --fail-on-drift --tolerance"
+    month(1, True).assign(price=month(1, False).price).to_csv("b.csv", index=False)
+    command = "test a.csv b.csv --fail-on-drift --tolerance"
     assert printed(capsys, f"{command} 5%", 1).startswith("The samples differ beyond")
     assert printed(capsys, f"{command} 0.3").startswith(
         "No difference shown beyond the tolerance of 30%"
