@@ -147,9 +147,8 @@ def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
         figure.set_size_inches(across, height + added)
         share = added / (height + added)
         figure.get_layout_engine().set(rect=(0, share, 1, 1 - share))
-        for legend in figure.legends:
-            legend.set_bbox_to_anchor((0, share, 1, 1 - share))
-        figure.text(0.01, share * 0.95, "\n".join(lines), va="top", fontsize=8)
+        top = share * (0.95 + 0.3 * len(figure.legends) / added)  # above the legend
+        figure.text(0.01, top, "\n".join(lines), va="top", fontsize=8)
     return figure
 
 
