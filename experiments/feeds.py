@@ -32,6 +32,16 @@ TABLES = {  # and the column by which rows are in order, if their file's order i
     ("ratdat", "surveys"): None,
     ("carData", "Arrests"): None,
     ("carData", "MplsStops"): "date",
+    # The checks' allowances were chosen on the tables above, and not on these.
+    ("dplyr", "storms"): None,
+    ("ggplot2", "diamonds"): None,
+    ("ggplot2movies", "movies"): "year",
+    ("mosaicData", "Weather"): "date",
+    ("mosaicData", "Gestation"): "date",
+    ("modeldata", "ames"): None,
+    ("openintro", "yrbss"): None,
+    ("survival", "flchain"): "sample.yr",
+    ("DAAG", "nassCDS"): "yearacc",
 }
 
 
@@ -42,9 +52,10 @@ def failed(a: pd.DataFrame, b: pd.DataFrame) -> list[str]:
 
 
 def breakages(frame: pd.DataFrame, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
-    """A double load, and 6% of one full column of numbers blank or unreadable."""
+    """A double load, and 6% of one of the fullest columns of numbers blank or unreadable."""
     yield pd.concat([frame, frame])
-    name = rng.choice(frame.select_dtypes("number").dropna(axis=1).columns)
+    blanks = frame.select_dtypes("number").isna().sum()
+    name = rng.choice(blanks.index[blanks == blanks.min()])
     spared = rng.random(len(frame)) > 0.06
     yield frame.assign(**{name: frame[name].where(spared)})
     yield frame.assign(**{name: frame[name].astype(str).where(spared, "749.25 DR")})

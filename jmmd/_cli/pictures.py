@@ -237,7 +237,7 @@ def _bars(ax: Axes, levels: dict[str, np.ndarray]) -> list[Any]:
         for lengths, offset, colour in zip(shares, (-0.2, 0.2), _COLOURS, strict=True)
     ]
     ax.xaxis.set_major_formatter(_as_percent)
-    plot._name_rows(ax, [shortened(name, 18) for name in shown], order)
+    plot._name_rows(ax, [shortened(name, 22) for name in shown], order)
     return marks
 
 
