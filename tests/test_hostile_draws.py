@@ -8,7 +8,8 @@ from cases import KEY
 
 import jmmd
 
-SEEDS = range(int(os.environ.get("JMMD_SEEDS", 12)))
+# Seeds 40 and 87 put clusters ten million bandwidths apart.
+SEEDS = [*range(int(os.environ.get("JMMD_SEEDS", 10))), 40, 87]
 
 
 def hostile(seed):
