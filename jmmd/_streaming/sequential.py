@@ -108,6 +108,7 @@ class SequentialTest(Frozen):
         return _result(self._replace(_columns=None))
 
     def _with(self, batches: list[tuple[Array, Array]]) -> Self:
+        """With the `_cells` of x and of y."""
         sound = xp.all(xp.stack([xp.isfinite(cells).all() for cells, _ in batches]))
         batches = [(xp.where(sound, cells, 0), kept & sound) for cells, kept in batches]
         sides = list(zip(self._queues, batches, strict=True))
@@ -117,6 +118,7 @@ class SequentialTest(Frozen):
         rows, queues = zip(*(q.served(*batch, count, most) for q, batch in sides), strict=True)
         test = self._played(xp.stack(rows, axis=1), count)
 
+        # Rows that waited are older than their partners, which matters only in a drift.
         drifts = test._game.doubts.drifts & (count > 0)
         lagged = (count - arrived.min() > _FEW_WAITED) & (ready[0] != ready[1])
         before, after = self._game.log_peak, test._game.log_peak
