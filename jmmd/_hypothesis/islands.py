@@ -27,7 +27,7 @@ _FEWEST_ROWS, _MOST_ROWS = 5, 96  # of the subsample, in one island
 _CLARITY = 4.0, 20.0  # the least that counts, and that of an island which is beyond doubt
 _ROUNDING = 1e-5  # of a squared distance, as a share of the centre's squared norm
 # The share of its rows that an island keeps in one sample, and the log of its odds beforehand.
-_LOSSES = (0.001, 0.0), (0.2, -3.0)
+_LOSSES = (0.001, 0.0), (0.2, -5.0)
 _LEAST_EVIDENCE = 4.0  # lesser values are tied, so that this member seldom spends any of the level
 
 
