@@ -71,7 +71,8 @@ def _plain_tile(term: Term, a: Array, b: Array) -> Array:
 
 def _centred_tile(term: Term, a: About, b: About) -> Array:
     products = term.scale * (a.steps @ b.steps.T)
-    return _joint(term.degree, a.base[:, None], a.along[:, None], b.along, products) - term.level
+    base = (a.base[:, None] + b.base) / 2  # they are equal, but the gradient must be symmetric too
+    return _joint(term.degree, base, a.along[:, None], b.along, products) - term.level
 
 
 def _offsets(term: Term, rows: About) -> Array:

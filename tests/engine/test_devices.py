@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -97,7 +98,9 @@ def test_a_gram_matrix_on_an_accelerator_has_no_padding(accelerator):
         (
             MemoryError,
             "tile_size",
-            lambda: jmmd.kid(*np.ones((2, 10**5)), engine=jmmd.Engine(10**5)),
+            lambda: jax.jit(functools.partial(jmmd.kid, engine=jmmd.Engine(10**5))).lower(
+                *np.ones((2, 10**5))
+            ),
         ),
     ],
 )

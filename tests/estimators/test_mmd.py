@@ -91,6 +91,15 @@ def test_gradients_in_rows_and_bandwidths(unit):
         close(slope * unit, oracle.gradient(lambda v, n=name: expected(**{n: v}), at), 1e-3)
 
 
+def test_a_polynomials_gradient_in_its_parameters_in_one_tile():
+    def ours(given):
+        kernel = jmmd.Polynomial(scale=given[0], offset=given[1])
+        return jmmd.mmd2(X, Y, kernel, engine=jmmd.Engine(backend="jax"))
+
+    right = oracle.gradient(lambda v: oracle.mmd2(X, Y, oracle.polynomial(3, *v)), [0.2, 1.1])
+    close(jax.jit(jax.grad(ours))(np.float32([0.2, 1.1])), right, 1e-3)
+
+
 def test_hessian_jvp_vmap_and_scan_compose():
     def value(sigma):
         return jmmd.mmd2(X, Y, jmmd.RBF(sigma), engine=jmmd.Engine(12))

@@ -83,7 +83,7 @@ def require(spec: Spec) -> None:
 
 def _lack(spec: Spec) -> str | None:
     if spec.tiles:
-        return "a polynomial by strata"
+        return "a polynomial by strata, or far from 0"
     if spec.dtype != np.float32:
         return "in float64"
     if spec.second_source or "a.offsets" in spec.operands:

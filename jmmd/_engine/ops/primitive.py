@@ -111,7 +111,7 @@ def _over_batch(function: Callable[[Arrays], Arrays], rank: int) -> Callable[[Ar
 
     def mapped(arrays: Arrays) -> Arrays:
         size = _batch_shape(arrays, 1)[0]
-        axes = {name: 0 if len(array) == size else None for name, array in arrays.items()}
+        axes = {name: 0 if array.shape[0] == size else None for name, array in arrays.items()}
         arrays = {name: v if axes[name] == 0 else v[0] for name, v in arrays.items()}
         return jax.vmap(_over_batch(function, rank - 1), (axes,))(arrays)
 
@@ -119,7 +119,7 @@ def _over_batch(function: Callable[[Arrays], Arrays], rank: int) -> Callable[[Ar
 
 
 def _batch_shape(arrays: Arrays, rank: int) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
+    return jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
 
 
 def _sharing_out_the_batch(
@@ -138,7 +138,7 @@ def _sharing_out_the_batch(
             axes[0] += (axis,)
 
     def spread(array: Array) -> P:
-        return P(*(names if n > 1 else () for names, n in zip(axes, array.shape, strict=False)))
+        return P(*(names if n != 1 else () for names, n in zip(axes, array.shape, strict=False)))
 
     with jax.sharding.use_abstract_mesh(mesh):
         specs = jax.tree.map(spread, arrays)
