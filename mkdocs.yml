@@ -8,7 +8,9 @@ nav:
   - Which kernel, which test?: choosing.md
   - How much changed: size.md
   - Subjects, strata, series and many samples: designs.md
-  - Dependence, densities and subsets: family.md
+  - Dependence and contexts: dependence.md
+  - Densities and subsets: family.md
+  - Checking and thinning a sampler: sampler.md
   - Streams: streams.md
   - JAX pipelines: pipelines.md
   - Training and evaluation: training.md
