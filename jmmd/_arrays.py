@@ -16,6 +16,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from jmmd._pytree import PyTree, is_float, is_traced
 
+_FEW_TO_SEARCH = 2048  # up to here, one fused comparison with every entry suits an accelerator
+
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
 
@@ -43,7 +45,8 @@ class _Namespace:
         """JAX's default is a loop of tiny steps, which suits a CPU only."""
         if not tracing():
             return np.searchsorted(*args)
-        method = "scan" if jax.default_backend() == "cpu" else "scan_unrolled"
+        straight = "compare_all" if len(args[0]) <= _FEW_TO_SEARCH else "scan_unrolled"
+        method = "scan" if platform() == "cpu" else straight
         return jnp.searchsorted(*args, method=method)  # type: ignore[misc]
 
 
