@@ -31,6 +31,7 @@ from jmmd._numerics import any_in_batch, nan_unless
 from jmmd._pytree import PyTree, filled, is_float
 from jmmd._samples.rows import Rows, length
 
+_KINKED = {"laplace", "matern1", "energy"}  # whose slope jumps at a tie
 _FEW_COLUMNS = 16  # up to here, an accelerator takes differences however many the rows are
 _MOST_DIFFERENCES = 2**28  # in one tile, in case a compiler should store them all
 _SMALL_ON_CPU = 2**23  # pairs times columns, up to which one tile of both sides is the quickest
@@ -81,9 +82,11 @@ def _in_one_form(
 ) -> Arrays:
     if spec.tiles:
         return summed(spec, arrays, _Style(on_cpu, Form.BY_TILE, None))
-    # On a GPU, XLA would spend seconds on ways to fuse the caller's formulas with the pairs.
-    fenced: Any = dict if on_cpu or "total" in spec.results else jax.lax.optimization_barrier
-    arrays = arrays | fenced({name: v for name, v in arrays.items() if name.startswith("d")})
+    profiles = {profile for group in spec.groups for profile, _ in group.terms}
+    if not on_cpu:
+        arrays = _fenced(arrays, lambda name: name.startswith("d"))
+    if not on_cpu and profiles & _KINKED:  # a fused product would part rows that are tied
+        arrays = _fenced(arrays, lambda name: ".points." in name)
     sides = survey.cleaned_sides(spec, stop_gradient(arrays))
     typical = survey.typical(spec, arrays, sides[0])
 
@@ -92,7 +95,6 @@ def _in_one_form(
 
     columns = max(matrix.shape[1] for matrix in sides[0].points)
     few = columns <= _FEW_COLUMNS or survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
-    profiles = {profile for group in spec.groups for profile, _ in group.terms}
     if not on_cpu and (few or profiles <= {"laplace", "constant"}):
         outputs = in_form(Form.BROADCAST)
     elif (far := _any_far(spec, stop_gradient(arrays), sides, typical)) is None:
@@ -100,7 +102,15 @@ def _in_one_form(
     else:
         by_differences = functools.partial(in_form, Form.DIFFERENCES if on_cpu else Form.BROADCAST)
         outputs = jax.lax.cond(any_in_batch(far), by_differences, lambda: in_form(Form.PRODUCTS))
-    return nan_unless(survey.is_sound(spec, arrays), fenced(outputs))
+    if not on_cpu and "total" not in spec.results:
+        outputs = _fenced(outputs, lambda _: True)
+    return nan_unless(survey.is_sound(spec, arrays), outputs)
+
+
+def _fenced(arrays: Arrays, is_chosen: Callable[[str], bool]) -> Arrays:
+    """XLA's GPU compiler would spend seconds on ways to fuse these with the pairs' arithmetic."""
+    chosen = {name: array for name, array in arrays.items() if is_chosen(name)}
+    return arrays | jax.lax.optimization_barrier(chosen)
 
 
 def _any_far(
@@ -135,35 +145,26 @@ def _forward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
 def _backward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
     """The loops find the gradients in the tiles, and JAX takes those back to the operands."""
     pooled = _is_quicker_pooled(spec, arrays, style)
-    places = (
-        [(spec.sides, spec.sides)]
-        if pooled
-        else [(spec.sides[i], spec.sides[j]) for i, j in spec.blocks]
-    )
+    # For each block, the sides that its rows are from, and those that its columns are from.
+    side_names = [(spec.sides[i], spec.sides[j]) for i, j in spec.blocks]
+    side_names = [(spec.sides, spec.sides)] if pooled else side_names
 
     def arranged(moved: Arrays) -> tuple[PyTree, PyTree]:
         shared, blocks = _arranged(spec, arrays | moved, style, pooled)
         rows = [
-            [
-                tiles and _moving_rows(spec, names, tiles.rows)
-                for tiles, names in zip(*pair, strict=True)
-            ]
-            for pair in zip(blocks, places, strict=True)
+            [_moving_rows(spec, ours, a.rows), b and _moving_rows(spec, theirs, b.rows)]
+            for (a, b), (ours, theirs) in zip(blocks, side_names, strict=True)
         ]
         return (_moving_shared(spec, shared), rows), (shared, blocks)
 
     moving = {name: arrays[name] for name in spec.moving}
     _, pull, (shared, blocks) = jax.vjp(arranged, moving, has_aux=True)
     totals, in_rows = [], []
-    for number, (block, names) in enumerate(zip(blocks, places, strict=True)):
+    for number, (block, names) in enumerate(zip(blocks, side_names, strict=True)):
         here = shared if pooled else shared._replace(block=number)
-        total, in_a, in_b = over_tiles(
-            Partial(functools.partial(_with_gradients, spec, names), here),
-            block.a,
-            block.b,
-            spec.distinct,
-        )
-        totals.append((total[0], total[1]._replace(block=shared.block)))
+        each_tile = Partial(functools.partial(_with_gradients, spec, names), here)
+        (value, in_shared), in_a, in_b = over_tiles(each_tile, block.a, block.b, spec.distinct)
+        totals.append((value, in_shared._replace(block=shared.block)))
         if block.b is None:  # each row stands on both sides of its pairs
             in_a, in_b = jax.tree.map(lambda gradient: 2 * gradient, in_a), None
         in_rows.append([t and _like_tiles(g, t) for g, t in zip((in_a, in_b), block, strict=True)])
@@ -224,10 +225,8 @@ def _is_quicker_pooled(spec: Spec, arrays: Arrays, style: _Style) -> bool:
     if len(spec.blocks) == 1:
         return False
     sides = sides_in(spec, arrays)
-    rows, columns = (
-        sum(len(s.weights) for s in sides),
-        sum(leaf[0].size for leaf in jax.tree.leaves(sides[0].points)),
-    )
+    rows = sum(len(side.weights) for side in sides)
+    columns = sum(leaf[0].size for leaf in jax.tree.leaves(sides[0].points))
     small = style.on_cpu and not spec.tiles and rows**2 * (columns + 32) <= _SMALL_ON_CPU
     alike = spec.moves("a.points") == spec.moves("b.points")
     return small or alike or style.form in (Form.BROADCAST, Form.DIFFERENCES)
@@ -308,10 +307,8 @@ def _pooled(a: Rows, b: Rows) -> Rows:
     data["second"] = places >= first
     if a.filled is None and b.filled is None:
         return Rows(data, weight)
-    ahead, behind = (
-        first if a.filled is None else a.filled,
-        second if b.filled is None else b.filled,
-    )
+    ahead = first if a.filled is None else a.filled
+    behind = second if b.filled is None else b.filled
     sources = jnp.minimum(places + (places >= ahead) * (first - ahead), first + second - 1)
     data, weight = jax.tree.map(lambda array: array[sources], (data, weight))
     return Rows(data, jnp.where(places < ahead + behind, weight, 0), filled=ahead + behind)
