@@ -1,15 +1,17 @@
 """The rows of one stream that wait for partners from the other."""
 
+import math
 from typing import Self
 
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, xp
-from jmmd._numerics import choose
+from jmmd._arrays import add_by, each, xp
+from jmmd._numerics import choose, mid_ranks, quotient
 from jmmd._pytree import Frozen, default_float
 
 _ROOM = 1024  # rows
+_TREND_ODDS = 20  # against seeing one by chance, at least
 _LAST = 2**31 - 1  # at which counting stops
 
 
@@ -44,6 +46,15 @@ class Queue(Frozen):
         staying = cells[_places(left, excess + xp.arange(_ROOM))]
         staying = choose(xp.arange(_ROOM) < number, staying, cells.dtype.type(0))
         return cells[chosen], self._replace(cells=staying, waiting=number)._without(excess)
+
+    def has_trend(self) -> Array:
+        """Whether some column's ranks rise or fall along the waiting rows, more than by chance."""
+        present = xp.arange(_ROOM) < self.waiting
+        values = (self.cells - self.cells[0]).sum(axis=2)
+        ranks = present * each(lambda column: mid_ranks(column, present), values.T)
+        times = present * (xp.arange(_ROOM) - (self.waiting - 1) / 2)
+        squares = self.waiting * quotient((ranks @ times) ** 2, (ranks**2).sum(1) * (times @ times))
+        return squares.max() > 2 * math.log(_TREND_ODDS * len(ranks))
 
     def emptied_if(self, flag: Array) -> Self:
         return self._without(flag * self.waiting)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, scan, to_host, tracing, xp
+from jmmd._arrays import cond, jax_settings, scan, to_host, tracing, xp
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.results import TestResult
-from jmmd._numerics import choose
+from jmmd._numerics import any_in_batch, choose
 from jmmd._pytree import STATIC, Frozen, default_float
 from jmmd._samples.buckets import extended
 from jmmd._samples.precision import to_device_precision
@@ -123,10 +123,18 @@ class SequentialTest(Frozen):
         lagged = (count - arrived.min() > _FEW_WAITED) & (ready[0] != ready[1])
         before, after = self._game.log_peak, test._game.log_peak
         growing = (after > xp.maximum(before, _GROWING[0])) & (before < _GROWING[1])
+
+        def trends() -> Array:
+            """Early on, the rows that waited show a drift before the pairs do."""
+            with np.errstate(all="ignore"):  # of an empty queue
+                return self._queues[0].has_trend() | self._queues[1].has_trend()
+
+        at_risk = lagged & growing
+        unfair = at_risk & (drifts | cond(any_in_batch(at_risk), trends, lambda: xp.array(False)))
         return test._replace(
             _queues=tuple(queue.emptied_if(drifts) for queue in queues),
             _passed_over=~sound,
-            _refused=self._refused | test._game.doubts.is_series | (drifts & lagged & growing),
+            _refused=self._refused | test._game.doubts.is_series | unfair,
         )
 
     def _played(self, pairs: Array, count: Array) -> Self:

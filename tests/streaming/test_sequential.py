@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import pickle
@@ -118,6 +119,16 @@ def test_a_drift_at_unlike_rates_holds_the_level_or_is_refused():
     assert not test.result().reject() and test.result().dropped.min() >= 800
     with pytest.raises(ValueError, match=r"drift.*update\(x, y\)"):
         fresh().update(rows(0, 1500) * 2).update(y=rows(0, 600) * 2)
+
+
+def test_a_drift_that_only_the_waiting_rows_show_is_refused_before_a_false_alarm():
+    false_alarms = 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        x, y = (np.linspace(0, 0.6, n)[:, None] + rng.normal(size=(n, 2)) for n in (600, 200))
+        with contextlib.suppress(ValueError):
+            false_alarms += fresh().update(x).update(y=y).result().reject()
+    assert false_alarms <= 2
 
 
 def test_series_are_refused_before_they_raise_a_false_alarm():
