@@ -1,6 +1,6 @@
 """HSIC, fit, thinning and balancing, beside other packages where they are installed.
 
-    python experiments/family.py [fit] [chains] [loss] [thinning] [sizes] [--draws N]
+    python experiments/family.py [fit] [chains] [thinning] [sizes] [--draws N]
 
 The peers are `goodpoints` and coreax. Draw i uses NumPy's and JAX's seed i, tests have 199 draws of
 the signs, and power is from at most 100 draws.
@@ -73,28 +73,6 @@ def chains(draws: int) -> None:
     common.table(["Four chains of 400 draws", "Rejected"], rows)
 
 
-def loss(_: int) -> None:
-    def dense(x: jax.Array, y: jax.Array, sigma: jax.Array) -> jax.Array:
-        def gram(z: jax.Array) -> jax.Array:
-            norms = jnp.sum(z * z, axis=1)
-            return jnp.exp((z @ z.T - (norms[:, None] + norms) / 2) / sigma**2)
-
-        k = gram(x)
-        return jnp.mean((k - k.mean(axis=0) - k.mean(axis=1)[:, None] + k.mean()) * gram(y))
-
-    def ours(x: jax.Array, y: jax.Array, sigma: jax.Array) -> jax.Array:
-        return jmmd.hsic(x, y, jmmd.RBF(sigma), jmmd.RBF(sigma))
-
-    def cell(rows: int, columns: int) -> str:
-        given = *jax.random.normal(KEY, (2, rows, columns)), jnp.float32(columns**0.5)
-        steps = (functools.partial(jax.jit(jax.value_and_grad(f)), *given) for f in (ours, dense))
-        times = common.race(*steps, least=0.1)
-        return f"{1000 * times[0]:.2g} ms, {times[1] / times[0]:.1f}"
-
-    rows = ([n, cell(n, 16), cell(n, 128)] for n in (256, 512, 2048))
-    common.table(["hsic with its gradient: rows", "d = 16", "128"], rows)
-
-
 def thinning(_: int) -> None:
     def compress(x: np.ndarray, sigma: float) -> np.ndarray:
         from goodpoints.compress import compresspp_kt
@@ -142,4 +120,4 @@ def sizes(_: int) -> None:
 
 
 if __name__ == "__main__":
-    common.run_parts(__doc__, [fit, chains, loss, thinning, sizes])
+    common.run_parts(__doc__, [fit, chains, thinning, sizes])

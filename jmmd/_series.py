@@ -70,8 +70,8 @@ def time_blocks(
         Carlstein (1986), The Use of Subseries Values for Estimating the Variance of a General
         Statistic from a Stationary Sequence.
     """
-    found = in_blocks({"x": x} if y is None else {"x": x, "y": y}, length, chains)
-    return found[0] if y is None else tuple(found)
+    blocked = in_blocks({"x": x} if y is None else {"x": x, "y": y}, length, chains)
+    return blocked[0] if y is None else tuple(blocked)
 
 
 def in_blocks(
@@ -82,7 +82,10 @@ def in_blocks(
     draws = [_draws(sample, name, chains) for name, sample in zip(named, samples, strict=True)]
     if chains:
         samples = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), samples)
-    checked = validate(dict(zip(named, samples, strict=True)), any_shape=True, designs=DESIGNS)
+    checked = [  # each alone, since the x and y of `independence_test` may differ in width
+        validate({name: sample}, any_shape=True, designs=DESIGNS)[0]
+        for name, sample in zip(named, samples, strict=True)
+    ]
     if any(sample.groups is not None for sample in samples):
         raise ValueError(
             "A sample has groups already. They allow any dependence within them, so "
@@ -244,14 +247,14 @@ def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Any, Any, Any]:
 
 def _reach(sample: Sample) -> Array:
     """In rows: how much of a long mean's variance lies across one cut, over that of one row."""
-    means, span, found = _features(sample), 1, []
+    means, span, reaches = _features(sample), 1, []
     # Chance alone passes this many standard errors for about one feature and span in all.
     margin = math.sqrt(2 * math.log(means.shape[1] * math.log2(len(means))))
     while len(means) >= _FEWEST_MEANS:
         r = xp.maximum(_correlation(means, margin).max(), 0)
-        found.append(span * 2 * r / (1 - r**2))
+        reaches.append(span * 2 * r / (1 - r**2))
         means, span = (means[: len(means) // 2 * 2 : 2] + means[1::2]) / 2, 2 * span
-    return xp.stack(found).max()
+    return xp.stack(reaches).max()
 
 
 def _features(sample: Sample) -> Array:

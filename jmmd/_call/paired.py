@@ -44,8 +44,8 @@ class Paired(Call):
     ) -> None:
         samples = with_one_design(named)
         self._calls = [
-            Call({name: sample}, own, whole=[name], **rules)
-            for name, sample, own in zip(named, samples, kernels, strict=True)
+            Call({name: sample}, its_kernels, whole=[name], **rules)
+            for name, sample, its_kernels in zip(named, samples, kernels, strict=True)
         ]
         vars(self).update(vars(self._calls[0]))
         self._given = [kernel for call in self._calls for kernel in call._given]
@@ -74,7 +74,9 @@ class Paired(Call):
                 samples[0].points, np.cumsum(list(map(math.prod, self.shapes[:-1]))), axis=1
             )
             both = zip(parts, self.shapes, strict=True)
-            samples = [samples[0]._replace(points=own.reshape(-1, *shape)) for own, shape in both]
+            samples = [
+                samples[0]._replace(points=columns.reshape(-1, *shape)) for columns, shape in both
+            ]
         return super()._args(given, samples)
 
 

@@ -93,8 +93,9 @@ def of_test(report: Report, compared: list[str]) -> Section:
     allowed = [f"{name!r} (as {kind})" for name, kind in report["given"].items()]
     sentences = [*headline(report), *compared]
     if allowed:
-        level = ", so the level is approximate" * ("numbers" in report["given"].values())
-        sentences.append(f"Allowed for {', '.join(allowed)}: only like rows were compared{level}.")
+        sentences.append(f"Allowed for {', '.join(allowed)}.")
+        sentences += ["The level is approximate."] * ("numbers" in report["given"].values())
+        sentences.append("Medians and shares are of both samples weighted to one mix of those.")
     title = _SHARES if any(column["share"] for column in report["columns"]) else "Columns:"
     listings = [*_pairs(report), *_relations(report), *account(report, title, _changes(report))]
     return Section(sentences, report["cautions"], listings, _failures(report))

@@ -197,8 +197,10 @@ def _plain(engine: Engine, bits: Array, dealing: Array, x: Sample, y: Sample, he
     smaller = (min if isinstance(free_m + free_n, int) else xp.minimum)(free_m, free_n)
     size = bundle_size(smaller, free_m + free_n, lambda size: free_m // size + free_n // size + 2)
     free_x, free = free_m // size, free_m // size + free_n // size
-    counts = [xp.asarray(own, x.points.dtype) for own in (m, n)]
-    counts += [xp.asarray(own, np.int32) for own in (size, free_x, free, m - free_x * size, m + n)]
+    counts = [xp.asarray(number, x.points.dtype) for number in (m, n)]
+    counts += [
+        xp.asarray(number, np.int32) for number in (size, free_x, free, m - free_x * size, m + n)
+    ]
     design = Design(bits, *counts, rooms_for(free + 2, rows + 2))  # type: ignore[call-arg]
 
     def source(places: Array) -> Array:

@@ -132,8 +132,8 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
 def crossed(engine: Engine, left: Array, right: Array) -> Array:
     """`(ROOM², p, q)`: each two bundles' sums of products of p features of x with q of y."""
     p, q = left.shape[1], right.shape[1]
-    found = left.reshape(-1, ROOM * p).T @ right.reshape(-1, ROOM * q)
-    return combine(engine, found).reshape(ROOM, p, ROOM, q).swapaxes(1, 2).reshape(-1, p, q)
+    products = left.reshape(-1, ROOM * p).T @ right.reshape(-1, ROOM * q)
+    return combine(engine, products).reshape(ROOM, p, ROOM, q).swapaxes(1, 2).reshape(-1, p, q)
 
 
 def crossed_matrices(left: Array, right: Array) -> Array:

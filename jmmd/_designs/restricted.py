@@ -53,8 +53,8 @@ class Restricted(Parts):
     def labels(self, parts: Array) -> Array:
         place = self.bundle[parts][:, None]
         start, free = self.start[place], self.free[place]
-        found = self.side[start + permute(self.bits, place - start, free, start)]
-        return found.astype(np.uint8 if self.cells <= 256 else np.int32)
+        sides = self.side[start + permute(self.bits, place - start, free, start)]
+        return sides.astype(np.uint8 if self.cells <= 256 else np.int32)
 
     def centred(self, labels: Array, parts: Array, weight: Array) -> Array:
         spare, share = xp.arange(self.columns) == self.columns - 1, self.share[parts][:, None]
@@ -113,8 +113,8 @@ def restricted(
     # From here on, arrays have an entry for each part.
     held, real = no if held is None else held, rows_in_part > 0
     side, unit, stratum, shared, held, size_class = (
-        put_by(kept * own, part).astype(own.dtype)
-        for own in (side, unit, stratum, shared, held, size_class)
+        put_by(kept * by_row, part).astype(by_row.dtype)
+        for by_row in (side, unit, stratum, shared, held, size_class)
     )
     sides_of_unit = [] if groups is None else _signature(side, unit, shared, cells)
     kind = numbers([stratum, held, shared, size_class, *sides_of_unit], real)

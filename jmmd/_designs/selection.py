@@ -62,8 +62,8 @@ def permute(bits: Array, places: Any, size: Any, block: Any = None) -> Array:
     def swap(current: Array, drawn: tuple[Array, Array]) -> tuple[Array, None]:
         pivot, salt = drawn
         if block is not None:
-            share = (_mixed(pivot ^ own) >> 8).astype(np.int32).astype(np.float32)
-            pivot, salt = xp.minimum((share * step).astype(np.int32), size - 1), salt ^ own
+            share = (_mixed(pivot ^ block_salt) >> 8).astype(np.int32).astype(np.float32)
+            pivot, salt = xp.minimum((share * step).astype(np.int32), size - 1), salt ^ block_salt
         partner = pivot - current
         partner = xp.where(partner < 0, partner + size, partner)
         coin = _mixed(xp.maximum(current, partner).astype(np.uint32) ^ salt)
@@ -73,7 +73,7 @@ def permute(bits: Array, places: Any, size: Any, block: Any = None) -> Array:
     if block is None:
         pivots = (bits[:, 0] % size.astype(np.uint32)).astype(np.int32)
     else:
-        pivots, own, step = bits[:, 0], hashed(block), size.astype(np.float32) / 2**24
+        pivots, block_salt, step = bits[:, 0], hashed(block), size.astype(np.float32) / 2**24
     start = places + xp.zeros_like(pivots[0], np.int32)
     moved, _ = scan(swap, start, (pivots, bits[:, 1]), _ROUNDS)
     return xp.where(places < size, moved, places)
@@ -95,14 +95,14 @@ def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
 
     A rank past the last row gives a copy of a real row.
     """
-    found, start = None, 0
+    taken, start = None, 0
     for sample in samples:
         size = count(engine, sample)
         rows = _take_from(engine, sample, xp.minimum(xp.maximum(ranks - start, 0), size - 1))
-        found = rows if found is None else choose(ranks >= start, rows, found)
+        taken = rows if taken is None else choose(ranks >= start, rows, taken)
         start += size
-    assert found is not None
-    return found
+    assert taken is not None
+    return taken
 
 
 def subsample(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:

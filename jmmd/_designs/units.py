@@ -46,8 +46,8 @@ class Parts(Frozen):
         if self.unit is None:
             return parts, parts >= 0
         mate = self.unit[parts] + number
-        found = (mate < len(self.unit)) & (look_up(self.unit, mate) == self.unit[parts])
-        return xp.where(found, mate, parts), found
+        exists = (mate < len(self.unit)) & (look_up(self.unit, mate) == self.unit[parts])
+        return xp.where(exists, mate, parts), exists
 
     def by_part(self, values: Array) -> Array:
         """Sums over each part of a value for each row of all devices, weighted."""
@@ -59,8 +59,8 @@ class Parts(Frozen):
         parts, size = xp.arange(len(self.side)), self.cells
 
         def add(table: Array, number: Any) -> tuple[Array, None]:
-            mate, found = self.mate(parts, number)
-            values, cells = found * left * right[mate], self.side * size + self.side[mate]
+            mate, exists = self.mate(parts, number)
+            values, cells = exists * left * right[mate], self.side * size + self.side[mate]
             return table + add_by(values, cells, size**2), None
 
         start = xp.zeros(size**2, left.dtype)
@@ -154,8 +154,10 @@ def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
     alone = pooled_labels(engine, [np.full(len(s.points), s.groups is None) for s in samples])
     labels = [np.zeros(len(s.points), np.int32) if s.groups is None else s.groups for s in samples]
     units = numbers([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
-    found = by_sample(engine, units, samples)
-    return [sample._replace(groups=own) for sample, own in zip(samples, found, strict=True)]
+    each_samples = by_sample(engine, units, samples)
+    return [
+        sample._replace(groups=groups) for sample, groups in zip(samples, each_samples, strict=True)
+    ]
 
 
 def part_sizes(engine: Engine, sample: Sample) -> Array:

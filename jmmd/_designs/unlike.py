@@ -34,12 +34,12 @@ def evened(
     block, lot = numbers([stratum, shared * (unit + 1)], real), numbers([stratum, side], real)
     kinds = []
     for counted in (real & ~shared, real & shared):
-        found = [
+        verdicts = [
             _unlike(value, counted, block, label, sides)
             for value in (size, 1 / size)
             for label in (side, lot)
         ]
-        kinds.append(xp.any(xp.array(found), axis=0))
+        kinds.append(xp.any(xp.array(verdicts), axis=0))
     (alone_thinned, alone_classed), (shared_thinned, _) = kinds
     thinned = xp.where(shared, shared_thinned, alone_thinned)
 
@@ -67,8 +67,8 @@ def _unlike(value: Array, counted: Array, block: Array, label: Array, sides: int
     ones = xp.ones_like(value)
     parts = summed(ones, block)[block]
     mean = quotient(summed(value, block)[block], parts)
-    own = numbers([block, label], counted)
-    rest = parts - summed(ones, own)[own]  # of its block, with other labels
+    cell = numbers([block, label], counted)
+    rest = parts - summed(ones, cell)[cell]  # of its block, with other labels
     spread = quotient(summed((value - mean) ** 2, block)[block], parts - 1)
     excess, variance = summed(value - mean, label), summed(spread * quotient(rest, parts), label)
 

@@ -25,14 +25,12 @@ from jmmd._engine.blocks import (
     hsic_from_sums,
     lost_offsets,
 )
-from jmmd._engine.labellings import WITHIN_STRATA as WITHIN_STRATA  # TRANSITION
 from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, sizes_of, unit_of
 from jmmd._engine.ops.spec import PairKernel, Side
 from jmmd._engine.ring import are_at_hand, over_blocks
 from jmmd._engine.rows import over_rows
 from jmmd._engine.summand import Summand
 from jmmd._engine.sums import Sums
-from jmmd._engine.sums import by_cell as by_cell  # TRANSITION
 from jmmd._formulas.family import alone
 from jmmd._formulas.plans import Plan
 from jmmd._formulas.terms import Term
@@ -216,22 +214,10 @@ class Gram:
         """The function from a row's place to k between it and each row, as `apply` takes k."""
         return Partial(_column, self.summand.plan.tile, self.summand.embedded(points))
 
-    def own(self, points: Array) -> Array:
+    def diagonal(self, points: Array) -> Array:
         """For each row, what `apply` takes as k of that row and itself."""
         rows = Rows(self.summand.embedded(points), None)
-        return over_rows(self.engine, Partial(_own, self.summand.plan.tile), rows).a
-
-    # TRANSITION
-    def checked(self, *args: Any) -> Array:
-        return self.summand.checked(*args)
-
-    def widened(self, points: Array) -> Array:
-        return self.summand.widened(points)
-
-    def matrix(self, a: Array, b: Array) -> Array:
-        return self.summand.matrix(a, b)
-
-    # END TRANSITION
+        return over_rows(self.engine, Partial(_diagonal, self.summand.plan.tile), rows).a
 
     def _totals(
         self, samples: Sequence[Rows], sides: Sequence[Side], pairs: Pairs, distinct: bool
@@ -312,5 +298,5 @@ def _column(tile: Partial, rows: PyTree, place: Array) -> Array:
     return tile(jax.tree.map(lambda leaf: leaf[place][None], rows), rows)[0]
 
 
-def _own(tile: Partial, rows: Rows) -> Sums:
+def _diagonal(tile: Partial, rows: Rows) -> Sums:
     return Sums(None, xp.diag(tile(rows.data, rows.data)))

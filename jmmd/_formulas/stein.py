@@ -102,5 +102,7 @@ def _derivatives(term: Term, u: Array) -> tuple[Array, Array, Array]:
         case "matern3":
             s = safe_sqrt(3 * u)
             return f, -3 / 2 * jnp.exp(-s), 9 / 4 * quotient(jnp.exp(-s), s)
-    s = safe_sqrt(5 * u)
-    return f, -5 / 6 * (1 + s) * jnp.exp(-s), 25 / 12 * jnp.exp(-s)
+        case "matern5":
+            s = safe_sqrt(5 * u)
+            return f, -5 / 6 * (1 + s) * jnp.exp(-s), 25 / 12 * jnp.exp(-s)
+    raise NotImplementedError(f"The profile {term.profile!r} has no derivatives here.")

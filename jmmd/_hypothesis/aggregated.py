@@ -144,46 +144,47 @@ def _family_test(
 ) -> AggregatedTestResult:
     pool = pooled(engine, key, x, y, size)
     kernels = given or _fuse_kernels(engine, pool)
-    found = relabelled(engine, pool, kernels)
-    scores = surprise(found.mmd2, found.tolerance)
+    statistics = relabelled(engine, pool, kernels)
+    scores = surprise(statistics.mmd2, statistics.tolerance)
     if fuse:
-        outcome = _fuse(pool, found, _mean_squares(engine, pool, kernels, found))
+        outcome = _fuse(pool, statistics, _mean_squares(engine, pool, kernels, statistics))
     else:
         outcome = ranked_scores(scores.max(axis=0))
     members = [Given(i) for i in range(len(given))] or kernels
     return AggregatedTestResult(
         *outcome,
         chosen_from(members, scores[:, 0].argmax(), scores.dtype),
-        pvalue(found.mmd2[:, 0], found.mmd2, found.tolerance),
+        pvalue(statistics.mmd2[:, 0], statistics.mmd2, statistics.tolerance),
         rows_left_out=pool.left_out,
     )
 
 
-def _fuse(pool: Pool, found: Relabelled, mean_squares: Array) -> tuple[Array, Array, Array]:
+def _fuse(pool: Pool, by_kernel: Relabelled, mean_squares: Array) -> tuple[Array, Array, Array]:
     smaller, size = xp.minimum(pool.design.m, pool.design.n), pool.design.size
     pairs = smaller * (smaller - 1)
     norms = xp.sqrt(mean_squares * size * (size - 1) / pairs)
     factors = xp.where(norms > 0, pairs / norms, 0)
-    statistics = log_sum_exp(factors[:, None] * found.mmd2) - math.log(len(factors))
+    statistics = log_sum_exp(factors[:, None] * by_kernel.mmd2) - math.log(len(factors))
     rounding = 8 * np.finfo(factors.dtype).eps * (math.log(len(factors)) + abs(statistics).max())
-    return ranked(statistics, xp.max(factors * found.tolerance) + rounding)
+    return ranked(statistics, xp.max(factors * by_kernel.tolerance) + rounding)
 
 
-def _mean_squares(engine: Engine, pool: Pool, kernels: Sequence[Kernel], found: Any) -> Array:
+def _mean_squares(
+    engine: Engine, pool: Pool, kernels: Sequence[Kernel], by_kernel: Relabelled
+) -> Array:
     """The mean of k^2. Linear-time kernels have no tiles to take it from, so use a subsample's."""
 
     def of_subsample(kernel: Kernel) -> Array:
         rows, here = pool.head(engine, GRID_ROWS), local(engine)
-        values = bind(here, kernel, frame_of(here, rows), levelled=False).matrix(
-            rows.points, rows.points
-        )
+        summand = bind(here, kernel, frame_of(here, rows), levelled=False).summand
+        values = summand.matrix(rows.points, rows.points)
         weight = rows_of(here, rows)[0].weight
         pairs = weight[:, None] * weight * ~xp.eye(len(weight), dtype=bool)
         return xp.sum(pairs * values**2) / xp.sum(pairs)
 
     return xp.stack(
         [
-            of_subsample(k) if k._has_features() else found.mean_square[i]
+            of_subsample(k) if k._has_features() else by_kernel.mean_square[i]
             for i, k in enumerate(kernels)
         ]
     )

@@ -144,11 +144,11 @@ def _cross_test(engine: Engine, key: Array, x: Sample, y: Sample, given: Any = N
 def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[Sample]:
     """With a unit for each seed, which is none of the reference's."""
     seeds = -1 - places_here(engine, len(a.points))
-    own = places_here(engine, len(reference.points))
+    units = places_here(engine, len(reference.points))
     if reference.groups is not None:
         labels, kept = (gathered(engine, v) for v in (reference.groups, kept_rows(reference)))
-        own = own_share(engine, numbers([labels], kept))
-    return [reference._replace(groups=own), a._replace(groups=seeds), b._replace(groups=seeds)]
+        units = own_share(engine, numbers([labels], kept))
+    return [reference._replace(groups=units), a._replace(groups=seeds), b._replace(groups=seeds)]
 
 
 def _relative_test(

@@ -122,7 +122,7 @@ def with_codes(
 
     def refine(coarse: Cells, column: Array) -> tuple[Cells, None]:
         fine = coarse._replace(number=numbers([coarse.number, column], coarse.kept > 0))
-        before, after = (xp.sum(own.centred(rough) ** 2, axis=1) for own in (coarse, fine))
+        before, after = (xp.sum(split.centred(rough) ** 2, axis=1) for split in (coarse, fine))
         added, left = xp.maximum(coarse.freedom - fine.freedom, 1), xp.maximum(fine.freedom, 1)
         ratio = quotient((before - after) / added, after / left + 1e-9 * before)
         z = xp.log(xp.maximum(ratio, 1e-9)) / xp.sqrt(2 / added + 2 / left)

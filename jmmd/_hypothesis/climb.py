@@ -30,8 +30,8 @@ def beyond_the_series(scores: Scores, rows: Any) -> Array:
     """Each labelling's largest squared z-score of each kind, or 0 where the rows have none."""
     squared, z = scores.squared, scores.location
     precision = precision_of(scores, rows)
-    own = xp.diag(precision)[:, None]
-    against = (precision @ z) ** 2 / own * (own > _CORRELATED)
+    diagonal = xp.diag(precision)[:, None]
+    against = (precision @ z) ** 2 / diagonal * (diagonal > _CORRELATED)
     kinds = against[:, None], squared.residuals, xp.concatenate([squared.ties, squared.repeats], 1)
     return xp.stack([kind.max(axis=(0, 1)) for kind in kinds])
 

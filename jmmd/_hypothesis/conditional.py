@@ -20,10 +20,10 @@ from jmmd._devices import Engine, gathered, local
 from jmmd._hypothesis.atoms import MOST_ATOMS, Cells, atoms_of, ranked_evenly, softened, with_codes
 from jmmd._hypothesis.columns import RANK_ROWS
 from jmmd._hypothesis.crossings import Variable, own_pairs, stratum_signs, variable
-from jmmd._hypothesis.fit import _BUNDLES, _dealt, _z_scores
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.pursuit import MOST_TAKEN, fitted, pursued
 from jmmd._hypothesis.results import fused, pvalue, ranked_scores, tied_squares
+from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
 from jmmd._numerics import nan_unless, quotient
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample
@@ -31,7 +31,6 @@ from jmmd._scales import column_scales, sorted_columns
 from jmmd._series import is_series
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_CONTEXT = 20, 10, 100
-_FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
 _MOST_PAIRS = 4096  # of a column of x and one of y, past which only linear relations are tested
 _MOST_LINEAR_PAIRS = 2**18
 _TIED_SHARE = 0.2  # of a column's rows on one value, past which it has no residual worth ranking
@@ -58,7 +57,7 @@ def run_given(
     two_samples: bool = False,
 ) -> Outcome:
     """`named` has x, y and the numbers of the context. Its labels are their strata."""
-    call = Paired(named, [[], [], []], min_rows=_FEWEST_UNITS, unweighted=True, designs=DESIGNS)
+    call = Paired(named, [[], [], []], min_rows=FEWEST_UNITS, unweighted=True, designs=DESIGNS)
     (in_x, in_y, context), rows = (shape[0] for shape in call.shapes), call.all_rows(engine)[0]
     check_columns(max(in_x, in_y), "fewer at a time")
     if context > _MOST_CONTEXT:
@@ -74,7 +73,7 @@ def run_given(
     floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 3 * context)
     check_fits(4.0 * rows * floats, f"Allowing for a context on {rows:,} rows", "Test a subsample")
     check_fits(
-        64.0 * size * (_BUNDLES + in_x + 16 * in_y), f"{size:,} draws", "Lower num_permutations"
+        64.0 * size * (BUNDLES + in_x + 16 * in_y), f"{size:,} draws", "Lower num_permutations"
     )
     return call.run(_test_given, engine, key, size=size, two_samples=two_samples)
 
@@ -89,20 +88,19 @@ def _test_given(
     )
     here, (fit_key, deal_key, sign_key) = local(engine), _random.split(key, 3)
     left = _unexplained(here, fit_key, x, y, context, two_samples)
-    bundle = _dealt(here, deal_key, x).strata
-    used = xp.minimum(count_units(here, x), _BUNDLES).astype(x.points.dtype)
-    signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(used.dtype)
-    signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
+    bundle = bundles_of(here, deal_key, x)
+    used = xp.minimum(count_units(here, x), BUNDLES).astype(x.points.dtype)
+    signs = random_signs(sign_key, size, used.dtype)
 
     def squared_z(ours: Array, theirs: Array) -> Array:
         """`(pairs, draws)`, for each of our `(functions, rows)` with each of theirs."""
         products = (ours[:, None] * theirs).reshape(-1, len(bundle))
-        sums = each(lambda product: add_by(product, bundle, _BUNDLES), products)
+        sums = each(lambda product: add_by(product, bundle, BUNDLES), products)
         # Rare values that happen never to meet give products that vary too little.
         usual = xp.outer(xp.sum(ours**2, axis=1), xp.sum(theirs**2, axis=1)).ravel() / x.mask.sum()
         trust = xp.minimum(quotient(xp.sum(products**2, axis=1), _LEAST_VARIANCE * usual), 1)
         observed = xp.where(xp.arange(size + 1) == 0, left.shrinkage * trust[:, None], 1)
-        return (observed * _z_scores(sums, used, signs) ** 2).astype(used.dtype)
+        return (observed * z_scores(sums, used, signs) ** 2).astype(used.dtype)
 
     def strongest(ours: Array, theirs: Array) -> Array:
         return in_turn(lambda one: squared_z(one[None], theirs).max(axis=0), ours, len(ours))

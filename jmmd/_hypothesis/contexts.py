@@ -29,6 +29,8 @@ def with_context(rows: Sample, context: Context, name: str) -> tuple[Sample, Sam
         rows = rows._replace(mask=_both(rows, context.mask, name))
     else:
         columns, labels = columns_of(context), []
+        if isinstance(context, np.ndarray) and context.dtype.kind == "U" and len(columns) > 1:
+            _refuse_numbers_as_text(columns, name)
     if not columns:
         raise ValueError(f"{name} has no columns. To test with no context, leave it out.")
     amounts = []
@@ -77,11 +79,24 @@ def with_contexts(
     return x, y, {"x": rows, "y": side, "given": context._replace(mask=None, strata=None)}
 
 
+def _refuse_numbers_as_text(columns: Mapping[str, np.ndarray], name: str) -> None:
+    """NumPy turns numbers into text when it stacks them beside labels."""
+    for title, column in columns.items():
+        try:
+            column.astype(float)
+        except ValueError:
+            continue
+        raise ValueError(
+            f"{name} is an array of text, but its {title} holds numbers. Give the columns as a "
+            "dict or a frame, in which each keeps its type."
+        )
+
+
 def _check_length(rows: Sample, column: Any, name: str) -> None:
     if column.shape[:1] != rows.points.shape[:1]:
         raise ValueError(
             f"{name} has shape {column.shape}, but its sample has {len(rows.points)} rows. Give "
-            "the context of each row."
+            "the context of each row, and several columns as a dict or a frame."
         )
 
 

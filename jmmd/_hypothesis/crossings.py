@@ -38,7 +38,9 @@ class Variable(NamedTuple):
     averaging: Array | None = None  # as in `Pairings`
 
     def mapped(self, change: Any) -> "Variable":
-        rows, head = (own._replace(points=change(own.points)) for own in (self.rows, self.head))
+        rows, head = (
+            sample._replace(points=change(sample.points)) for sample in (self.rows, self.head)
+        )
         return self._replace(rows=rows, head=head)
 
     @property
@@ -55,20 +57,21 @@ def variable(engine: Engine, key: Array, rows: Sample, averaging: Array | None =
     return Variable(rows, subsample(engine, key, [rows], RANK_ROWS), averaging)
 
 
-def embedded(engine: Engine, own: Variable, kernel: Any, exact: bool) -> Array:
+def embedded(engine: Engine, side: Variable, kernel: Any, exact: bool) -> Array:
     """A kernel's centred Gram matrix, or else its leading principal components for each row."""
-    here, rows = local(engine), own.rows
-    gram = bind(here, kernel, frame_of(here, own.head))
+    here, rows = local(engine), side.rows
+    gram = bind(here, kernel, frame_of(here, side.head))
     if exact:
         points = gathered(engine, rows.points)
-        return _centred(gram.matrix(points, points), gathered(engine, rows.mask))
-    points, kept = own.head.points[:_LANDMARKS], own.head.mask[:_LANDMARKS]
-    values, vectors = xp.linalg.eigh(_centred(gram.matrix(points, points), kept))
+        return _centred(gram.summand.matrix(points, points), gathered(engine, rows.mask))
+    points, kept = side.head.points[:_LANDMARKS], side.head.mask[:_LANDMARKS]
+    values, vectors = xp.linalg.eigh(_centred(gram.summand.matrix(points, points), kept))
     values, vectors = values[-_COMPONENTS:], vectors[:, -_COMPONENTS:]
     vectors = kept[:, None] * (vectors - xp.mean(vectors, axis=0, where=kept[:, None]))
     values = xp.where(values > _LEAST_EIGENVALUE * abs(values[-1]), values, np.inf)
     visit = Partial(_components, gram.against(points, vectors * values**-0.5))
-    return _deviations(engine, over_rows(here, visit, Rows(gram.widened(rows.points), None)).a, own)
+    components = over_rows(here, visit, Rows(gram.summand.widened(rows.points), None)).a
+    return _deviations(engine, components, side)
 
 
 def criteria(engine: Engine, left: Array, right: Array, chosen: Array, exact: bool) -> Any:
@@ -78,8 +81,8 @@ def criteria(engine: Engine, left: Array, right: Array, chosen: Array, exact: bo
     else:
         sums = crossed(engine, left, right).reshape(len(chosen), -1)
         table = sums @ sums.T
-    found = forms_of(table, chosen)[0]
-    return found, 1e-3 * found.std() + 64 * np.finfo(found.dtype).eps * abs(found).max()
+    values = forms_of(table, chosen)[0]
+    return values, 1e-3 * values.std() + 64 * np.finfo(values.dtype).eps * abs(values).max()
 
 
 def column_products(
@@ -141,21 +144,21 @@ def is_one_hot(engine: Engine, rows: Sample) -> Array:
 def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Array:
     """The largest squared z-score of a product of two columns of one with a column of the other."""
 
-    def largest(own: Variable, other: Variable, swapped: bool) -> Array:
-        both = own_pairs(own), other.rows.points
-        left, right = (_standardised(engine, v, own) for v in both[:: 1 - 2 * swapped])
-        return _squared_z(engine, left, right, own, chosen).max(axis=(0, 1), initial=0)
+    def largest(paired: Variable, other: Variable, swapped: bool) -> Array:
+        both = own_pairs(paired), other.rows.points
+        left, right = (_standardised(engine, v, paired) for v in both[:: 1 - 2 * swapped])
+        return _squared_z(engine, left, right, paired, chosen).max(axis=(0, 1), initial=0)
 
     x, y = fewer_columns(None, x), fewer_columns(None, y)
     wide = [(a, b, a is y) for a, b in ((x, y), (y, x)) if a.rows.points.shape[1] > 1]
     return xp.stack([0 * chosen[0], *(largest(*pair) for pair in wide)]).max(axis=0)
 
 
-def own_pairs(own: Variable) -> Array:
+def own_pairs(side: Variable) -> Array:
     """For each row, the products of the most correlated pairs of its columns."""
-    correlation = regression(own.head.points, own.head.mask.sum())[1]
+    correlation = regression(side.head.points, side.head.mask.sum())[1]
     first, second = closest_pairs(correlation, _MAX_PAIRS)
-    return own.rows.points[:, first] * own.rows.points[:, second]
+    return side.rows.points[:, first] * side.rows.points[:, second]
 
 
 def stratum_signs(strata: Array, dtype: Any) -> Array:
@@ -164,14 +167,14 @@ def stratum_signs(strata: Array, dtype: Any) -> Array:
     return 1 - 2 * (bits & 1).astype(dtype)
 
 
-def fewer_columns(beside: Variable | None, own: Variable) -> Variable:
+def fewer_columns(beside: Variable | None, side: Variable) -> Variable:
     """Normal scores, or their leading principal components if there are too many."""
     columns = 1 if beside is None else beside.rows.points.shape[1]
     most = int(np.clip(_COLUMN_PAIRS // columns, 1, _MOST_COLUMNS))
-    if own.rows.points.shape[1] <= most:
-        return own
-    vectors = xp.linalg.eigh(regression(own.head.points, own.head.mask.sum())[1])[1][:, -most:]
-    return own.mapped(lambda points: points @ vectors)
+    if side.rows.points.shape[1] <= most:
+        return side
+    vectors = xp.linalg.eigh(regression(side.head.points, side.head.mask.sum())[1])[1][:, -most:]
+    return side.mapped(lambda points: points @ vectors)
 
 
 def _components(against: Partial, rows: Rows) -> Sums:
@@ -183,25 +186,30 @@ def _centred(matrix: Array, kept: Array) -> Array:
     return kept * kept[:, None] * (matrix - means - means[:, None] + xp.mean(means, where=kept))
 
 
-def _deviations(engine: Engine, values: Array, own: Variable) -> Array:
+def _deviations(engine: Engine, values: Array, side: Variable) -> Array:
     """From the mean of the rows that each row can be exchanged with. 0 if only by rounding."""
-    kept, size = own.rows.mask[:, None], count(engine, own.rows).astype(values.dtype)
-    if own.averaging is None:
+    kept, size = side.rows.mask[:, None], count(engine, side.rows).astype(values.dtype)
+    if side.averaging is None:
         means = total(engine, kept * values) / size
     else:
-        means = (own.averaging @ values.reshape(-1, ROOM, values.shape[1])).reshape(values.shape)
+        means = (side.averaging @ values.reshape(-1, ROOM, values.shape[1])).reshape(values.shape)
     deviations = kept * (values - means)
     return deviations * (total(engine, deviations**2) > 1e-6 * total(engine, kept * values**2))
 
 
-def _standardised(engine: Engine, values: Array, own: Variable) -> Array:
+def _standardised(engine: Engine, values: Array, side: Variable) -> Array:
     """To mean 0 and a sum of squares of 1."""
-    deviations = _deviations(engine, values, own)
+    deviations = _deviations(engine, values, side)
     return quotient(deviations, xp.sqrt(total(engine, deviations**2)))
 
 
 def _squared_z(
-    engine: Engine, left: Array, right: Array, own: Variable, chosen: Array, most: int | None = None
+    engine: Engine,
+    left: Array,
+    right: Array,
+    side: Variable,
+    chosen: Array,
+    most: int | None = None,
 ) -> Array:
     """`(p, q, pairings)`, or for the `most` features of `right` that some pairing matches best.
 
@@ -212,8 +220,8 @@ def _squared_z(
         promise = abs(table).reshape(ROOM, ROOM, -1).max(axis=1).sum(axis=0)
         table = table[..., top(promise, most)]
     sums = (table.reshape(len(table), -1).T @ chosen).reshape(*table.shape[1:], -1)
-    squares = count(engine, own.rows).astype(sums.dtype) * sums**2
-    if own.averaging is None:
+    squares = count(engine, side.rows).astype(sums.dtype) * sums**2
+    if side.averaging is None:
         return squares
     return squares / (squares.mean(axis=-1, keepdims=True) + _STILL)  # a unit's rows move together
 

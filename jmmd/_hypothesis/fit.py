@@ -12,9 +12,9 @@ from jmmd._arrays import at, jax_settings, stacked, stop_gradient, xp
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_fits, check_key, keyed
-from jmmd._designs.selection import capacity, draw_permutations, permute, shuffle
-from jmmd._designs.units import Parts, count_units, kept_rows, numbers, parts_of
-from jmmd._devices import Engine, gathered, largest, own_share, total
+from jmmd._designs.selection import capacity, shuffle
+from jmmd._designs.units import Parts, count_units, kept_rows, parts_of
+from jmmd._devices import Engine, gathered, largest, total
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
 from jmmd._engine.projection import Features, by_cells
@@ -37,23 +37,22 @@ from jmmd._hypothesis.results import (
     ranked_scores,
     tied_squares,
 )
+from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
 from jmmd._hypothesis.statistics import forms_of
 from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
-from jmmd._numerics import nan_unless, quotient, safe_sqrt
+from jmmd._numerics import nan_unless, safe_sqrt
 from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import column_bandwidths
 from jmmd._series import in_blocks, is_series
 
-_FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
 _RULES: dict[str, Any] = {
-    "min_rows": _FEWEST_UNITS,
+    "min_rows": FEWEST_UNITS,
     "unweighted": True,
     "remedy": "If those are chains, pass jmmd.time_blocks(x, chains=True).",
 }
-_BUNDLES = 256
 _KERNEL_ROWS = 8192  # of the default kernels. The features take all rows
 _WIDTHS = 0.15, 0.3, 0.6, 1.2  # in median distances
 # How the level is shared. For each kind of feature: its largest column, and all columns together.
@@ -130,7 +129,7 @@ def goodness_of_fit_test(
     size = check_permutations(num_draws, "num_draws")
     x, scores = with_scores(x, score)
     call = paired_call(x, scores, kernel, **_RULES)
-    each = 16.0 * (_BUNDLES + MAX_PAIRS + call.shapes[0][0])
+    each = 16.0 * (BUNDLES + MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
     if x.groups is None and is_series(x):
         call = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES)
@@ -169,9 +168,8 @@ def _fit_test(
     scored = without_steep_edges(engine, scale_key, side_by_side([x, scores]))
     x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
     sigma = column_bandwidths(engine, scale_key, x_on_scale)
-    scored = _dealt(engine, deal_key, scored)
-    signs = 1 - 2 * (_random.bits(sign_key, (_BUNDLES, size + 1)) >> 31).astype(scored.points.dtype)
-    signs = xp.where(xp.arange(size + 1) == 0, 1, signs)
+    scored = scored._replace(strata=bundles_of(engine, deal_key, scored))
+    signs = random_signs(sign_key, size, scored.points.dtype)
     members, by_column = _feature_members(engine, stop_gradient(scored), sigma, signs)
     if given is not None:
         statistic, overall, null = ranked(*_discrepancies(engine, [given], scored, signs)[0])
@@ -192,20 +190,10 @@ def _fit_test(
     return nan_unless(each_usable(engine, [x, scores], [given, None]), result)
 
 
-def _dealt(engine: Engine, key: Array, scored: Sample) -> Sample:
-    """With `strata` that put its units at random into bundles, each of which gets one sign."""
-    kept = gathered(engine, kept_rows(scored))
-    unit = xp.cumsum(kept) - 1
-    if scored.groups is not None:
-        unit = numbers([gathered(engine, scored.groups)], kept)
-    bundle = permute(draw_permutations(key), unit, count_units(engine, scored)) % _BUNDLES
-    return scored._replace(strata=own_share(engine, bundle))
-
-
 def _parts(engine: Engine, scored: Sample) -> Parts:
     cell, weight = (gathered(engine, v) for v in (scored.strata, rows_of(engine, scored)[0].weight))
     unit = None if scored.groups is None else gathered(engine, scored.groups)
-    return parts_of(cell, weight, unit, _BUNDLES)
+    return parts_of(cell, weight, unit, BUNDLES)
 
 
 def _discrepancies(
@@ -232,11 +220,11 @@ def _feature_members(
     phi = Partial(_features, mean, xp.where(spread > 0, spread, sigma), slope, pairs)
     features = Features(phi, xp.zeros(4 * columns + pairs.shape[1], points.dtype))
     sums = by_cells(engine, features, scored.points, _parts(engine, scored))[0].T
-    used = xp.minimum(count_units(engine, scored), _BUNDLES).astype(sums.dtype)
+    used = xp.minimum(count_units(engine, scored), BUNDLES).astype(sums.dtype)
     location, spreads, peak, skew, products = xp.split(sums, columns * np.arange(1, 5))
 
     def squared(sums: Array) -> Array:
-        return _z_scores(sums, used, signs) ** 2
+        return z_scores(sums, used, signs) ** 2
 
     kinds = {"location": location, "spread": spreads, "peak": peak, "skew": skew, "pairs": products}
     squares = {name: squared(of_kind) for name, of_kind in kinds.items()}
@@ -259,17 +247,3 @@ def _feature_members(
 def _features(mean: Array, spread: Array, slope: Array, pairs: Array, rows: Array) -> Array:
     points, scores = xp.split(rows, 2, axis=1)
     return stein_features((points - mean) / spread, scores * spread, slope, pairs)
-
-
-def _z_scores(sums: Array, used: Array, signs: Array) -> Array:
-    """From each feature's sum in each of `used` bundles, with Hall's correction for its skew.
-
-    Signs give a null with no skew. Each draw is corrected by its own, so that a symmetric feature
-    keeps its exact level.
-    """
-    sums = quotient(sums, abs(sums).max(axis=1, keepdims=True))
-    sums = quotient(sums, xp.linalg.norm(sums, axis=1, keepdims=True))
-    z = sums @ signs
-    third, second = sums**3 @ signs - 3 * z / used + 2 * z**3 / used**2, 1 - z**2 / used
-    skew = xp.clip(quotient(third, xp.maximum(second, 0) ** 1.5), -1, 1)
-    return z + skew * (2 * z**2 + 1) / 6 + skew**2 * z**3 / 27

@@ -127,8 +127,8 @@ def _k_sample_test(
         rows = pool.rows._replace(points=scale(pool.rows.points))
         return Tabled(engine, kernel, pool._replace(rows=rows), shape, fewest)
 
-    found = tabled(pool, fine)
-    whole = found
+    detailed = tabled(pool, fine)
+    whole = detailed
     if coarse < fine:  # the kernel is blind to the labels, so it serves any pool
         whole = tabled(
             pooled_sides(engine, coarse_key, rows, shape.size + SCALING, cells, coarse), coarse
@@ -139,8 +139,8 @@ def _k_sample_test(
         pvalue,
         null,
         shown,
-        xp.maximum(found.pairwise_pvalues(pair_key), pvalue),
-        found.pairwise_mmd2(),
+        xp.maximum(detailed.pairwise_pvalues(pair_key), pvalue),
+        detailed.pairwise_mmd2(),
         rows_left_out=pool.left_out,
     )
 

@@ -15,6 +15,7 @@ from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._hypothesis.results import TestResult
 from jmmd._kernels.radial import RBF
+from jmmd._numerics import nan_along_with
 from jmmd._samples.sample import Sample, count_rows
 from jmmd._scales import median_distance
 
@@ -37,18 +38,19 @@ def one_against_many(
     pool = arrange(engine, [x, y], lambda at: (at + first) % size, capacity(engine, x, y), size)
     kernel = given or RBF(median_distance(engine, key, x, y))
     gram, (pooled,) = bind(engine, kernel, frame_of(engine, pool)), rows_of(engine, pool)
-    (means,), own = gram.apply([pooled], [(0, 0)]), gram.own(pool.points)
+    (means,), diagonal = gram.apply([pooled], [(0, 0)]), gram.diagonal(pool.points)
     whole = total(engine, pooled.weight * means)
-    factor = xp.asarray(size / (size - 1), own.dtype) ** 2
+    factor = xp.asarray(size / (size - 1), diagonal.dtype) ** 2
     values, terms = (
-        factor * gathered(engine, found)[:rows]
-        for found in (discrepancy(own, whole, means), abs(own) + abs(means) + abs(whole))
+        factor * gathered(engine, by_row)[:rows]
+        for by_row in (discrepancy(diagonal, whole, means), abs(diagonal) + abs(means) + abs(whole))
     )
-    real, tolerance = xp.arange(rows) < size, _ROUNDING * np.finfo(own.dtype).eps * terms[0]
-    statistic = gram.checked(values[0], rows_of(engine, x, y), False)
-    reaching = xp.sum(real & (values >= statistic - tolerance), dtype=own.dtype)
+    real, tolerance = xp.arange(rows) < size, _ROUNDING * np.finfo(diagonal.dtype).eps * terms[0]
+    statistic = gram.summand.checked(values[0], rows_of(engine, x, y), False)
+    reaching = xp.sum(real & (values >= statistic - tolerance), dtype=diagonal.dtype)
     # Opaque to XLA, which would multiply by a reciprocal, and round 50 / 1000 to just above 0.05.
-    pvalue = reaching / (size + 0 * whole).astype(own.dtype)
+    pvalue = reaching / (size + 0 * whole).astype(diagonal.dtype)
     pvalue = xp.where(xp.isfinite(xp.where(real, values, statistic)).all(), pvalue, np.nan)
     null = xp.where(real, values, np.nan)[1:]
-    return TestResult(statistic, pvalue + 0 * statistic, null, Given(0) if given else kernel)
+    pvalue = nan_along_with(statistic, pvalue)
+    return TestResult(statistic, pvalue, null, Given(0) if given else kernel)

@@ -16,7 +16,7 @@ from jax import Array
 from jmmd._arrays import in_turn, stage, stop_gradient, xp
 from jmmd._designs.selection import hashed
 from jmmd._designs.units import look_up
-from jmmd._engine.gram import Quadratic
+from jmmd._engine.labellings import Quadratic
 from jmmd._hypothesis.results import pvalue
 from jmmd._hypothesis.statistics import forms_of, unbiased_mmd2
 from jmmd._samples.buckets import extended, padded_length
@@ -46,7 +46,7 @@ def pair_pvalues(bundles: Bundles, pairs: Array, shared: Array, room: int, salts
     chunk = min(max(_LABELS_AT_ONCE // (2 * room * len(salts)), 1), padded_length(len(pairs), 1))
     size = padded_length(-(-len(pairs) // chunk), 4) * chunk
     chunks = jax.tree.map(
-        lambda own: extended(own, size).reshape(-1, chunk, *own.shape[1:]),
+        lambda by_pair: extended(by_pair, size).reshape(-1, chunk, *by_pair.shape[1:]),
         (ends, shared, xp.arange(len(pairs))),
     )
     observed, maxima = _relabelled(room, stop_gradient(bundles), order, salts, chunks)
@@ -62,11 +62,13 @@ def pair_pvalues(bundles: Bundles, pairs: Array, shared: Array, room: int, salts
 def _relabelled(room: int, bundles: Bundles, order: Array, salts: Array, chunks: Any) -> Any:
     def of_pair(ends: Array, shared: Array, number: Array) -> Array:
         slots = ends[:, :1] + jnp.arange(room)
-        own = jnp.sort(jnp.where(slots < ends[:, 1:], look_up(order, slots), len(order)).ravel())
-        real = own < len(order)
-        side, block, free, parts = (look_up(column, own) for column in bundles[1:])
+        members = jnp.sort(
+            jnp.where(slots < ends[:, 1:], look_up(order, slots), len(order)).ravel()
+        )
+        real = members < len(order)
+        side, block, free, parts = (look_up(column, members) for column in bundles[1:])
         in_x, parts = real & (side == look_up(bundles.side, order[ends[0, 0]])), real * parts
-        table = look_up(look_up(bundles.table, own).T, own) * real * real[:, None]
+        table = look_up(look_up(bundles.table, members).T, members) * real * real[:, None]
         drawn = _drawn(hashed(hashed(number) + salts), in_x, block, real & free)
         labels = drawn.at[:, 0].set(in_x)
         m, n = parts @ in_x, parts @ ~in_x

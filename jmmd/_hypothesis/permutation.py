@@ -17,6 +17,7 @@ from jmmd._hypothesis.results import TunedTestResult as TunedTestResult  # pickl
 from jmmd._hypothesis.statistics import relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
+from jmmd._numerics import nan_along_with
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._scales import MEDIAN_ROWS, median_of
@@ -66,8 +67,8 @@ def permutation_test(
 
 
 def with_kernel(engine: Engine, pool: Pool, kernel: Kernel) -> tuple[Array, Array, Array]:
-    found = relabelled(engine, pool, [kernel])
-    return ranked(found.mmd2[0], found.tolerance[0])
+    statistics = relabelled(engine, pool, [kernel])
+    return ranked(statistics.mmd2[0], statistics.tolerance[0])
 
 
 def _permutation_test(
@@ -78,6 +79,6 @@ def _permutation_test(
     outcome = with_kernel(engine, pool, kernel)
     if not kernel._is_bounded() and x.strata is None:
         gram = bind(engine, kernel, frame_of(engine, x, y))
-        checked = gram.checked(outcome[0], rows_of(engine, x, y), True)
-        outcome = jax.tree.map(lambda found: found + 0 * checked, outcome)
+        checked = gram.summand.checked(outcome[0], rows_of(engine, x, y), True)
+        outcome = jax.tree.map(lambda field: nan_along_with(checked, field), outcome)
     return TestResult(*outcome, Given(0) if given else kernel, rows_left_out=pool.left_out)

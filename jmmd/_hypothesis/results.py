@@ -98,8 +98,8 @@ def _surprise(statistics: Array, tolerance: Array) -> Array:
     spread = xp.maximum(xp.std(statistics), tolerance)
     lead = xp.where((below > 0) & (spread > 0), (statistics - ordered[below - 1]) / spread, 0)
     ahead = (len(statistics) - below - 1).astype(statistics.dtype)
-    found = np.log(len(statistics)).item() - xp.logaddexp(xp.log(ahead), -lead)
-    return xp.where(xp.isfinite(statistics).all(), found, xp.nan)
+    scores = np.log(len(statistics)).item() - xp.logaddexp(xp.log(ahead), -lead)
+    return xp.where(xp.isfinite(statistics).all(), scores, xp.nan)
 
 
 def tied_squares(like: Array) -> Any:

@@ -14,7 +14,7 @@ from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
 from jmmd._engine.blocks import from_sums
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import WITHIN_STRATA, Quadratic, Tables
+from jmmd._engine.labellings import WITHIN_STRATA, Quadratic, Tables
 from jmmd._engine.projection import Features, by_cells, project
 from jmmd._kernels.base import Kernel
 
@@ -62,19 +62,19 @@ def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabel
         unknown = xp.full((len(kernels), design.columns - 1), np.nan, design.m.dtype)
         return Quadratic(unknown, unknown, unknown[:, 0], unknown[:, 0], unknown[:, 0])
 
-    found = pool.summed(engine, by_table, by_rows)
-    mmd2 = unbiased_mmd2(found, design.m, design.n, design.shared if restricted else 0)
-    density = found.linear / (design.m * design.n)
+    sums = pool.summed(engine, by_table, by_rows)
+    mmd2 = unbiased_mmd2(sums, design.m, design.n, design.shared if restricted else 0)
+    density = sums.linear / (design.m * design.n)
     eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / design.m + 1 / design.n
     if restricted:
         density, scarcity = density - density.mean(axis=1, keepdims=True), 1 / design.overlap
         if design.stratum is not None:
-            centred = found.form - found.form.mean(axis=1, keepdims=True)
+            centred = sums.form - sums.form.mean(axis=1, keepdims=True)
             mmd2 = centred / (design.overlap**2 + WITHIN_STRATA * design.within)
     # An entry of a table is rounded as a whole, where the roundings of its terms would cancel.
-    rounding = (_ROUNDING + design.size / design.bundles).astype(mmd2.dtype) * eps * found.typical
+    rounding = (_ROUNDING + design.size / design.bundles).astype(mmd2.dtype) * eps * sums.typical
     tolerance = rounding * scarcity + _WILD_ROUNDING * eps * xp.abs(density).max(axis=1)
-    return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, found.mean_square)
+    return Relabelled(mmd2, density, tolerance, rounding * scarcity**0.5, sums.mean_square)
 
 
 def labelled_sums(
@@ -95,15 +95,15 @@ def labelled_sums(
     return pool.summed(engine, by_table, by_rows)
 
 
-def unbiased_mmd2(found: Quadratic, m: Any, n: Any, shared: Any) -> Array:
+def unbiased_mmd2(sums: Quadratic, m: Any, n: Any, shared: Any) -> Array:
     """Of m and n units with no strata, of which `shared` are in both samples."""
-    size, total, pairs = m + n, found.total[..., None], m * n
+    size, total, pairs = m + n, sums.total[..., None], m * n
     # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
     # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
-    block = found.form + total * (m / size) * (n / size) / (size - 1)
-    block += 2 * (n - m) / size * found.linear / (size - 2)
+    block = sums.form + total * (m / size) * (n / size) / (size - 1)
+    block += 2 * (n - m) / size * sums.linear / (size - 2)
     mmd2 = from_sums([block, block, -block], [m * (m - 1), n * (n - 1), pairs])
-    across = (n - m) / size * found.linear + (m / size) * (n / size) * total - found.form
+    across = (n - m) / size * sums.linear + (m / size) * (n / size) * total - sums.form
     return mmd2 - 2 * across / pairs * (shared / (pairs - shared))
 
 

@@ -15,12 +15,14 @@ from jmmd._designs.bundles import Pool
 from jmmd._designs.sizes import most_in_tiers, tiers
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import Gram, by_cell
+from jmmd._engine.gram import Gram
+from jmmd._engine.sums import by_cell
 from jmmd._estimators.pairwise import all_discrepancies
 from jmmd._estimators.units import block_means, pair_weights
 from jmmd._hypothesis.pairs import Bundles, pair_pvalues
 from jmmd._hypothesis.results import ranked
 from jmmd._kernels.base import Kernel
+from jmmd._numerics import nan_along_with
 from jmmd._samples.buckets import padded_length
 
 SCALING = 16  # labellings that only set each pair's scale
@@ -93,7 +95,7 @@ class Tabled:
         chunks = -(-(size + 1) // most)
         order = np.minimum(np.arange(chunks * -(-(size + 1) // chunks)), size).reshape(chunks, -1)
         maxima = in_turn(largest, labels[order], chunks).ravel()[: size + 1]
-        maxima = xp.where(usable.any(), maxima, 0) + 0 * rounding
+        maxima = nan_along_with(rounding, xp.where(usable.any(), maxima, 0))
         return ranked(maxima, rounding * factor.max())
 
     def pairwise_mmd2(self) -> Array:
@@ -106,7 +108,8 @@ class Tabled:
         first, second = np.triu_indices(number, 1)
         if shape.control is not None:
             first, second = (
-                own[(first == shape.control) | (second == shape.control)] for own in (first, second)
+                ends[(first == shape.control) | (second == shape.control)]
+                for ends in (first, second)
             )
         mass = self.observed.by_part(xp.ones_like(self.observed.weight))
         shared = self.observed.own_pairs(mass, mass)[first, second]
@@ -118,17 +121,17 @@ class Tabled:
             xp.asarray(np.stack([first, second], 1)),
             _random.bits(key, (shape.size + 1,)),
         )
-        found = xp.append(
+        pvalues = xp.append(
             pair_pvalues(bundles, pairs, shared, self.room, salts), xp.ones_like(mass[0])
         )
         which = np.full((number, number), len(first))
         which[first, second] = which[second, first] = np.arange(len(first))
-        return found[which if shape.control is None else which[shape.control, : shape.shown]]
+        return pvalues[which if shape.control is None else which[shape.control, : shape.shown]]
 
     def _compared(self, means: Array) -> Array:
         lengths, _, shown, control, _ = self.shape
-        found = all_discrepancies(means[..., : len(lengths), : len(lengths)])
-        return found if control is None else found[..., control, :shown]
+        mmd2 = all_discrepancies(means[..., : len(lengths), : len(lengths)])
+        return mmd2 if control is None else mmd2[..., control, :shown]
 
     def _rooms(self, fewest: int) -> tuple[int, int]:
         """At least the bundles of any one sample, and of all."""

@@ -161,23 +161,23 @@ def _tuned_test(
     x, y = shuffle(engine, x_key, x), shuffle(engine, y_key, y)
     rest, train = training.parts(engine, x_key, x, y)
     fitted, judges = judging.parts(engine, y_key, *train) if judging else (train, [])
-    found = learn(engine, learn_key, fitted, kernel, options, judges)
+    optimum = learn(engine, learn_key, fitted, kernel, options, judges)
     if search is None:
         pool = pooled(engine, pool_key, x, y, size, train)
-        outcome = with_kernel(engine, pool, found.kernel)
+        outcome = with_kernel(engine, pool, optimum.kernel)
     else:
         pool = pooled(engine, pool_key, x, y, size)
         outcome = ranked_scores(_best(engine, feature_key, pool, kernel or RBF(1.0), search))
     statistic, pvalue, null = outcome
-    mmd2 = squared_mmd(engine, rest[0], rest[1], found.kernel, True)
+    mmd2 = squared_mmd(engine, rest[0], rest[1], optimum.kernel, True)
     pvalue = xp.where(xp.isnan(mmd2), np.nan, pvalue)
     return TunedTestResult(
         statistic,
         pvalue,
         null,
-        found.kernel if kernel is None else learned(options.rules, found.kernel),
+        optimum.kernel if kernel is None else learned(options.rules, optimum.kernel),
         mmd2,
-        found.converged,
+        optimum.converged,
         (pvalue <= xp.asarray(_SIGNAL_LEVEL, pvalue.dtype)) & (mmd2 > 0),
         rows_left_out=pool.left_out,
     )
@@ -194,7 +194,9 @@ def _best(engine: Engine, key: Array, pool: Pool, kernel: Any, search: Search) -
     grid = _GRID._replace(l1=shared_metric(kernel) is distances.l1)
     sigmas = bandwidths(engine, grid, pool.head(engine, GRID_ROWS), [pool.rows], _NEAR_SHARE)
     kernels = [kernel._replace(sigma=sigma) for sigma in sigmas]
-    found = kernel_statistics(engine, key, pool, kernels, search.features)
-    scores.append(surprise(found.mmd2, found.tolerance))
-    scores.append(surprise(abs(found.density), found.density_tolerance) + math.log(_DENSITY_WEIGHT))
+    statistics = kernel_statistics(engine, key, pool, kernels, search.features)
+    scores.append(surprise(statistics.mmd2, statistics.tolerance))
+    scores.append(
+        surprise(abs(statistics.density), statistics.density_tolerance) + math.log(_DENSITY_WEIGHT)
+    )
     return xp.concatenate(scores).max(axis=0)

@@ -127,7 +127,7 @@ def _balance(
         if least is not None:
             weight = base * _projected(engine, quotient(weight, base), base, least)
     before, after = (gram.mmd2(source._replace(weight=w), target, False) for w in (base, weight))
-    before = gram.checked(before, [source, target], False)
+    before = gram.summand.checked(before, [source, target], False)
     after = xp.where(xp.isnan(before), np.nan, after)
     differences = (total(engine, w[:, None] * columns) for w in (base, weight))
     effective, shown = 1 / total(engine, weight**2), Given(0) if given else kernel
@@ -175,7 +175,7 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
     ranks, ones = own_share(engine, xp.cumsum(gathered(engine, base > 0))), xp.ones_like(base)
     noise = centred((hashed(ranks) >> 8).astype(base.dtype))
     curvature = 1.2 * scan(towards_the_top, noise, None, _POWER_STEPS)[1][-1]
-    variance = total(engine, base * (gram.own(x.data) - times_gram(ones)))
+    variance = total(engine, base * (gram.diagonal(x.data) - times_gram(ones)))
     ridge = xp.maximum(_RIDGE * variance * total(engine, base**2), curvature / _CONDITION)
     root = safe_sqrt(quotient(ridge, curvature + ridge))
 

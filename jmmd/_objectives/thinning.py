@@ -168,25 +168,25 @@ def _indices(gram: Gram, few: Sample, means: Array, size: int, sound: Array | bo
     if few.weights is not None:  # less a little, for rounding and for rows of next to no weight
         shares = rows_of(engine, few)[0].weight
         quotas *= xp.ceil(size * shares * (1 - 1e-5) - 1e-3 / count(engine, few))
-    points, quotas, indices, own, means = (
+    points, quotas, indices, diagonal, means = (
         gathered(engine, values)
-        for values in (few.points, quotas, few.strata, gram.own(few.points), means)
+        for values in (few.points, quotas, few.strata, gram.diagonal(few.points), means)
     )
-    chosen = _greedy(size, gram.columns(points), own, means, quotas)
+    chosen = _greedy(size, gram.columns(points), diagonal, means, quotas)
     return xp.where(sound & (quotas.sum() >= size), indices[chosen], -1)
 
 
 @functools.partial(stage, static=1)
-def _greedy(size: int, column: Partial, own: Array, means: Array, quotas: Array) -> Array:
-    """Beside m - 1 others, a row adds (own + 2 Σ k - 2 m mean) / m² to MMD²."""
+def _greedy(size: int, column: Partial, diagonal: Array, means: Array, quotas: Array) -> Array:
+    """Beside m - 1 others, a row adds (diagonal + 2 Σ k - 2 m mean) / m² to MMD²."""
 
     def step(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         chosen, sums, left = state
         old, swapped = chosen[number % size], number >= size
         sums, left = sums - swapped * column(old), left.at[old].add(swapped)
-        costs = own + 2 * (sums - jnp.minimum(number + 1, size) * means)
+        costs = diagonal + 2 * (sums - jnp.minimum(number + 1, size) * means)
         new = jnp.argmin(jnp.where(left > 0, costs, np.inf))
         return chosen.at[number % size].set(new), sums + column(new), left.at[new].add(-1)
 
-    start = jnp.zeros_like(own, int, shape=size), jnp.zeros_like(own), quotas
+    start = jnp.zeros_like(diagonal, int, shape=size), jnp.zeros_like(diagonal), quotas
     return jax.lax.fori_loop(0, (1 + _PASSES) * size, step, start)[0]

@@ -38,8 +38,8 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
             f"{name} has {labels.ravel()[row]} at row {row}. Give each row an integer or a "
             "string, or leave the row out with a mask."
         )
-    found = np.array([0 if cell is None else cell for cell in cells]).reshape(labels.shape)
-    return found if found.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
+    filled = np.array([0 if cell is None else cell for cell in cells]).reshape(labels.shape)
+    return filled if filled.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
 
 
 def columns_of(table: Any) -> dict[str, Any]:

@@ -27,9 +27,9 @@ class StrataWarning(UserWarning):
 
 def coded(samples: Sequence[Sample]) -> list[Sample]:
     """The samples with labels that a device can hold, equal where the given ones are."""
-    found = list(samples)
+    recoded = list(samples)
     for design in DESIGNS:
-        given = {i: v for i, s in enumerate(found) if (v := getattr(s, design)) is not None}
+        given = {i: v for i, s in enumerate(recoded) if (v := getattr(s, design)) is not None}
         if all(map(_fits, given.values())):
             codes = [v.astype(np.int32) if v.dtype.itemsize < 4 else v for v in given.values()]
         elif any(map(is_traced, given.values())):
@@ -40,15 +40,17 @@ def coded(samples: Sequence[Sample]) -> list[Sample]:
         else:
             codes = _numbered([np.asarray(v) for v in given.values()])
         for i, values in zip(given, codes, strict=True):
-            found[i] = found[i]._replace(**{design: values})
-    return found
+            recoded[i] = recoded[i]._replace(**{design: values})
+    return recoded
 
 
 def numbered_strata(samples: Sequence[Sample]) -> tuple[np.ndarray, list[Sample]]:
     """The concrete labels that occur, in order, and the samples with their places among those."""
     given = _alike([np.asarray(sample.strata) for sample in samples])
-    samples = [sample._replace(strata=own) for sample, own in zip(samples, given, strict=True)]
-    used = [s.strata if (own := known(s, "strata")) is None else own for s in samples]
+    samples = [
+        sample._replace(strata=strata) for sample, strata in zip(samples, given, strict=True)
+    ]
+    used = [s.strata if (strata := known(s, "strata")) is None else strata for s in samples]
     labels = np.unique(np.concatenate(used))
     return labels, [s._replace(strata=np.searchsorted(labels, s.strata)) for s in samples]
 
@@ -78,8 +80,8 @@ def check_strata(samples: Mapping[str, Sample]) -> None:
             f"No stratum is in both samples: {first} has {_shown(ours)} and {second} has "
             f"{_shown(theirs)}. Spell the labels alike, or use coarser strata."
         )
-    for name, own, other in ((first, ours, theirs), (second, theirs, ours)):
-        if len(alone := own[~np.isin(own, other)]):
+    for name, strata, other in ((first, ours, theirs), (second, theirs, ours)):
+        if len(alone := strata[~np.isin(strata, other)]):
             _warn(
                 f"Only {name} has the strata {_shown(alone)}, so its {len(alone):,} row(s) there "
                 "are left out. Merge those strata with others to use them."
@@ -88,22 +90,22 @@ def check_strata(samples: Mapping[str, Sample]) -> None:
 
 def check_relabellings(samples: Sequence[Sample], sizes: list[int]) -> None:
     """Refuse units that lie in several strata, and designs with too few labellings to reject."""
-    found = {}
+    by_design = {}
     for design in DESIGNS:
         labels = [known(sample, design) for sample in samples]
         if sum(v is None for v in labels) > sum(getattr(s, design) is None for s in samples):
             return
-        found[design] = labels
-    if all(v is None for labels in found.values() for v in labels):
+        by_design[design] = labels
+    if all(v is None for labels in by_design.values() for v in labels):
         return
     side = np.repeat(np.arange(len(samples)), sizes)
     unit, stratum = np.arange(len(side)) + len(side), 0 * side
-    for codes, labels in zip((unit, stratum), found.values(), strict=True):
+    for codes, labels in zip((unit, stratum), by_design.values(), strict=True):
         if given := [v for v in labels if v is not None]:
             codes[np.repeat([v is not None for v in labels], sizes)] = _codes(given)
     _, rows = np.unique(unit * len(side) + stratum, return_index=True)
     if (split := np.flatnonzero(np.diff(unit[rows]) == 0)).size:
-        names = np.concatenate(_alike([v for v in found["groups"] if v is not None]))
+        names = np.concatenate(_alike([v for v in by_design["groups"] if v is not None]))
         name = np.unique(names)[unit[rows[split[0]]]]
         raise ValueError(
             f"The group {_shown(name[None])} has rows in several strata. A unit is relabelled "

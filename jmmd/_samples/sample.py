@@ -116,16 +116,21 @@ def as_array(values: Any, name: str) -> Any:
                 values = values.astype("m8[us]")
         except ValueError as error:
             raise ValueError(
-                f"The rows of {name} differ in length. Give every row the same features; "
-                "for several samples of unequal length, use jmmd.stack."
+                f"The rows of {name} differ in length. Give every row the same features, and pad "
+                "sequences to one length. For several samples of unequal length, use jmmd.stack."
             ) from error
         if values.dtype.kind == "m":
             values = values / np.timedelta64(1, "s")
         values = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
     if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(
-            f"{name} must hold real numbers, but has dtype {values.dtype}. Split complex numbers "
-            "into two columns; encode tables with text, dates or gaps with jmmd.encode_tables."
+            f"{name} must hold real numbers, but has dtype {values.dtype}. "
+            + (
+                "Split complex numbers into two columns."
+                if values.dtype.kind == "c"
+                else "Number tokens, or encode tables with text, dates or gaps with "
+                "jmmd.encode_tables."
+            )
         )
     return values
 

@@ -162,6 +162,11 @@ def _check_shape(sample: Sample, name: str, any_shape: bool) -> None:
             f"{name} has a batch axis. Make the Sample inside vmap, or give it a mask."
         )
     batched = any(a.ndim > 1 for a in jax.tree.leaves(sample._replace(points=None)))
+    if batched and len(shape) == 2:
+        raise ValueError(
+            f"The mask, weights or labels of {name} have an entry for each cell. Give one for each "
+            "row, or vmap over a batch axis."
+        )
     if batched or (len(shape) > 2 and not any_shape):
         raise ValueError(
             f"{name} has shape {shape}, not (rows, features). Flatten each row with "

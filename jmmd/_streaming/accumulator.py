@@ -155,13 +155,13 @@ class Accumulator(Frozen):
             samples = (
                 Sample(xp.nan_to_num(s.rows), mask=xp.arange(len(s.rows)) < s.count) for s in sides
             )
-            found = mmd2_with_stderr(
+            estimate = mmd2_with_stderr(
                 next(samples), next(samples), total._kernel, engine=_for_kept(engine)
             )
         else:
-            found = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
-            found = cast(found, total._probe.dtype)
-        return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), found)
+            estimate = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
+            estimate = cast(estimate, total._probe.dtype)
+        return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), estimate)
 
     @property
     def _form(self) -> Any:

@@ -94,7 +94,7 @@ def origin_for(sample: Sample) -> np.ndarray:
     """
     centre: Any = np.zeros(sample.points.shape[1:])
     readable = sample.points.ndim == 2 and all(map(on_host, jax.tree.leaves(sample)))
-    if readable and (found := shared_centre([sample])) is not None:
+    if readable and (middle := shared_centre([sample])) is not None:
         with np.errstate(all="ignore"):
-            centre = np.where(crowded(some_rows([sample]), 0), 1.0 * found, 0)
+            centre = np.where(crowded(some_rows([sample]), 0), 1.0 * middle, 0)
     return in_two(centre)

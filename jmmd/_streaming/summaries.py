@@ -16,7 +16,7 @@ from jmmd._engine.rounding import Rounding, with_digits
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._estimators.variance import Block, Estimate, unexplained, variance_from
-from jmmd._numerics import quotient, safe_sqrt
+from jmmd._numerics import nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.rows import Rows
 
@@ -128,19 +128,21 @@ def moments_of(engine: Engine, features: Features, rows: Rows, count: Any) -> Fe
 def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
     """`mmd2_with_stderr`'s formulas, whose features are about the mean of x."""
     gap, m, n = x.gap(y), x.size, y.size
-    (cx, *_), (cy, *_) = own = x.powers, y.powers
-    about = own[0], own[1].moved(gap)
+    (cx, *_), (cy, *_) = central = x.powers, y.powers
+    about = central[0], central[1].moved(gap)
 
     def spread(side: int, along: Array, by_norm: Any) -> Array:
         """The variance over one sample's rows of along . phi + by_norm |phi|^2."""
         (outer, third, fourth), mean = about[side], side * gap
         norm = xp.trace(outer)
         crossed = 2 * along @ (third - norm * mean)
-        return along @ own[side].outer @ along + by_norm * (crossed + by_norm * (fourth - norm**2))
+        return along @ central[side].outer @ along + by_norm * (
+            crossed + by_norm * (fourth - norm**2)
+        )
 
     def within(side: int, size: Array) -> Block:
         (outer, _, fourth), mean, distinct = about[side], side * gap, 1 - 1 / size
-        value = mean @ mean - xp.trace(own[side].outer) / (size - 1)
+        value = mean @ mean - xp.trace(central[side].outer) / (size - 1)
         square = (xp.sum(outer**2) - fourth / size) / distinct
         by_row = spread(side, mean / distinct, -1 / (size - 1))
         noise = 2 * unexplained(value, square, by_row, by_row) / size / (size - 1)
@@ -148,20 +150,20 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
 
     # Between the samples the mean is 0, and the rows' effects leave the product of the covariances.
     across = Block(0 * m, xp.sum(cx * about[1].outer), xp.sum(cx * cy) / m / n, None, None)
-    found = within(0, m), within(1, n), across
+    blocks = within(0, m), within(1, n), across
     spreads = (
         spread(0, -gap, -1 / (m - 1)) / (m - 1),
         spread(1, gap * n / (n - 1), -1 / (n - 1)) / (n - 1),
     )
-    variance = variance_from(MMD2, found, spreads, 1 / m + 1 / n)
-    value = discrepancy(*(block.mean for block in found))
+    variance = variance_from(MMD2, blocks, spreads, 1 / m + 1 / n)
+    value = discrepancy(*(block.mean for block in blocks))
     # A row that has most of its sample's variance cancels against that in U.
     wild = (
         xp.where(size * xp.trace(p.outer) ** 2 < 2 * p.fourth, xp.trace(p.outer) / size, 0)
-        for p, size in zip(own, (m, n), strict=True)
+        for p, size in zip(central, (m, n), strict=True)
     )
     value = with_digits(value, Rounding(sum(wild), 0.0, 0.0, 0.0), True)
-    return Estimate(value, safe_sqrt(variance.total()) + 0 * value)
+    return Estimate(value, nan_along_with(value, safe_sqrt(variance.total())))
 
 
 def _plus(pair: Any, step: Array) -> tuple[Array, Array]:

@@ -142,6 +142,8 @@ X, Y, Z, _ = confounded()
         ("too closely", lambda: dependence(np.sin(Z.prod(1)), np.exp(np.sin(Z.prod(1))), Z)),
         ("takes no kernels", lambda: dependence(X, Y, Z, kernel_x=jmmd.RBF(1.0))),
         ("context of each row", lambda: dependence(X, Y, Z[1:])),
+        ("as a dict or a frame", lambda: dependence(X, Y, [Y, Y])),
+        ("column 0 holds numbers", lambda: dependence(X, Y, np.c_[Y, np.where(Y > 0, "a", "b")])),
         ("given has a NaN", lambda: dependence(X, Y, Z * np.nan)),
         ("must be a pair", lambda: jmmd.two_sample_test(KEY, X, X, given=Z)),
         ("same columns", lambda: difference(X, X, {"age": Y}, {"height": Y})),

@@ -146,6 +146,7 @@ def test_series_are_refused_but_for_blocks_and_sorted_rows():
             few(KEY, x, y, given=context)
     assert not few(KEY, *jmmd.time_blocks(x, y)).reject()
     assert few(KEY, jmmd.time_blocks(x), x + y).reject()
+    assert few(KEY, *jmmd.time_blocks(x, np.c_[y, x + y])).reject()
     order = np.argsort(x)
     assert few(KEY, x[order], (x + y)[order]).reject()
     assert few(KEY, x[order], (x + y)[order], given=np.arange(600) % 2 == 0).reject()

@@ -162,7 +162,7 @@ class FeatureGram(Gram):
         squares = [xp.sum(matrix**2) for matrix in outer[1:]]
         return Dependence(joint, each, squares, squares)
 
-    def own(self, points: Array) -> Array:
+    def diagonal(self, points: Array) -> Array:
         origin = self.features.origin * self.summand.levelled
         return self._of(self.features._replace(origin=origin))._over(Rows(points, None), _squares).a
 
@@ -175,7 +175,7 @@ class FeatureGram(Gram):
         )
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        return _table(self.engine, self.summand.widened(points), parts, distinct, self.features)[0]
+        return _table(self.engine, self.widened(points), parts, distinct, self.features)[0]
 
     def _of(self, features: Features) -> "FeatureGram":
         return FeatureGram(dataclasses.replace(self.summand, features=features))

@@ -1,0 +1,46 @@
+"""A null from random signs, for tests of whether features have mean 0. Rows are not permuted."""
+
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jmmd import _random
+from jmmd._arrays import xp
+from jmmd._designs.selection import draw_permutations, permute
+from jmmd._designs.units import count_units, kept_rows, numbers
+from jmmd._devices import Engine, gathered, own_share
+from jmmd._numerics import quotient
+from jmmd._samples.sample import Sample
+
+FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
+BUNDLES = 256  # of units. Each gets one sign
+
+
+def bundles_of(engine: Engine, key: Array, sample: Sample) -> Array:
+    """For each row, the bundle into which its unit is dealt at random."""
+    kept = gathered(engine, kept_rows(sample))
+    unit = xp.cumsum(kept) - 1
+    if sample.groups is not None:
+        unit = numbers([gathered(engine, sample.groups)], kept)
+    bundle = permute(draw_permutations(key), unit, count_units(engine, sample)) % BUNDLES
+    return own_share(engine, bundle)
+
+
+def random_signs(key: Array, draws: int, dtype: DTypeLike) -> Array:
+    """`(BUNDLES, 1 + draws)`. The first column is all 1, and gives the observed statistic."""
+    signs = 1 - 2 * (_random.bits(key, (BUNDLES, draws + 1)) >> np.uint32(31)).astype(dtype)
+    return xp.where(xp.arange(draws + 1) == 0, 1, signs)
+
+
+def z_scores(sums: Array, used: Array, signs: Array) -> Array:
+    """From each feature's sum in each of `used` bundles, with Hall's correction for its skew.
+
+    Signs give a null with no skew. Each draw is corrected by its own, so that a symmetric feature
+    keeps its exact level.
+    """
+    sums = quotient(sums, abs(sums).max(axis=1, keepdims=True))
+    sums = quotient(sums, xp.linalg.norm(sums, axis=1, keepdims=True))
+    z = sums @ signs
+    third, second = sums**3 @ signs - 3 * z / used + 2 * z**3 / used**2, 1 - z**2 / used
+    skew = xp.clip(quotient(third, xp.maximum(second, 0) ** 1.5), -1, 1)
+    return z + skew * (2 * z**2 + 1) / 6 + skew**2 * z**3 / 27
