@@ -1,23 +1,21 @@
 """Time series: how far their dependence reaches, and blocks that are long enough to outlast it."""
 
-import contextlib
 import itertools
 import math
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jmmd._arrays import each, is_addressable, jax_settings, stop_gradient, to_host, tracing, xp
+from jmmd._arrays import each, jax_settings, stop_gradient, to_host, tracing, xp
 from jmmd._checks import check_count
-from jmmd._numerics import mid_ranks
+from jmmd._numerics import mid_ranks, quotient
 from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.layout import flattened, is_tree
-from jmmd._samples.precision import loses_digits
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import validate
 
@@ -28,12 +26,6 @@ _FEWEST_BLOCKS = 6
 _FEWEST_MEANS = 16  # from which a correlation is estimated
 _FEWEST_ROWS = 32
 _CAP = 0.999  # of a correlation
-
-_FALSE_SERIES = 1e-3  # a bound on the chance that independent rows are taken for a series
-_PLAINLY_ALIKE = 0.05  # a correlation of neighbours
-_MARGIN_IN_CLASSES = 2.0  # standard errors. Taking out the steps already lowers a correlation
-_ROWS_READ, _COLUMNS_CUT = 10_000, 16
-_ROWS_PER_CLASS, _MOST_CLASSES, _MOST_RESTARTS = 16, 128, 8
 
 
 @jax_settings()
@@ -115,96 +107,19 @@ def in_blocks(
 
 
 def as_draws(x: SampleLike, name: str, chains: bool = False) -> Sample:
-    """`as_sample`, but a pytree's leaves keep their float64, and may have an axis of chains."""
+    """`as_sample`, but a pytree's leaves may have an axis of chains."""
     if chains and isinstance(x, Sample) and x._layout and x.points.ndim == 2:
         raise ValueError(f"With chains=True, pass the pytree itself as {name}, and not a Sample.")
     if not is_tree(x):
         return as_sample(x, name)
     leaves, structure = jax.tree.flatten(x)
-    wide = all(isinstance(v, np.ndarray) for v in leaves) and any(map(loses_digits, leaves))
-    with jax.enable_x64(True) if wide else contextlib.nullcontext():
-        points, layout = flattened(structure, leaves, 1 + chains, name)
+    points, layout = flattened(structure, leaves, 1 + chains, name)
     return as_sample(points, name)._replace(_layout=layout)
 
 
-def is_series(*samples: Sample) -> bool:
-    """Whether the rows of every sample plainly depend on their neighbours, and not by sorting.
-
-    Sorting makes neighbours alike too. So the answer is no if a column of any sample is in order,
-    or if a few steps in each column's level, as between classes, explain the likeness. It is also
-    no for traced rows, which cannot be read. Only the first 10,000 rows are, less the masked ones.
-    """
-    if not all(is_addressable(sample.points) and is_addressable(sample.mask) for sample in samples):
-        return False
-    with jax.core.eval_context():
-        tables = list(map(_first_rows, samples))
-        return all(map(_alike_within_classes, tables)) and not any(map(_has_sorted_column, tables))
-
-
-def _first_rows(sample: Sample) -> np.ndarray:
-    rows = np.asarray(sample.points)[:_ROWS_READ].astype(float)
-    rows = rows.reshape(len(rows), -1)
-    return rows if sample.mask is None else rows[np.asarray(sample.mask)[:_ROWS_READ]]
-
-
-def _has_sorted_column(rows: np.ndarray) -> bool:
-    """Whether a column rises or falls, or holds codes that each fill one long run."""
-    moves = np.diff(rows, axis=0)
-    runs = 1 + np.count_nonzero(moves, axis=0)
-    distinct = 1 + np.count_nonzero(np.diff(np.sort(rows, axis=0), axis=0), axis=0)
-    # A Metropolis chain stays on each value for one run too, but its values are not whole.
-    classes = (runs == distinct) & (4 * runs <= len(rows)) & (rows == rows.round()).all(axis=0)
-    # A constant column is in order, and so by chance is one with a rare value in its first row.
-    varies = np.count_nonzero(rows != np.median(rows, axis=0), axis=0) > 2
-    return bool(np.any((_rises(moves) | _rises(-moves) | classes) & varies))
-
-
-def _rises(moves: np.ndarray) -> np.ndarray:
-    """For each column, whether it never falls, or only to start again within a few classes."""
-    ups, downs = np.maximum(moves, 0), np.maximum(-moves, 0)
-    falls = np.count_nonzero(downs, axis=0)
-    few = falls <= np.minimum(np.count_nonzero(ups, axis=0) // _ROWS_PER_CLASS, _MOST_RESTARTS)
-    return (falls == 0) | (few & (3 * downs.sum(axis=0) > ups.sum(axis=0)))
-
-
-def _alike_within_classes(rows: np.ndarray) -> bool:
-    if len(rows) < _FEWEST_MEANS:
-        return False
-    features = np.asarray(_features(Sample(rows)))
-    margin = -statistics.NormalDist().inv_cdf(_FALSE_SERIES / features.shape[1])
-    bounds = _correlation(features, margin)
-    return any(
-        _correlation(_without_steps(features[:, column]), _MARGIN_IN_CLASSES) > _PLAINLY_ALIKE
-        for column in np.argsort(-bounds)[:_COLUMNS_CUT]
-        if bounds[column] > _PLAINLY_ALIKE
-    )
-
-
-def _without_steps(values: np.ndarray) -> np.ndarray:
-    """The values less the mean of their stretch. Stretches are split while that explains much."""
-
-    def best_cut(stretch: np.ndarray) -> tuple[float, int]:
-        """The sum of squares that a step explains at most, and its place."""
-        before = np.arange(1, len(stretch) + 1)
-        gains = np.cumsum(stretch) ** 2 / np.maximum(before * (1 - before / len(stretch)), 0.5)
-        return gains.max(), int(gains.argmax()) + 1
-
-    stretches = [values - values.mean()]
-    cuts, unexplained = [best_cut(stretches[0])], len(values) * values.var()
-    for _ in range(min(len(values) // _ROWS_PER_CLASS, _MOST_CLASSES)):
-        gain, place = max(cuts)
-        unexplained -= gain
-        if gain <= max(unexplained * math.log(len(values)) / len(values), 1e-9):
-            break
-        i = cuts.index((gain, place))
-        halves = [half - half.mean() for half in np.split(stretches[i], [place])]
-        stretches[i : i + 1], cuts[i : i + 1] = halves, map(best_cut, halves)
-    return np.concatenate(stretches).round(9)  # ranks that steps explain wholly leave exact zeros
-
-
 def neighbours_alike(rows: np.ndarray, margin: float) -> Array:
-    """For each column, a lower bound on how neighbouring rows correlate, by `_correlation`."""
-    return _correlation(_features(Sample(rows)), margin).reshape(2, -1).max(axis=0)
+    """For each column, a lower bound on how neighbouring rows correlate."""
+    return neighbour_correlation(rank_features(Sample(rows)), margin).reshape(2, -1).max(axis=0)
 
 
 def _draws(sample: Sample, name: str, chains: bool) -> int:
@@ -247,33 +162,38 @@ def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Any, Any, Any]:
 
 def _reach(sample: Sample) -> Array:
     """In rows: how much of a long mean's variance lies across one cut, over that of one row."""
-    means, span, reaches = _features(sample), 1, []
+    means, span, reaches = rank_features(sample), 1, []
     # Chance alone passes this many standard errors for about one feature and span in all.
     margin = math.sqrt(2 * math.log(means.shape[1] * math.log2(len(means))))
     while len(means) >= _FEWEST_MEANS:
-        r = xp.maximum(_correlation(means, margin).max(), 0)
+        r = xp.maximum(neighbour_correlation(means, margin).max(), 0)
         reaches.append(span * 2 * r / (1 - r**2))
         means, span = (means[: len(means) // 2 * 2 : 2] + means[1::2]) / 2, 2 * span
     return xp.stack(reaches).max()
 
 
-def _features(sample: Sample) -> Array:
+def rank_features(sample: Sample) -> Array:
     """Centred ranks, then their centred sizes. Both are 0 in a gap."""
     points = stop_gradient(sample.points).reshape(len(sample.points), -1)
     kept = xp.ones(len(points), bool) if sample.mask is None else sample.mask
     ranks = each(lambda column: mid_ranks(column, kept), points.T).T
     features = xp.concatenate([ranks, abs(ranks)], axis=1)
     features = features - features[kept.argmax()]  # so that a constant gives exact zeros
-    return kept[:, None] * (features - xp.mean(features, axis=0, where=kept[:, None]))
+    means = quotient(xp.sum(features, axis=0, where=kept[:, None]), kept.sum())
+    return kept[:, None] * (features - means)
 
 
-def _correlation(values: Array | np.ndarray, margin: float) -> Array:
-    """Of each row with the next, less `margin` standard errors, on Fisher's scale."""
+def neighbour_correlation(values: Array, margin: ArrayLike, size: ArrayLike | None = None) -> Array:
+    """Of each row with the next, less `margin` standard errors, on Fisher's scale.
+
+    If only the first `size` rows count, they must be centred already, and the others 0.
+    """
+    size = len(values) if size is None else size
     values = values - values.mean(axis=0)
     before, after, squares = values[:-1], values[1:], xp.sum(values**2, axis=0)
     squares = xp.where(squares > 0, squares, 1)
     r = xp.clip(xp.sum(before * after, axis=0) / squares, -_CAP, _CAP)
     # Two rare values that happen to be neighbours give a high r, and a robust error as high.
     robust = xp.sum((before * (after - r * before)) ** 2, axis=0) / squares**2
-    error = xp.sqrt(xp.maximum(robust, (1 - r**2) / len(values))) / (1 - r**2)
+    error = xp.sqrt(xp.maximum(robust, (1 - r**2) / size)) / (1 - r**2)
     return xp.tanh(xp.arctanh(r) - margin * error)

@@ -5,7 +5,7 @@ from cases import KEY, RBF, close
 
 import jmmd
 from jmmd._cli import cautions
-from jmmd._series import is_series
+from jmmd._hypothesis.order import likeness
 from jmmd._tables.encode import encode_tables
 
 
@@ -14,6 +14,10 @@ def autoregressive(coefficient, seed=0, rows=1000, columns=5):
     for t in range(1, rows):
         found[t] = coefficient * found[t - 1] + (1 - coefficient**2) ** 0.5 * found[t]
     return found[:, 0], found[:, 1]
+
+
+def is_series(*samples):
+    return likeness(jmmd.Engine(), *samples).plain
 
 
 def length(sample):
@@ -117,8 +121,15 @@ def test_sorted_rows_are_no_series(distance):
     assert not is_series(jmmd.Sample(np.c_[codes, distance * codes + rng.normal(size=200)]))
 
 
-def test_a_series_is_seen_through_its_mask_and_while_jit_is_at_work():
-    x, seen, answers = autoregressive(0.9, rows=200)[0], np.arange(200) % 9 > 0, []
-    gappy = jmmd.Sample(np.where(seen[:, None], x, np.nan), mask=seen)
-    jax.jit(lambda traced: answers.extend(map(is_series, [gappy, traced])))(gappy)
-    assert answers == [True, False]
+def test_a_series_is_seen_through_its_mask_and_under_jit():
+    (x, _), seen, traced = autoregressive(0.9, rows=200), np.arange(200) % 9 > 0, jax.jit(is_series)
+    classes = np.arange(200)[:, None] // 50 % 2 + autoregressive(0, rows=200)[0] / 9
+    for rows, expected in (x, True), (classes, False), (x[x[:, 2].argsort()], False):
+        gappy = jmmd.Sample(np.where(seen[:, None], rows, np.nan), mask=seen)
+        assert is_series(gappy) == traced(gappy) == expected
+
+
+def test_a_step_counts_as_a_series_only_beside_a_plain_one():
+    (x, _), (noise, _) = autoregressive(0.8, 0, 300, 1), autoregressive(0, 1, 300, 1)
+    stepped = jmmd.Sample(noise + 3 * (np.arange(300) > 80)[:, None])
+    assert is_series(stepped, jmmd.Sample(x)) and not is_series(stepped, stepped)

@@ -12,15 +12,16 @@ import jax
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, each, in_turn, stop_gradient, tracing, xp
+from jmmd._arrays import add_by, each, in_turn, stop_gradient, xp
 from jmmd._call.paired import Paired
 from jmmd._checks import check_fits, require
-from jmmd._designs.units import count_units, kept_rows, numbers
-from jmmd._devices import Engine, gathered, local
+from jmmd._designs.units import kept_rows, numbers
+from jmmd._devices import Engine, gathered, local, own_share
 from jmmd._hypothesis.atoms import MOST_ATOMS, Cells, atoms_of, ranked_evenly, softened, with_codes
 from jmmd._hypothesis.columns import RANK_ROWS
 from jmmd._hypothesis.crossings import Variable, own_pairs, stratum_signs, variable
 from jmmd._hypothesis.members import check_columns
+from jmmd._hypothesis.order import require_no_series
 from jmmd._hypothesis.pursuit import MOST_TAKEN, fitted, pursued
 from jmmd._hypothesis.results import fused, pvalue, ranked_scores, tied_squares
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
@@ -28,7 +29,6 @@ from jmmd._numerics import nan_unless, quotient
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample
 from jmmd._scales import column_scales, sorted_columns
-from jmmd._series import is_series
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN, _MOST_CONTEXT = 20, 10, 100
 _MOST_PAIRS = 4096  # of a column of x and one of y, past which only linear relations are tested
@@ -88,8 +88,7 @@ def _test_given(
     )
     here, (fit_key, deal_key, sign_key) = local(engine), _random.split(key, 3)
     left = _unexplained(here, fit_key, x, y, context, two_samples)
-    bundle = bundles_of(here, deal_key, x)
-    used = xp.minimum(count_units(here, x), BUNDLES).astype(x.points.dtype)
+    bundle, used = bundles_of(here, deal_key, x)
     signs = random_signs(sign_key, size, used.dtype)
 
     def squared_z(ours: Array, theirs: Array) -> Array:
@@ -179,7 +178,7 @@ def _unexplained(
     if two_samples:
         sound &= _overlap(y.points[:, 0], residuals[-1], targets[-1], kept)
     else:
-        refuse_series_within([x, y], xp.split(residuals, [in_x]), cells)
+        sound &= require_no_series_within(engine, [x, y], xp.split(residuals, [in_x]), cells)
 
     # Among the equal values of a count or a flag, the residual's rank is a function of the context.
     repeats = as_variable(targets).ranks(targets.T)[1].max(axis=0)
@@ -221,18 +220,11 @@ def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:
     )
 
 
-def refuse_series_within(samples: list[Sample], residuals: list[Array], cells: Cells) -> None:
+def require_no_series_within(
+    engine: Engine, samples: list[Sample], residuals: list[Array], cells: Cells
+) -> Array:
     """Refuse x and y if they are series even in their `(columns, rows)` of residuals."""
-    if samples[0].groups is None and not tracing():
-        counted = cells.kept * cells.sizes >= _FEWEST_ROWS  # centring makes a few rows alike
-        rests = [samples[0]._replace(points=rest.T, mask=counted) for rest in residuals]
-        refuse_series(samples + rests)
-
-
-def refuse_series(samples: list[Sample]) -> None:
-    if is_series(*samples):
-        raise ValueError(
-            "The rows of both x and y resemble their neighbours, as in a time series, and two "
-            "unrelated series would seem to depend on each other. If the rows are in the order of "
-            "time, pass jmmd.time_blocks(x) as x. If they are independent, shuffle both together."
-        )
+    counted = cells.kept * cells.sizes >= _FEWEST_ROWS  # centring makes a few rows alike
+    mask = own_share(engine, counted)
+    rests = [samples[0]._replace(points=own_share(engine, r.T), mask=mask) for r in residuals]
+    return require_no_series(engine, samples, rests)

@@ -3,16 +3,26 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import at, jax_settings, stacked, stop_gradient, xp
+from jmmd._arrays import (
+    at,
+    is_addressable,
+    jax_settings,
+    stacked,
+    stop_gradient,
+    to_host,
+    tracing,
+    xp,
+)
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_fits, check_key, keyed
-from jmmd._designs.selection import capacity, shuffle
+from jmmd._designs.selection import capacity, count, shuffle
 from jmmd._designs.units import Parts, count_units, kept_rows, parts_of
 from jmmd._devices import Engine, gathered, largest, total
 from jmmd._engine.gram import rows_of
@@ -28,6 +38,7 @@ from jmmd._estimators.stein import (
     stein_gram,
     with_scores,
 )
+from jmmd._hypothesis.order import likeness
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -46,7 +57,7 @@ from jmmd._numerics import nan_unless, safe_sqrt
 from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import column_bandwidths
-from jmmd._series import in_blocks, is_series
+from jmmd._series import in_blocks
 
 _RULES: dict[str, Any] = {
     "min_rows": FEWEST_UNITS,
@@ -98,8 +109,9 @@ def goodness_of_fit_test(
     approximate. A column whose density ends steeply, as a lognormal's does, is put on a log scale.
     Such an edge that runs across several columns makes p too small, so transform it away.
 
-    Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself under `jit`,
-    where rows cannot be read, and for several chains.
+    Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself for several
+    chains, and under `jit`, where such rows give NaN. If neighbours are only slightly alike, short
+    runs of rows share a sign.
 
     The density must be smooth, and fall to 0 at the edge of its support. No score shows the weights
     of modes that lie far apart, or a missing mode. A few rows far out in a tail look like such a
@@ -131,7 +143,7 @@ def goodness_of_fit_test(
     call = paired_call(x, scores, kernel, **_RULES)
     each = 16.0 * (BUNDLES + MAX_PAIRS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
-    if x.groups is None and is_series(x):
+    if x.groups is None and _is_plainly_a_chain(x):
         call = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES)
     with jax_settings():
         evidence = PerRow(far_row_evidence(score, x, scores)) if callable(score) else None
@@ -140,6 +152,15 @@ def goodness_of_fit_test(
             return result
         like_a_draw = at(x._layout.tree(result.feature_pvalues[None]), 0)
     return result._replace(feature_pvalues=like_a_draw)
+
+
+def _is_plainly_a_chain(x: Sample) -> bool:
+    """As far as can be told before the test runs, which is not at all for traced rows."""
+    if not (is_addressable(x.points) and is_addressable(x.mask)):
+        return False
+    with jax.core.eval_context(), np.errstate(all="ignore"):
+        rows = Sample(np.asarray(x.points, float), mask=to_host(x.mask))
+        return bool(likeness(Engine(), rows).plain)
 
 
 def _chain_in_blocks(x: Sample) -> Sample:
@@ -168,9 +189,11 @@ def _fit_test(
     scored = without_steep_edges(engine, scale_key, side_by_side([x, scores]))
     x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
     sigma = column_bandwidths(engine, scale_key, x_on_scale)
-    scored = scored._replace(strata=bundles_of(engine, deal_key, scored))
+    is_chain, run = _in_runs(engine, x)
+    bundle, used = bundles_of(engine, deal_key, scored, run)
+    scored = scored._replace(strata=bundle)
     signs = random_signs(sign_key, size, scored.points.dtype)
-    members, by_column = _feature_members(engine, stop_gradient(scored), sigma, signs)
+    members, by_column = _feature_members(engine, stop_gradient(scored), sigma, signs, used)
     if given is not None:
         statistic, overall, null = ranked(*_discrepancies(engine, [given], scored, signs)[0])
     else:
@@ -187,7 +210,19 @@ def _fit_test(
         far = xp.maximum(xp.exp(-most) * total(engine, kept) / FAR_ROWS_SHARE, 1 / (size + 1))
         overall, by_column = xp.minimum(overall, far.min()), xp.minimum(by_column, far)
     result = FitTestResult(statistic, overall, null, None if given is None else Given(0), by_column)
-    return nan_unless(each_usable(engine, [x, scores], [given, None]), result)
+    sound = each_usable(engine, [x, scores], [given, None])
+    return nan_unless(sound & ~is_chain if tracing() else sound, result)
+
+
+def _in_runs(engine: Engine, x: Sample) -> tuple[Array, Array | int]:
+    """Whether the rows are plainly a chain, and how many consecutive ones share a sign.
+
+    A dependence that is too slight to be plain would still raise the level.
+    """
+    if x.groups is not None:
+        return xp.asarray(False), 1
+    plain, likely = likeness(engine, x)
+    return plain, xp.where(likely, xp.cbrt(count(engine, x)).astype(np.int32), 1)
 
 
 def _parts(engine: Engine, scored: Sample) -> Parts:
@@ -208,7 +243,7 @@ def _discrepancies(
 
 
 def _feature_members(
-    engine: Engine, scored: Sample, sigma: Array, signs: Array
+    engine: Engine, scored: Sample, sigma: Array, signs: Array, used: Array
 ) -> tuple[dict[str, tuple[Array, Array]], Array]:
     """The members that Stein's features give, as `fused` takes them, and each column's p-value."""
     points, weight = scored.points[:, : len(sigma)], rows_of(engine, scored)[0].weight[:, None]
@@ -220,7 +255,6 @@ def _feature_members(
     phi = Partial(_features, mean, xp.where(spread > 0, spread, sigma), slope, pairs)
     features = Features(phi, xp.zeros(4 * columns + pairs.shape[1], points.dtype))
     sums = by_cells(engine, features, scored.points, _parts(engine, scored))[0].T
-    used = xp.minimum(count_units(engine, scored), BUNDLES).astype(sums.dtype)
     location, spreads, peak, skew, products = xp.split(sums, columns * np.arange(1, 5))
 
     def squared(sums: Array) -> Array:

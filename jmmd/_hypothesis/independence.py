@@ -14,7 +14,7 @@ from jmmd._designs.selection import count
 from jmmd._designs.units import kept_rows, numbers
 from jmmd._devices import Engine, gathered, own_share
 from jmmd._hypothesis.atoms import Cells, ranked_evenly
-from jmmd._hypothesis.conditional import refuse_series, refuse_series_within, run_given
+from jmmd._hypothesis.conditional import require_no_series_within, run_given
 from jmmd._hypothesis.contexts import Context, with_context
 from jmmd._hypothesis.crossings import (
     column_products,
@@ -25,6 +25,7 @@ from jmmd._hypothesis.crossings import (
     variable,
 )
 from jmmd._hypothesis.members import check_columns
+from jmmd._hypothesis.order import require_no_series
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -87,7 +88,7 @@ def independence_test(
     groups or strata, each kernel is replaced by its 64 leading components.
 
     The test is exact, unless the context holds numbers. Groups exchange their y whole with groups
-    of about their own length, and the longer ones lose their last rows. Concrete rows that are
+    of about their own length, and the longer ones lose their last rows. Rows that are
     plainly a series are refused, unless they come from `time_blocks`.
 
     Args:
@@ -133,8 +134,6 @@ def independence_test(
     )
     check_columns(max(map(math.prod, call.shapes)), "hsic")
     plain = call.samples[0].groups is None and call.samples[0].strata is None
-    if plain:
-        refuse_series(call.samples)
     return call.run(
         _independence_test,
         engine,
@@ -159,8 +158,10 @@ def _independence_test(
     (key, *keys), places, samples = _random.split(key, 3), [0, len(given) - 1], [first, second]
     kernels = [given[i] if has else None for i, has in zip(places, has_kernel, strict=True)]
     one_hot, sound = [is_one_hot(engine, s) for s in samples], each_usable(engine, samples, kernels)
-    if first.strata is not None:
-        centred = _within_strata(engine, samples)
+    if first.strata is None:
+        no_series = require_no_series(engine, samples)
+    else:
+        centred, no_series = _within_strata(engine, samples)
         samples = samples if given else centred
     dealt, chosen, averaging, nested = pairings(engine, key, samples, size)
     raw = [variable(engine, *drawn, averaging) for drawn in zip(keys, dealt, strict=True)]
@@ -190,18 +191,22 @@ def _independence_test(
     handicapped = [v + 2 * math.log(_WEIGHTS[name] / _COUNTS[name]) for name, v in columns.items()]
     by_column = xp.stack(handicapped).max(axis=0)
     named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
-    statistic, overall, null, named = nan_unless(not tracing() or sound & nested, (*outcome, named))
+    sound = not tracing() or sound & nested & no_series
+    statistic, overall, null, named = nan_unless(sound, (*outcome, named))
     shown = tuple(Given(i) if has else None for i, has in zip(places, has_kernel, strict=True))
     left_out = None if averaging is None else count(engine, first) - count(engine, dealt[0])
     return IndependenceTestResult(statistic, overall, null, shown, named, rows_left_out=left_out)
 
 
-def _within_strata(engine: Engine, samples: list[Sample]) -> list[Sample]:
-    """Each column's ranks less their stratum's mean, so that the strata lie over one another."""
+def _within_strata(engine: Engine, samples: list[Sample]) -> tuple[list[Sample], Array]:
+    """Each column's ranks less their stratum's mean, so that the strata lie over one another.
+
+    The second result is that of `require_no_series`.
+    """
     kept, strata = (gathered(engine, v) for v in (kept_rows(samples[0]), samples[0].strata))
     cells = Cells(numbers([strata], kept), kept.astype(samples[0].points.dtype))
     rows = (gathered(engine, stop_gradient(s.points)).reshape(len(kept), -1) for s in samples)
     centred = [cells.centred(ranked_evenly(points.T, cells.kept)) for points in rows]
-    refuse_series_within(samples, centred, cells)
     both = zip(samples, centred, strict=True)
-    return [sample._replace(points=own_share(engine, columns.T)) for sample, columns in both]
+    ranked = [sample._replace(points=own_share(engine, columns.T)) for sample, columns in both]
+    return ranked, require_no_series_within(engine, samples, centred, cells)

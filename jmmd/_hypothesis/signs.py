@@ -16,14 +16,21 @@ FEWEST_UNITS = 6  # whose signs can give a p-value under 0.05
 BUNDLES = 256  # of units. Each gets one sign
 
 
-def bundles_of(engine: Engine, key: Array, sample: Sample) -> Array:
-    """For each row, the bundle into which its unit is dealt at random."""
+def bundles_of(
+    engine: Engine, key: Array, sample: Sample, run: Array | int = 1
+) -> tuple[Array, Array]:
+    """For each row, the bundle into which its unit is dealt at random; and how many are used.
+
+    Without groups, about `run` consecutive rows stay together.
+    """
     kept = gathered(engine, kept_rows(sample))
-    unit = xp.cumsum(kept) - 1
-    if sample.groups is not None:
-        unit = numbers([gathered(engine, sample.groups)], kept)
-    bundle = permute(draw_permutations(key), unit, count_units(engine, sample)) % BUNDLES
-    return own_share(engine, bundle)
+    if sample.groups is None:
+        units = kept.sum() // run
+        unit = xp.minimum((xp.cumsum(kept) - 1) // run, units - 1)
+    else:
+        unit, units = numbers([gathered(engine, sample.groups)], kept), count_units(engine, sample)
+    bundle = permute(draw_permutations(key), unit, units) % BUNDLES
+    return own_share(engine, bundle), xp.minimum(units, BUNDLES).astype(sample.points.dtype)
 
 
 def random_signs(key: Array, draws: int, dtype: DTypeLike) -> Array:

@@ -88,6 +88,8 @@ def flattened(structure: Any, leaves: list[Any], axes: int, name: str) -> tuple[
         ),
     )
     module = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
+    if module is np and any(leaf.dtype == np.float64 for leaf in leaves):
+        dtype = np.dtype(np.float64)  # host data keeps its digits, as a plain array does
     leaves = [nan_where_rounded(v) if is_traced(v) else v for v in leaves]
     flat = [v.reshape(*v.shape[:axes], math.prod(v.shape[axes:])).astype(dtype) for v in leaves]
     return module.concatenate(flat, axis=-1), layout

@@ -1,7 +1,7 @@
 """Watching the pairs of a sequential test for signs that swapping them would not be fair.
 
 Both watches must bear a look after every round, and the one for series must pass over a drift that
-the streams share. A check of one whole sample, such as `_series.is_series`, does neither.
+the streams share. A check of one whole sample, such as `order.likeness`, does neither.
 """
 
 import math

@@ -52,8 +52,9 @@ def failures(reference: Table, table: Table, keys: Collection[str], rules: Rules
 
 def _is_resent(a: Table, b: Table) -> bool:
     """One column that differs, as the first mostly does, spares hashing the others."""
-    if not all(np.array_equal(*(np.sort(row_hashes([t[name]])) for t in (a, b))) for name in a):
-        return False
+    for name in a:
+        if not np.array_equal(np.sort(row_hashes([a[name]])), np.sort(row_hashes([b[name]]))):
+            return False
     hashes = row_hashes(a.values()), row_hashes(b.values())
     return np.array_equal(*hashes) or are_the_same(*hashes)
 

@@ -77,7 +77,8 @@ def test_a_score_function_gets_every_digit_of_the_rows():
         return (2459000.5 - row) / std**2
 
     close(jmmd.ksd2(days, score, kernel), expected, 1e-3)
-    close(jmmd.ksd2({"t": days}, lambda row: {"t": score(row["t"])}, kernel), expected, 1e-3)
+    for draws in {"t": days}, jmmd.Sample({"t": days}, mask=np.ones(len(days), bool)):
+        close(jmmd.ksd2(draws, lambda row: {"t": score(row["t"])}, kernel), expected, 1e-3)
     traced = jax.jit(lambda std: jmmd.ksd2(days, lambda row: score(row, std), kernel))
     close(traced(0.05), expected, 1e-3)
 

@@ -112,10 +112,10 @@ def test_a_score_function_finds_far_rows_and_leaves_far_modes_and_heavy_tails():
         close(few(KEY, x, score).pvalue, few(KEY, x, score(x)).pvalue)
 
 
-def chain(seed, rows):
+def chain(seed, rows, memory=0.8):
     x = np.random.default_rng(seed).normal(size=(rows, 3))
     for t in range(1, rows):
-        x[t] = 0.8 * x[t - 1] + 0.6 * x[t]
+        x[t] = memory * x[t - 1] + (1 - memory**2) ** 0.5 * x[t]
     return x
 
 
@@ -130,6 +130,15 @@ def test_a_raw_chain_is_cut_into_blocks_or_refused_and_sorted_rows_are_not():
     for chains in (x.reshape(4, 250, 3), x[:, 0].reshape(4, 250), {"a": x.reshape(4, 250, 3)}):
         with pytest.raises(ValueError, match=r"time_blocks\(x, chains=True\)"):
             few(KEY, chains, lambda row: row)
+
+
+def test_the_null_allows_for_a_slight_dependence():
+    """The variance of a chain's sum is (1 + r) / (1 - r) times that of independent rows."""
+    wide = jmmd.RBF(100.0)  # which leaves the squared sum of the scores
+    chains = [chain(seed, 500, 0.15) for seed in range(5)]
+    results = [jmmd.goodness_of_fit_test(KEY, x, -x, wide) for x in chains]
+    spread = np.mean([result.null_distribution.std() for result in results])
+    close(spread, 1.15 / 0.85 * 6**0.5 / 500, 0.12)
 
 
 def test_a_pytree_of_draws_gives_what_its_columns_give():
@@ -156,6 +165,13 @@ def test_steep_edges_far_rows_and_pytrees_under_jit():
     close(jax.jit(run)(x).pvalue, run(x).pvalue, atol=0.021)
     far = X + np.float32(1000) * (np.arange(200) == 7)[:, None]
     close(jax.jit(lambda x: few(KEY, x, jax.lax.neg).pvalue)(far), 0.01)
+
+
+def test_under_jit_a_plain_chain_gives_nan_and_a_slight_one_the_same():
+    run = jax.jit(lambda x: few(KEY, x, -x, RBF).pvalue)
+    slight = chain(0, 300, 0.15)
+    assert np.isnan(run(chain(0, 300)))
+    close(run(slight), few(KEY, slight, -slight, RBF).pvalue, atol=0.011)
 
 
 def test_too_few_rows_and_weights_are_refused():

@@ -152,6 +152,16 @@ def test_series_are_refused_but_for_blocks_and_sorted_rows():
     assert few(KEY, x[order], (x + y)[order], given=np.arange(600) % 2 == 0).reject()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("context", [None, np.arange(600) < 300, np.cos(np.arange(600.0))])
+def test_series_give_nan_under_jit(context):
+    noise = np.random.default_rng(0).normal(size=(2, 600))
+    both = np.stack([noise, scipy.signal.lfilter([1], [1, -0.8], noise)], axis=1)
+    pvalues = jax.jit(jax.vmap(lambda x, y: few(KEY, x, y, given=context).pvalue))(*both)
+    close(pvalues[0], few(KEY, *noise, given=context).pvalue, atol=0.021)
+    assert np.isnan(pvalues[1])
+
+
 def test_matched_pairs_are_no_series():
     pair, (x, y) = np.arange(120) // 2, normals(120, 120, 1)
     assert few(KEY, Sample(x + pair[:, None] % 7, strata=pair), x + y, RBF, RBF).reject()

@@ -59,7 +59,7 @@ def test_invalid_sigma(sigma):
         (ValueError, "conditionally", lambda: jmmd.nystrom(jmmd.Energy(), X)),
         (ValueError, "nu must", lambda: jmmd.Matern(1.0, nu=2)),
         (TypeError, "degree", lambda: jmmd.Polynomial(degree=2.5)),
-        (TypeError, "subclass jmmd.Kernel", lambda: jmmd.mmd2(X, Y, oracle.rbf(1))),
+        (TypeError, "wrap it in jmmd.Custom", lambda: jmmd.mmd2(X, Y, oracle.rbf(1))),
         (TypeError, "needs a __call__", lambda: jmmd.mmd2(X, Y, jmmd.Kernel())),
         (TypeError, "built-in", lambda: type("Mine", (jmmd.RBF,), {"__call__": oracle.energy})),
         (TypeError, "nystrom", lambda: jmmd.random_features(KEY, Cauchy(1), dim=6, num_features=8)),

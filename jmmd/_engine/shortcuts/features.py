@@ -175,7 +175,7 @@ class FeatureGram(Gram):
         )
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
-        return _table(self.engine, self.widened(points), parts, distinct, self.features)[0]
+        return _table(self.engine, self.summand.widened(points), parts, distinct, self.features)[0]
 
     def _of(self, features: Features) -> "FeatureGram":
         return FeatureGram(dataclasses.replace(self.summand, features=features))
