@@ -45,7 +45,9 @@ def interpreter(checkout: Path, folder: str) -> Python:
 
 
 def readme(python: Python, folder: str) -> float:
-    example = re.findall("```python(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
+    example = "".join(
+        re.findall("```python(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    )
     return python("-c", example)[0]
 
 
@@ -63,9 +65,10 @@ def next_month(python: Python, folder: str) -> float:
 
 
 WORK = {
-    "The README's example, from import to last line": readme,
+    "The README's examples, from import to last line": readme,
     "First `mmd2`, 500 x 10": first("jmmd.mmd2(x, y, jmmd.RBF(3.0))"),
     "First `two_sample_test`": first("jmmd.two_sample_test(key, x, y)"),
+    "First `optimize_bandwidth`": first("jmmd.optimize_bandwidth(x, y)"),
     "First `tuned_test`": first("jmmd.tuned_test(key, x, y)"),
     "`two_sample_test` on 20 pairs": first("[jmmd.two_sample_test(key, *t) for t in tables]"),
     "`jmmd test` on next month's file": next_month,

@@ -195,12 +195,13 @@ def dense_normal(x: Any, _: Any, sigma: Any) -> Any:
 
 
 def dense_ksd2(x: Any, _: Any, sigma: Any) -> Any:
-    """Against a standard normal, whose score is -x."""
-    products, norms, v = jnp.inner(x, x, precision="highest"), (x * x).sum(1), sigma**2
-    squares = norms[:, None] + norms - 2 * products
-    return (
-        jnp.exp(-squares / (2 * v)) * (products + (x.shape[1] - squares) / v - squares / v**2)
-    ).mean()
+    """The formula for any scores, with those of a standard normal."""
+    scores, v, inner = -x, sigma**2, functools.partial(jnp.inner, precision="highest")
+    norms, along, mixed = (x * x).sum(1), (x * scores).sum(1), inner(x, scores)
+    squares = norms[:, None] + norms - 2 * inner(x, x)
+    across = along[:, None] + along - mixed - mixed.T
+    terms = inner(scores, scores) + (across + x.shape[1]) / v - squares / v**2
+    return (jnp.exp(-squares / (2 * v)) * terms).mean()
 
 
 class OwnGaussian(jmmd.Kernel):

@@ -24,7 +24,6 @@ from jmmd._formulas.terms import Term
 from jmmd._numerics import any_in_batch, quotient, safe_sqrt, vary_alike
 
 _SMOOTH = {"gaussian", "matern3", "matern5", "rational", "inverse_root"}
-_FAR = 1024.0  # bandwidths from the origin, past which products of rows lose their differences
 
 
 class Stein(AbstractKernel):
@@ -49,42 +48,53 @@ def check_smooth(kernel: Any) -> None:
 
 def _tile(terms: list[Term], origin: Array, a: Array, b: Array) -> Array:
     (x, score_x), (y, score_y) = jnp.split(a, 2, axis=1), jnp.split(b, 2, axis=1)
-    scores, laid_out = score_x @ score_y.T, (distances.lay_out(x), distances.lay_out(y))
+    scores = score_x @ score_y.T
 
     def of_term(term: Term) -> Array:
-        # The second derivative of Matern 3/2 has a pole at 0, which magnifies a distance's error.
-        metric = distances.exact_squared_l2 if term.profile == "matern3" else distances.squared_l2
-        sigma, least = term.scale, stop_gradient(xp.min(term.scale))
-        u = jnp.maximum(metric(origin, sigma, *laid_out), 0)
-        bent = metric(origin, sigma * (sigma / least), *laid_out) if np.ndim(sigma) else u
-        across = _across(origin, sigma, x, y, score_x, score_y)
+        sigma = term.scale
+        least = stop_gradient(xp.min(sigma)) if np.ndim(sigma) else sigma
+        scales = [sigma, sigma * (sigma / least)][: 1 + np.ndim(sigma)]
+        across, *squares = _products(*vary_alike((origin, scales, x, y, score_x, score_y)))
+        if term.profile == "matern3":  # whose f'' has a pole at 0, which magnifies any error
+            laid_out = distances.lay_out(x), distances.lay_out(y)
+            squares = [distances.exact_squared_l2(origin, scale, *laid_out) for scale in scales]
         trace = jnp.sum(jnp.broadcast_to(sigma, len(origin)) ** -2.0)
-        value, slope, curvature = _derivatives(term, u)
-        bend = curvature * bent * (least if np.ndim(sigma) else sigma) ** -2.0
+        value, slope, curvature = _derivatives(term, jnp.maximum(squares[0], 0))
+        bend = curvature * squares[-1] * least**-2.0
         return term.weighted(value * scores + 2 * slope * (across - trace) - 4 * bend)
 
     return functools.reduce(operator.add, map(of_term, terms))
 
 
-def _across(*arrays: Array) -> Array:
-    """(s(y) - s(x))·(x - y) / sigma²: by matmul, unless both sets have rows far from the origin."""
-    origin, sigma, x, y, score_x, score_y = vary_alike(arrays)
+@jax.jit  # so that all tiles of one shape share a trace
+def _products(origin: Array, scales: list[Array], *rows: Array) -> list[Array]:
+    """(s(y) - s(x))·v, and the squared distances in each of the scales, of which sigma is first.
 
-    def by_matmul() -> Array:
-        zx, zy = ((rows - origin) / sigma / sigma for rows in (x, y))
+    They are by matmul, unless a row is far from the origin.
+    """
+    (x, y, score_x, score_y), sigma = rows, scales[0]
+
+    def by_matmul() -> list[Array]:
+        zx, zy = ((points - origin) / sigma / sigma for points in (x, y))
         mixed = jnp.hstack([zx, score_x]) @ jnp.hstack([score_y, zy]).T
-        return mixed - jnp.sum(zx * score_x, axis=1)[:, None] - jnp.sum(zy * score_y, axis=1)
+        across = mixed - jnp.sum(zx * score_x, axis=1)[:, None] - jnp.sum(zy * score_y, axis=1)
+        return [across, *(distances.near_squared_l2(origin, scale, x, y) for scale in scales)]
 
-    def by_differences() -> Array:
+    @jax.checkpoint
+    def by_differences() -> list[Array]:
         @jax.checkpoint
-        def add(total: Array, column: tuple[Array, ...]) -> tuple[Array, None]:
-            width, a, b, score_a, score_b = column
-            return total + (score_b - score_a[:, None]) * ((a[:, None] - b) / width / width), None
+        def add(totals: list[Array], column: tuple[Array, ...]) -> tuple[list[Array], None]:
+            a, b, score_a, score_b, *widths = column
+            steps = [(a[:, None] - b) / width for width in widths]
+            terms = [(score_b - score_a[:, None]) * (steps[0] / widths[0]), *map(jnp.square, steps)]
+            return list(map(jnp.add, totals, terms)), None
 
-        columns = jnp.broadcast_to(sigma, len(origin)), x.T, y.T, score_x.T, score_y.T
-        return jax.lax.scan(add, jnp.zeros_like(x, shape=(len(x), len(y))), columns)[0]
+        columns = [*(v.T for v in rows), *(jnp.broadcast_to(v, len(origin)) for v in scales)]
+        zeros = [jnp.zeros_like(x, shape=(len(x), len(y)))] * (1 + len(scales))
+        across, *squares = jax.lax.scan(add, zeros, columns)[0]
+        return [across, *(jnp.minimum(total, distances.FAR) for total in squares)]
 
-    far = jnp.minimum(*(abs((rows - origin) / sigma).max() for rows in (x, y))) > _FAR
+    far = distances.any_far(origin, sigma, x) | distances.any_far(origin, sigma, y)
     return jax.lax.cond(any_in_batch(far), by_differences, by_matmul)
 
 
