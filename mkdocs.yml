@@ -37,6 +37,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: {warnings: false}  # kernels get their __init__ when they are defined
             heading_level: 3
             separate_signature: true
             show_bases: false
