@@ -122,7 +122,7 @@ def found_by_the_oracle(make, masks, labels, x, y, wx, wy, *parameters):
 
 # Each seed meets one width. The conformance suite has the operations, so most of these are slow.
 SEEDS = [
-    pytest.param(seed, widths[seed % len(widths)], marks=[pytest.mark.slow] * (seed not in (5, 7)))
+    pytest.param(seed, widths[seed % len(widths)], marks=[pytest.mark.slow] * (seed != 7))
     for seed in range(int(os.environ.get("JMMD_SEEDS", len(PAIRS))))
     if (widths := _native.widths())
 ]

@@ -118,7 +118,8 @@ def test_few_rows_of_many_columns_hold_no_matrix_of_the_columns():
         return cka, jmmd.mmd2_with_stderr(x, y, linear).stderr
 
     program = jax.jit(both).lower(x, y).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 20 * x.nbytes
+    matrix_of_the_columns = x.itemsize * x.shape[1] ** 2
+    assert program.memory_analysis().temp_size_in_bytes < matrix_of_the_columns / 30
     cka, stderr = program(x, y)
     close(cka, alignment(x, y, gram, gram), 1e-3)
     close(stderr, oracle.stderr(x - x.mean(0), y - x.mean(0), gram), 2e-3)

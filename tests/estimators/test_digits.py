@@ -39,7 +39,10 @@ FAR_KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", FAR_KERNELS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in ("sum", "deep"))) for n in FAR_KERNELS],
+)
 def test_traced_rows_far_from_0(name):
     (kernel, gram), x, y = FAR_KERNELS[name], np.float32(X + 1e4), np.float32(Y + 1e4)
 

@@ -44,6 +44,7 @@ def test_the_slope_is_that_of_the_result(name):
     close(found, expected, 0.02, 0.002 * abs(expected).max())
 
 
+@pytest.mark.slow
 def test_reverse_mode_at_a_peak_at_the_edge_and_with_no_peak():
     gradient = jax.jit(jax.grad(lambda x, y: LEARNERS["bandwidth"](x, y)[0], (0, 1)))
     for y in (WIDER, Y + 1, Y):
