@@ -127,10 +127,12 @@ def posteriors(draws: int) -> None:
 
 
 def levels(draws: int) -> None:
-    def lognormal(rng: Generator, turn: float = 0) -> tuple[np.ndarray, np.ndarray]:
-        logs = 2 * rng.normal(size=(200, 2))
+    def lognormal(
+        rng: Generator, turn: float = 0, sigma: float = 2
+    ) -> tuple[np.ndarray, np.ndarray]:
+        logs = sigma * rng.normal(size=(200, 2))
         rotation = np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
-        return np.exp(logs) @ rotation, -(1 + logs / 4) / np.exp(logs) @ rotation
+        return np.exp(logs) @ rotation, -(1 + logs / sigma**2) / np.exp(logs) @ rotation
 
     def log_gamma(rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         x = np.log(rng.gamma(1.02, size=200)) + np.log(rng.random(200)) / 0.02
@@ -140,6 +142,10 @@ def levels(draws: int) -> None:
         x = rng.beta(2, 2, 200)
         return x, 1 / x - 1 / (1 - x)
 
+    def dirichlet(rng: Generator, rows: int = 200) -> tuple[np.ndarray, np.ndarray]:
+        x, last = np.split(rng.dirichlet([2, 2, 2], rows), [2], axis=1)
+        return x, 1 / x - 1 / last
+
     def chain(correlation: float, rows: int, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         noise = rng.normal(size=(rows + 200, 3)) * (1 - correlation**2) ** 0.5
         x = signal.lfilter([1], [1, -correlation], noise, axis=0)[200:]
@@ -148,6 +154,9 @@ def levels(draws: int) -> None:
     problems = {
         "lognormal with sigma = 2": lognormal,
         "the same, turned by 45°": functools.partial(lognormal, turn=np.pi / 4),
+        "the same, with sigma = 1": functools.partial(lognormal, turn=np.pi / 4, sigma=1),
+        "Dirichlet(2, 2, 2)": dirichlet,
+        "the same, on 50 rows": functools.partial(dirichlet, rows=50),
         "log of Gamma(0.02)": log_gamma,
         "Beta(2, 2)": beta,
         "raw AR(0.8) chain of 1000": functools.partial(chain, 0.8, 1000),

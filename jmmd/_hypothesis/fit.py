@@ -49,8 +49,13 @@ from jmmd._hypothesis.results import (
     tied_squares,
 )
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
+from jmmd._hypothesis.slants import without_slanted_edges
 from jmmd._hypothesis.statistics import forms_of
-from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
+from jmmd._hypothesis.tails import (
+    FAR_ROWS_SHARE,
+    far_row_evidence,
+    without_steep_edges,
+)
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import nan_unless, safe_sqrt
@@ -107,7 +112,8 @@ def goodness_of_fit_test(
     with each column's location, spread and shape and with pairs of columns, and no column's unit
     matters. The null comes from random signs, one for each row or unit, so the level is
     approximate. A column whose density ends steeply, as a lognormal's does, is put on a log scale.
-    Such an edge that runs across several columns makes p too small, so transform it away.
+    Rows near such an edge that runs across several columns are weighted down. If that one is as
+    steep as a lognormal's with a sigma of 2, p is still too small, so transform it away.
 
     Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself for several
     chains, and under `jit`, where such rows give NaN. If neighbours are only slightly alike, short
@@ -186,7 +192,8 @@ def _fit_test(
 ) -> FitTestResult:
     deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
     given = kernels[0] if len(kernels) > 1 else None
-    scored = without_steep_edges(engine, scale_key, side_by_side([x, scores]))
+    scored = without_slanted_edges(engine, scale_key, side_by_side([x, scores]))
+    scored = without_steep_edges(engine, scale_key, scored)
     x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
     sigma = column_bandwidths(engine, scale_key, x_on_scale)
     is_chain, run = _in_runs(engine, x)

@@ -14,7 +14,7 @@ from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, namespace
 from jmmd._scales import sorted_columns
 
-_EDGE_ROWS, _FEWEST_ROWS = 1024, 12  # from which edges are judged
+EDGE_ROWS, FEWEST_EDGE_ROWS = 1024, 12  # from which edges are judged
 # A column's quartiles are so many times as far apart as its outer √n rows: 1.1 for a normal, and up
 # to 1.1 √n for a cut one. A normal's score there is about 4 median deviations out.
 _CROWDED, _PACKED, _WILD = 2.5, 2.0, 4.0
@@ -30,7 +30,7 @@ def without_steep_edges(engine: Engine, key: Array, scored: Sample) -> Sample:
     that edge has an easy tail. Its slope is made 1 at the median, so a bandwidth keeps its meaning.
     """
     (points, scores), fixed = xp.split(scored.points, 2, axis=1), stop_gradient(scored)
-    few = subsample(engine, key, [fixed], _EDGE_ROWS)
+    few = subsample(engine, key, [fixed], EDGE_ROWS)
     (few_points, few_scores), size = xp.split(few.points, 2, axis=1), few.mask.sum()
 
     def in_order(values: Array) -> Array:
@@ -46,7 +46,7 @@ def without_steep_edges(engine: Engine, key: Array, scored: Sample) -> Sample:
         quartiles = ordered[size - 1 - size // 4] - ordered[size // 4]
         wild = xp.any(is_wild & (sign * few_points <= ordered[outer]), axis=0)
         crowding = xp.where(wild, _CROWDED, _PACKED * outer)
-        steep = (quartiles > crowding * (ordered[outer] - ordered[0])) & (size >= _FEWEST_ROWS)
+        steep = (quartiles > crowding * (ordered[outer] - ordered[0])) & (size >= FEWEST_EDGE_ROWS)
         least = -largest(engine, -values)
         gap = -largest(engine, xp.where(values > least, least - values, -np.inf))
         distances = (xp.where(steep, v - least + gap, 1) for v in (values, ordered[size // 2]))

@@ -81,6 +81,18 @@ def test_skewed_densities_hold_the_level_and_their_misfit_is_seen(draw, kernel):
     assert few(KEY, x, wrong, kernel).reject()
 
 
+def mixed_gammas(rng, shape=1.5):
+    """The sum and the difference of two gammas, with the scores of a shape of 1.5."""
+    parts, turn = rng.gamma(shape, size=(200, 2)), np.array([[1, 1], [1, -1]]) / 2**0.5
+    return parts @ turn, (0.5 / parts - 1) @ turn
+
+
+def test_an_edge_across_two_columns_holds_the_level_and_hides_no_misfit():
+    draws = (mixed_gammas(np.random.default_rng(seed)) for seed in range(100))
+    assert sum(few(KEY, x, scores).reject() for x, scores in draws) <= 9
+    assert few(KEY, *mixed_gammas(np.random.default_rng(0), 2.2)).reject()
+
+
 def test_rows_that_are_cut_off_or_clipped_are_no_steep_edge():
     for x in (abs(X), np.maximum(X, -0.5), np.tanh(X)):
         assert few(KEY, x, -x).reject()
@@ -163,6 +175,12 @@ def test_steep_edges_far_rows_and_pytrees_under_jit():
 
     x = lognormal(np.random.default_rng(0))[0].astype(np.float32)
     close(jax.jit(run)(x).pvalue, run(x).pvalue, atol=0.021)
+    x, scores = np.float32(mixed_gammas(np.random.default_rng(0)))
+    close(
+        jax.jit(few)(KEY, padded(x), np.asarray(padded(scores).points)).pvalue,
+        few(KEY, x, scores).pvalue,
+        atol=0.021,
+    )
     far = X + np.float32(1000) * (np.arange(200) == 7)[:, None]
     close(jax.jit(lambda x: few(KEY, x, jax.lax.neg).pvalue)(far), 0.01)
 
