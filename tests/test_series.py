@@ -127,6 +127,8 @@ def test_a_series_is_seen_through_its_mask_and_under_jit():
     for rows, expected in (x, True), (classes, False), (x[x[:, 2].argsort()], False):
         gappy = jmmd.Sample(np.where(seen[:, None], rows, np.nan), mask=seen)
         assert is_series(gappy) == traced(gappy) == expected
+    with jax.enable_x64(True):
+        assert traced(jmmd.Sample(x))
 
 
 def test_a_step_counts_as_a_series_only_beside_a_plain_one():

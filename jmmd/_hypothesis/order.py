@@ -17,7 +17,7 @@ _ROWS_READ, _COLUMNS_CUT, _FEWEST_ROWS = 10_000, 16, 16
 _ROWS_PER_CLASS, _MOST_CLASSES, _MOST_RESTARTS = 16, 128, 8
 # Each of these has a value for rows that are plainly alike, and one for those that may be.
 _FALSE_SERIES = 1e-3, 0.05  # a bound on the chance that independent rows seem so
-_LEAST_CORRELATION = np.array([[0.05], [0.0]])
+_LEAST_CORRELATION = 0.05, 0.0
 _MARGIN_IN_CLASSES = 2.0  # standard errors. Taking out the steps already lowers a correlation
 _BEYOND_CLASSES = 0.25  # a correlation that even small classes do not leave
 
@@ -38,7 +38,9 @@ def likeness(engine: Engine, *samples: Sample) -> Likeness:
     """
     heads = [_first_rows(engine, sample) for sample in samples]
     alike, left = map(xp.stack, zip(*map(_alike, heads), strict=True))
-    unexplained = (left > _LEAST_CORRELATION.T).all(axis=0) | (left > _BEYOND_CLASSES).any(axis=0)
+    unexplained = (left > np.array(_LEAST_CORRELATION)).all(axis=0) | (left > _BEYOND_CLASSES).any(
+        axis=0
+    )
     is_sorted = xp.stack(list(map(_has_sorted_column, heads))).any()
     enough = heads[0].mask.sum() >= _FEWEST_ROWS
     return Likeness(*(alike.all(axis=0) & unexplained & ~is_sorted & enough))
@@ -92,7 +94,7 @@ def _alike(head: Sample) -> tuple[Array, Array]:
     margins = np.array([[-statistics.NormalDist().inv_cdf(chance)] for chance in chances])
     bounds = neighbour_correlation(features, margins, size)
     likeliest = top(bounds[0], min(_COLUMNS_CUT, features.shape[1]))
-    alike = bounds[:, likeliest] > _LEAST_CORRELATION
+    alike = bounds[:, likeliest] > np.array(_LEAST_CORRELATION)[:, None]
     columns = (features[:, likeliest] * alike.any(axis=0)).T  # the others need no work
     rests = each(lambda column: _without_steps(column, head.mask), columns).T
     left = xp.where(alike, neighbour_correlation(rests, _MARGIN_IN_CLASSES, size), -1)
