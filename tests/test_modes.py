@@ -68,3 +68,17 @@ def test_a_symbolic_row_count_is_refused_and_a_symbolic_batch_works():
     with pytest.raises(TypeError, match="candidates has the symbolic shape"):
         exported(lambda stack: jmmd.evaluate(Y, stack, RBF).value, "k, 23, 6")
     close(exported(jax.vmap(value), "b, 23, 6").call(X[None]), [oracle.mmd2(X, Y, oracle.rbf(2))])
+
+
+@pytest.mark.slow
+def test_one_jitted_function_serves_float32_and_then_float64():
+    """JAX remembers a module's NumPy constant in the type that it first had."""
+
+    @jax.jit
+    def pvalues(x, y):
+        tuned = jmmd.tuned_test(KEY, x, y, ard=True, num_steps=0, num_permutations=19)
+        return tuned.pvalue, jmmd.two_sample_test(KEY, x, y, num_permutations=19).pvalue
+
+    expected = pvalues(X, Y)
+    with jax.enable_x64(True):
+        close(pvalues(X.astype(float), Y.astype(float)), expected, atol=0.051)

@@ -22,7 +22,7 @@ from jmmd._arrays import scan, xp
 from jmmd._hypothesis.members import Scores, precision_of
 
 # Long climbs win on changes in a few columns, and lose on changes spread over many.
-_STOPS = np.array([0, 3, 12])
+_STOPS = 0, 3, 12
 _CORRELATED = 1.25  # a column's variance, over what the other columns leave of it
 
 
@@ -58,4 +58,4 @@ def climbed(scores: Scores) -> Array:
         return logit + slope / xp.where(steepest > 0, steepest, 1), total / xp.sqrt(norm)
 
     start = xp.full((columns, labellings), -np.log(columns + 1), singles.dtype)
-    return scan(step, start, None, int(_STOPS[-1]) + 1)[1][_STOPS]
+    return scan(step, start, None, _STOPS[-1] + 1)[1][np.array(_STOPS)]

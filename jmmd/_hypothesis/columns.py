@@ -12,7 +12,7 @@ from jmmd._samples.buckets import extended, padded_width
 
 RANK_ROWS = 2048
 _COSINES = np.arange(2, 8)  # the first cosine is nearly the normal score again
-_TAIL_ROWS = np.array([10, 20, 40])
+_TAIL_ROWS = 10, 20, 40
 _COMMON_VALUES = 16  # for each column, within the budget below
 _COMMON_BUDGET = 512
 _LEAST_COMMON = 3  # rows that must share a value
@@ -123,7 +123,7 @@ def fitted(head: Head, max_pairs: int) -> tuple[Columns, Array, Array]:
     on_values, on_scores = at(regressions, 0), at(regressions, 1)
     correlation = correlations[1, :columns, :columns]
     pairs = closest_pairs(correlation, max_pairs)
-    depths = xp.minimum(_TAIL_ROWS, size // 2)
+    depths = xp.minimum(np.array(_TAIL_ROWS), size // 2)
     tails = ordered[depths].T, ordered[size - 1 - depths].T
     number = int(np.clip(_COMMON_BUDGET // width, 1, _COMMON_VALUES))
     # The same for every shape, so that a program serves any, and with or without `jit`.
