@@ -29,8 +29,8 @@ def share(test: Callable[..., Any], problem: Callable[..., Any], draws: int) -> 
 
 
 def compare(tests: dict[str, Any], problems: dict[str, Any], draws: int, title: str) -> None:
-    found = np.array([[share(t, p, draws) for t in tests.values()] for p in problems.values()])
-    rows = zip([*problems, "mean"], [*found, found.mean(axis=0)], strict=True)
+    shares = np.array([[share(t, p, draws) for t in tests.values()] for p in problems.values()])
+    rows = zip([*problems, "mean"], [*shares, shares.mean(axis=0)], strict=True)
     common.table([title, *tests], ([name, *(f"{v:.3f}" for v in row)] for name, row in rows))
 
 
@@ -114,9 +114,11 @@ def sizes(_: int) -> None:
     common.table(
         ["First call", "Seconds"], ([k, f"{common.seconds(f):.1f}"] for k, f in calls.items())
     )
-    found = jmmd.balance(few, shifted)
-    left = shifted[:, 0].mean() - found.weights @ few[:, 0]
-    print(f"balance leaves {left:.4f} of the shift, with {found.effective_rows:.0f} effective rows")
+    result = jmmd.balance(few, shifted)
+    left = shifted[:, 0].mean() - result.weights @ few[:, 0]
+    print(
+        f"balance leaves {left:.4f} of the shift, with {result.effective_rows:.0f} effective rows"
+    )
 
 
 if __name__ == "__main__":
