@@ -73,7 +73,8 @@ def evaluate(
         reference: Rows or a `Sample`. It is embedded once, and its own pairs are summed once.
         candidates: A list or dict of samples of any lengths, a stacked `Sample` or array, or a
             lazy iterable, of which one is held at a time. A stack compiles once whatever its
-            length, and if it is sharded along its first axis, each device scores its own.
+            length, and if it is sharded along its first axis, each device scores its own. Under
+            `jit` an Auto mesh does not show that, so every axis that divides its length is used.
         kernel: By default `RBF` at the reference's median distance.
         unbiased: If false, `value` is the biased MMD², which takes a second pass. With
             `1000 * RBF(10.0)` that is CMMD.

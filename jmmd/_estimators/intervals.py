@@ -82,6 +82,7 @@ def mmd_interval(
     U's variance is taken at each θ that is tried, and not at the estimate, so the interval also
     covers near 0. To show that samples are close enough, check `high`. The kernel must not have
     been learned from these rows. The level is asymptotic, so it needs 20 rows or units a side.
+    Constant rows get the top that an unseen kind of row allows: infinity, for an unbounded kernel.
 
     Returns:
         An `Interval`.

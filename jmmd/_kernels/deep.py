@@ -19,6 +19,10 @@ from jmmd._samples.layout import Layout
 class Deep(Mapped, Kernel):
     """kernel(apply_fn(params, x), apply_fn(params, y)): a kernel on learned features.
 
+    Rows may be a pytree of arrays, whose integers past 2²⁴ need `jax_enable_x64`; a list or a plain
+    tuple is read as rows. A plain array reaches the network as floats, unless float32 would change
+    one of its integers. They then all stay integers, and traced ones give NaN.
+
     Args:
         apply_fn: Maps `params` and a batch of rows of any shape to one output per row, which is
             flattened. It must treat each row alone (no batch statistics, no dropout). A linen

@@ -28,10 +28,13 @@ class Sample(Frozen):
             them. Only the biased MMD, the witness and the mean embedding take negative ones.
         groups: An integer or a string for each row. Rows with one label are a unit, such as a
             patient, and need not be independent. Units weigh equally, U drops the pairs within one,
-            and tests relabel them whole. A label that is in both samples is one unit seen twice.
+            and tests relabel them whole. A label that is in both samples is one unit seen twice,
+            and labels that coincide by accident leave a test valid.
         strata: Likewise. Tests then compare the samples within each stratum, whatever the mix.
 
     All may have leading batch axes, for `vmap`. Under a transformation labels must be integers.
+    A traced mask that is all false, weights that are all 0, or one row for U, give NaN with a
+    gradient of 0. Under `grad` without `jit` a mask is concrete, and an empty one is refused.
 
     Returns:
         A pytree that stands for the distribution Σ w_i δ(x_i) / Σ w_i over the unmasked rows.
