@@ -27,6 +27,16 @@ def tracing() -> bool:
     return get_opaque_trace_state() != _NO_TRACE
 
 
+def may_be(flag: Any) -> bool:
+    """The flag, or true if it cannot be read yet. Work that it rules out can then be skipped."""
+    return tracing() or bool(flag)
+
+
+def at_most(count: Any, bound: int) -> int:
+    """A length for an array: the count, or its bound if it cannot be read yet."""
+    return bound if tracing() else int(count)
+
+
 def trace_state() -> object:
     """A value that differs between two places if a transformation or a loop lies between them."""
     return get_opaque_trace_state()
@@ -119,6 +129,11 @@ def to_host(tree: PyTree) -> PyTree:
     return jax.tree.map(fetched, tree)
 
 
+def for_xp(tree: PyTree) -> PyTree:
+    """The arrays as `xp` takes them: in NumPy, unless they are traced."""
+    return tree if tracing() else to_host(tree)
+
+
 def cond(flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`jax.lax.cond`."""
     if tracing():
@@ -179,11 +194,20 @@ def add_by(values: Any, index: Any, size: int) -> Any:
 
 def put_by(values: Any, index: Any, fill: Any = 0) -> Any:
     """A vector as long as `values`, with each at its index and `fill` elsewhere."""
-    placed = xp.full(len(values), fill, values.dtype)
+    return overwritten(xp.full(len(values), fill, values.dtype), index, values)
+
+
+def overwritten(array: Any, place: Any, value: Any) -> Any:
+    """The array with this value in one place. NumPy changes it in place, so drop the old one."""
     if tracing():
-        return placed.at[index].set(values)
-    placed[index] = values
-    return placed
+        return array.at[place].set(value)
+    array[place] = value
+    return array
+
+
+def barrier(array: Any) -> Any:
+    """`jax.lax.optimization_barrier`."""
+    return jax.lax.optimization_barrier(array) if tracing() else array
 
 
 def stop_gradient(tree: PyTree) -> PyTree:
@@ -200,3 +224,8 @@ def top(values: Any, count: int) -> Any:
         return jax.lax.top_k(values, count)[1]
     places = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
     return places[np.argsort(-values[places], kind="stable")[:count]]
+
+
+def least_of_rows(values: Any, count: int) -> Any:
+    """The `count` least values of each row of a matrix, in order."""
+    return -jax.lax.top_k(-values, count)[0] if tracing() else np.sort(values, axis=1)[:, :count]

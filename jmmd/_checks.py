@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._arrays import jax_settings, tracing
+from jmmd._arrays import jax_settings, may_be
 
 MAX_ARRAY_BYTES = 2**33
 # What a raw key is taken for, if its shape is not that of the default generator's.
@@ -71,7 +71,7 @@ def keyed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
 
 def require(condition: Any, message: str) -> Any:
     """In a core, refuse concrete input that fails. The condition is returned, for traced input."""
-    if not tracing() and not condition:
+    if not may_be(condition):
         raise ValueError(message)
     return condition
 

@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import in_turn, is_addressable, jax_settings, stacked, to_host, tracing, xp
+from jmmd._arrays import (
+    for_xp,
+    in_turn,
+    is_addressable,
+    jax_settings,
+    stacked,
+    to_host,
+    tracing,
+    xp,
+)
 from jmmd._call import Call, optional
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import count, one_row_each, shuffle
@@ -126,7 +135,7 @@ def _one_by_one(
             estimate = Estimate(*np.full(2, np.nan, np.float32))
             skipped.append(place)
         # Waiting keeps a lazy iterable from being read far ahead of the device.
-        scores.append(estimate if tracing() else jax.device_get(estimate))
+        scores.append(for_xp(estimate))
     if not scores:
         raise ValueError("candidates is empty (or a used-up iterator); give at least one sample.")
     with jax_settings():

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import each, jax_settings, stacked, stop_gradient, tracing, xp
+from jmmd._arrays import each, jax_settings, may_be, stacked, stop_gradient, tracing, xp
 from jmmd._call import Call
 from jmmd._checks import check_key
 from jmmd._designs.selection import subsample
@@ -182,7 +182,7 @@ def _typical_scale(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> A
     offsets = xp.abs(points - points[0]).max(axis=1)
     apart = rows.mask & (offsets > 0)
     size = xp.exp(xp.sum(xp.log(xp.where(apart, offsets, 1))) / xp.sum(apart, dtype=points.dtype))
-    if tracing() or not apart.any():
+    if may_be(~apart.any()):
         size = xp.where(apart.any(), size, _reach(engine, points[0], samples).max())
     return xp.ldexp(xp.ones_like(size), xp.frexp(xp.where(size > 0, size, 1))[1] - 1)
 

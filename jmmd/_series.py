@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jmmd._arrays import each, jax_settings, stop_gradient, to_host, tracing, xp
+from jmmd._arrays import each, for_xp, jax_settings, may_be, stop_gradient, xp
 from jmmd._checks import check_count
 from jmmd._numerics import mid_ranks, quotient
 from jmmd._pytree import is_traced
@@ -148,10 +148,10 @@ def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Any, Any, Any]:
             "Give more rows, or a length that you know to be enough."
         )
     bare = [sample._replace(strata=None) for sample in samples]
-    reach = xp.stack([_reach(s) for s in (bare if tracing() else to_host(bare))]).max()
+    reach = xp.stack([_reach(s) for s in for_xp(bare)]).max()
     size = xp.maximum(xp.ceil(_LENGTH * reach), round(rows ** (1 / 3))).astype(int)
     enough = _fewest_blocks(samples, draws, size) >= _FEWEST_BLOCKS
-    if not tracing() and not enough:
+    if not may_be(enough):
         raise ValueError(
             f"Rows stay alike for so long that blocks need {size:,} of them, and each series "
             f"{_FEWEST_BLOCKS * size:,}, but one has {rows:,}. Give longer series, or take out "

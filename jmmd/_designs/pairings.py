@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, in_turn, put_by, tracing, xp
+from jmmd._arrays import add_by, at_most, in_turn, put_by, xp
 from jmmd._checks import check_fits, require
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute
 from jmmd._designs.units import kept_rows, look_up, numbers, turns_within
@@ -124,7 +124,7 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
     used = (turn < length) & (start[team] + turn <= kept.sum() // 4)
     place = used * ((start[team] + turn) * ROOM + block[team] * size + in_stratum % size)
     most = n // (ROOM // 2 + 1 if rows.groups is None else 4)
-    turns = 1 + (most if tracing() else int(place.max()) // ROOM)
+    turns = 1 + at_most(place.max() // ROOM, most)
     ranks = n + add_by(used * (xp.cumsum(kept) - 1 - n), place, turns * ROOM + 1)
     return _Deal(lambda places: look_up(ranks, places), turns, size, blocks, sound)
 

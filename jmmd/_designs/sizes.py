@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jmmd._arrays import tracing, xp
-from jmmd._samples.buckets import bucket
+from jmmd._arrays import xp
+from jmmd._samples.buckets import padded_length
 
 # Bundles in all. Past the first number a test gains no power, and up to the second they cost little
 # beside the sums over so many rows.
@@ -40,7 +40,7 @@ def bundle_size(smaller: Any, whole: Any, cells: Callable[[Any], Any]) -> Any:
 def rooms_for(cells: Any, most: int) -> tuple[int | None, ...]:
     """The sizes of table that may be needed for up to `most` cells. None stands for no table."""
     if isinstance(cells, int | np.integer):
-        room = int(cells) if tracing() else bucket(int(cells), 4, 32)
+        room = padded_length(int(cells), 4, 32)
         return (room if cells <= LARGEST_TABLE else None,)
     rooms = [room for room in (_SMALL_TABLE, LARGEST_TABLE) if room < most]
     return (*rooms, most if most <= LARGEST_TABLE else None)

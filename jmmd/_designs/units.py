@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, put_by, scan, tracing, xp
+from jmmd._arrays import add_by, at_most, put_by, scan, tracing, xp
 from jmmd._devices import Engine, gathered, own_share, places_here, total
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
@@ -101,7 +101,7 @@ def first_parts(part: Array, label: Array) -> Array:
 
 
 def depth_of(first: Array, part: Array, sides: int) -> int:
-    return sides if tracing() else int((part - first[part]).max()) + 1
+    return at_most((part - first[part]).max() + 1, sides)
 
 
 def numbers(keys: Sequence[Any], kept: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import may_be, stop_gradient, xp
 from jmmd._designs.selection import count, unit_weights
 from jmmd._designs.units import Parts
 from jmmd._devices import Engine, combine, others, total
@@ -242,7 +242,7 @@ class Gram:
     def _shift(self, rows: Rows) -> Array | float:
         """What a sum over distinct pairs lacks: a(x) + a(y) cancels only with equal weights."""
         centred = self.summand.is_centred
-        if centred is False or not (tracing() or centred):
+        if centred is False or not may_be(centred):
             return 0.0
         add_up, offsets = functools.partial(total, self.engine), self.summand.offsets(rows.data)
         pairs = others(self.engine, rows.weight)

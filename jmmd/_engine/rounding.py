@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import may_be, stop_gradient, tracing, xp
 from jmmd._devices import Engine, distinct_share, largest, total
 from jmmd._formulas.plans import Frame, counted_places
 from jmmd._formulas.polynomials import About, about, origin_of, own_values
@@ -55,7 +55,7 @@ def with_digits(value: Array, rounding: Rounding, unbiased: bool) -> Array:
 
 
 def if_digits_hold(holds: Array, value: Array) -> Array:
-    if not tracing() and not holds.all():
+    if not may_be(holds.all()):
         raise LostDigitsError(
             f"The kernel's values are so far in size from the result that {value.dtype} cannot "
             "give it. Replace codes such as -99999999 with a flag, centre and scale the columns, "

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, tracing, xp
+from jmmd._arrays import add_by, at_most, xp
 from jmmd._designs.selection import permute, steady_permutation
 from jmmd._designs.units import Parts, numbers, parts_of
 from jmmd._devices import Engine, distinct_share, gathered, others
 from jmmd._engine.gram import Gram
 from jmmd._numerics import quotient
-from jmmd._samples.buckets import bucket
+from jmmd._samples.buckets import padded_length
 from jmmd._samples.rows import Rows
 
 Terms = Mapping[tuple[int, int], float]  # the factor of each block's mean, by its two samples
@@ -119,7 +119,7 @@ def _clusters(parts: Parts) -> tuple[Array, int]:
     real = parts.by_part(xp.ones_like(parts.weight)) > 0
     unit = numbers([parts.unit], real)
     count = xp.max(real * (unit + 1))
-    size = min(MAX_CLUSTERS, len(unit) if tracing() else bucket(int(count), 1, 16))
+    size = min(MAX_CLUSTERS, padded_length(at_most(count, len(unit)), 1, 16))
     return permute(steady_permutation(), unit, count) % size, size
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import barrier, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._devices import Engine, distinct_share, others, total
 from jmmd._engine.blocks import MMD2, Pairs, discrepancy
@@ -206,8 +205,7 @@ def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Ar
 
 def _mean(engine: Engine, weights: Array, values: Array) -> Array:
     """The barrier spares XLA's GPU compiler seconds of fusing a mean with its uses."""
-    mean = total(engine, weights * values)
-    return jax.lax.optimization_barrier(mean) if tracing() else mean
+    return barrier(total(engine, weights * values))
 
 
 def variance_of_mean(engine: Engine, values: Array, weights: Array) -> Array:

@@ -5,7 +5,7 @@ import math
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import stop_gradient, xp
 from jmmd._call import Given, optional
 from jmmd._call.paired import Paired, each_usable, with_one_design
 from jmmd._checks import check_key, keyed
@@ -191,7 +191,7 @@ def _independence_test(
     handicapped = [v + 2 * math.log(_WEIGHTS[name] / _COUNTS[name]) for name, v in columns.items()]
     by_column = xp.stack(handicapped).max(axis=0)
     named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
-    sound = not tracing() or sound & nested & no_series
+    sound &= nested & no_series
     statistic, overall, null, named = nan_unless(sound, (*outcome, named))
     shown = tuple(Given(i) if has else None for i, has in zip(places, has_kernel, strict=True))
     left_out = None if averaging is None else count(engine, first) - count(engine, dealt[0])

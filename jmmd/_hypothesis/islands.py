@@ -7,12 +7,11 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import top, tracing, xp
+from jmmd._arrays import least_of_rows, may_be, top, xp
 from jmmd._designs.bundles import Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
@@ -46,7 +45,7 @@ def loss_of_island(engine: Engine, pool: Pool, head: Head) -> Array:
     """Under each labelling, the highest log odds that one sample has lost an island."""
     design, dtype = pool.design, head.rows.dtype
     islands, clarity = _islands_among(head.rows, head.size)
-    if not tracing() and not clarity.any():
+    if not may_be(clarity.any()):
         return xp.full(design.columns - 1, _LEAST_EVIDENCE, dtype)
     width = padded_width(head.rows.shape[1])
     islands = islands._replace(centres=extended(islands.centres, width, 1))
@@ -80,7 +79,7 @@ def _islands_among(rows: Array, size: Any) -> tuple[Islands, Array]:
     real = xp.arange(len(rows)) < size
     centres, counts = rows[:_CANDIDATES], np.arange(1, min(_MOST_ROWS + 1, len(rows)))
     squared = xp.where(real, _squared_distances(centres, rows), np.inf)
-    nearest = _least(squared, len(counts) + 1)
+    nearest = least_of_rows(squared, len(counts) + 1)
     nearest = xp.maximum(nearest, _ROUNDING * (1 + xp.sum(centres**2, axis=1, keepdims=True)))
     inner, outer = nearest[:, :-1], nearest[:, 1:]
     usable = (counts >= _FEWEST_ROWS) & (counts < size) & real[: len(centres), None]
@@ -97,11 +96,6 @@ def _islands_among(rows: Array, size: Any) -> tuple[Islands, Array]:
     radii = extended(radii[chosen], _MOST_ISLANDS, 0, -np.inf)
     islands = Islands(extended(centres[chosen], _MOST_ISLANDS), radii)
     return islands, extended(clarity[chosen], _MOST_ISLANDS)
-
-
-def _least(values: Array, count: int) -> Array:
-    """The least values of each row, in order."""
-    return -jax.lax.top_k(-values, count)[0] if tracing() else xp.sort(values, axis=1)[:, :count]
 
 
 def _squared_distances(a: Array, b: Array) -> Array:

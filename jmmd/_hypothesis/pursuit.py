@@ -8,11 +8,10 @@ of the two misses that would raise a false alarm (Belloni, Chernozhukov and Hans
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import at, in_turn, tracing, xp
+from jmmd._arrays import at, at_most, in_turn, overwritten, while_loop, xp
 from jmmd._hypothesis.atoms import Atoms
 from jmmd._numerics import quotient
 
@@ -36,17 +35,14 @@ class Fit(NamedTuple):
 
     def residuals(self, values: Array) -> Array:
         """Of `(functions, rows)` that are centred. What is left by rounding alone becomes 0."""
-        basis, left = self.basis if tracing() else self.basis[: self.taken], values
+        basis, left = self.basis[: at_most(self.taken, len(self.basis))], values
         for _ in range(2):  # once leaves the rounding of a large fit
             left = left - (left @ basis.T) @ basis
         return left * (xp.sum(left**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
 
     def extended(self, direction: Array, products: Array) -> "Fit":
         """With one more unit vector, which has these products with the atoms."""
-        if tracing():
-            basis = self.basis.at[self.taken].set(direction)
-        else:
-            (basis := self.basis)[self.taken] = direction
+        basis = overwritten(self.basis, self.taken, direction)
         return Fit(basis, self.taken + 1, self.squared_lengths - products**2, self.settled)
 
 
@@ -145,8 +141,4 @@ def pursued(
 
     residuals = fit.residuals(targets)
     search = searched(fit, residuals, atoms.products(residuals), 0 * fit.taken)
-    if tracing():
-        return jax.lax.while_loop(lambda search: search.worthwhile, take_best, search).fit
-    while search.worthwhile:
-        search = take_best(search)
-    return search.fit
+    return while_loop(lambda search: search.worthwhile, take_best, search).fit

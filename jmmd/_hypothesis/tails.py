@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import may_be, stop_gradient, xp
 from jmmd._designs.selection import subsample
 from jmmd._devices import Engine, largest
 from jmmd._estimators.stein import evaluated
@@ -76,7 +76,7 @@ def far_row_evidence(score: Callable[[PyTree], PyTree], x: Sample, scores: Array
     steps = kept * _STEP * ((rows.sum(axis=0) - rows) / module.maximum(kept.sum() - 1, 1) - rows)
     shares = scores * steps
     slopes = [shares.sum(axis=1)]
-    if tracing() or slopes[0].max() > -math.log(FAR_ROWS_SHARE):  # if not, none can matter
+    if may_be(slopes[0].max() > -math.log(FAR_ROWS_SHARE)):  # if not, none can matter
         for node in _NODES:
             moved = x._replace(points=points + node * steps.reshape(points.shape))
             slopes.append((evaluated(score, moved).reshape(steps.shape) * steps).sum(axis=1))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import is_readable, jax_settings, to_host, tracing, xp
+from jmmd._arrays import for_xp, is_readable, jax_settings, may_be, tracing, xp
 from jmmd._call import Call
 from jmmd._call.shards import is_tracked, takes_shards
 from jmmd._checks import check_count, check_fits
@@ -27,7 +27,7 @@ from jmmd._formulas.mapped import RowType, for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, middle
-from jmmd._pytree import STATIC, Frozen, PyTree, default_float
+from jmmd._pytree import STATIC, Frozen, default_float
 from jmmd._samples.integers import changes_integers
 from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits
 from jmmd._samples.sample import Sample, SampleLike
@@ -105,7 +105,7 @@ class Accumulator(Frozen):
         given = {name: batch for name, batch in (("x", x), ("y", y)) if batch is not None}
         if not given:
             raise ValueError("update got no rows. Give x, y or both.")
-        total, columns = self._here(), self._columns
+        total, columns = for_xp(self), self._columns
         for name, batch in given.items():
             sample = checked(name, batch, self._probe.shape[1:])
             columns = agreed(name, sample._columns, columns)
@@ -118,12 +118,12 @@ class Accumulator(Frozen):
         if not isinstance(other, Accumulator) or self._form != other._form:
             raise ValueError("To merge, both must be accumulators of one kernel, dim and capacity.")
         columns = agreed("The other accumulator", other._columns, self._columns)
-        ours, theirs = self._here(), other._here()
+        ours, theirs = for_xp(self), for_xp(other)
         kernels = (
             jax.tree.leaves(cast(total.kernel, self._probe.dtype)) for total in (ours, theirs)
         )
         same = xp.all(xp.array([xp.all(a == b) for a, b in zip(*kernels, strict=True)]))
-        if not tracing() and not same:
+        if not may_be(same):
             raise ValueError(
                 "The kernels' parameters differ. Make both accumulators from one kernel."
             )
@@ -137,13 +137,13 @@ class Accumulator(Frozen):
             ours = ours._replace(_origin=place[0], _probe=place[1])
             ours = ours._framed_for(theirs._probe + step, theirs._started)
             sides = theirs._sides_in(ours, step)
-            merged = ours._joined("x", sides[0])._joined("y", sides[1])._here()
+            merged = for_xp(ours._joined("x", sides[0])._joined("y", sides[1]))
         return merged._held_in(self._probe.dtype)._named(columns)
 
     @jax_settings()
     def estimate(self, *, engine: Engine | None = None) -> Estimate:
         """The unbiased MMD² of all rows so far, and its standard error."""
-        total = self._here()
+        total = for_xp(self)
         sides = total._x, total._y
         if not tracing() and (fewest := min(side.size for side in sides)) < 2:
             raise ValueError(f"One sample has {fewest:.0f} row(s) so far, but needs at least 2.")
@@ -184,9 +184,6 @@ class Accumulator(Frozen):
     def _named(self, columns: Names) -> Self:
         """Names are static, and a loop's carry must keep its structure."""
         return self if tracing() else self._replace(_columns=columns)
-
-    def _here(self) -> Self:
-        return _here(self)
 
     @contextlib.contextmanager
     def _in_float64(self, wanted: bool) -> Iterator[Callable[[Self], Self]]:
@@ -229,7 +226,7 @@ class Accumulator(Frozen):
             raise ValueError(
                 f"{name} holds integers that float32 would change. Give a stream their embeddings."
             )
-        if not tracing() and not self._started:
+        if not may_be(self._started):
             origin = origin_for(batch)
             total = (
                 self if self.kernel._shifted(origin[0]) is None else self._replace(_origin=origin)
@@ -238,12 +235,12 @@ class Accumulator(Frozen):
         with total._in_float64(total._needs_float64(batch, rows)) as widen:
             total = widen(total)
             call = Call({name: rounded(rows, total._probe.dtype)}, [total._kernel], kept=True)
-            size, probe = _here(call.run(_probe, engine, checks_input=True))
+            size, probe = for_xp(call.run(_probe, engine, checks_input=True))
             total = total._framed_for(probe, size > 0)
             side = call.run(
                 _summary, engine, total._probe, checks_input=isinstance(total._x, KeptRows)
             )
-            total = total._joined(name, _here(side))
+            total = total._joined(name, for_xp(side))
         return choose(size > 0, total, self) if tracing() else total._held_in(dtype)
 
     def _needs_float64(self, batch: Sample, rows: Sample) -> bool:
@@ -261,7 +258,7 @@ class Accumulator(Frozen):
 
     def _joined(self, name: str, side: Any) -> Self:
         ours = getattr(self, f"_{name}")
-        if not tracing() and self._room and ours.size + side.size > self._room:
+        if self._room and not may_be(ours.size + side.size <= self._room):
             raise ValueError(
                 f"{name} would have {ours.size + side.size:,} rows, past the capacity of "
                 f"{self._room:,}. Raise it, or use a kernel from random_features or nystrom."
@@ -281,10 +278,6 @@ def _for_kept(engine: Engine | None) -> Engine:
         return engine
     unknown = [axis for axis in axes_of(engine) if not is_tracked(axis)]
     return dataclasses.replace(engine, replicated=dict.fromkeys("xy", unknown) if unknown else ())
-
-
-def _here(tree: PyTree) -> PyTree:
-    return tree if tracing() else to_host(tree)
 
 
 def _probe(engine: Engine, batch: Sample, _: Kernel) -> tuple[Array, Array]:

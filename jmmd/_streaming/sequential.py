@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import cond, jax_settings, scan, to_host, tracing, xp
+from jmmd._arrays import at_most, cond, for_xp, jax_settings, scan, tracing, xp
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.results import TestResult
@@ -91,7 +91,7 @@ class SequentialTest(Frozen):
         """
         if x is None and y is None:
             raise ValueError("update got no rows. Give x, y or both.")
-        test, columns, batches = self if tracing() else to_host(self), self._columns, []
+        test, columns, batches = for_xp(self), self._columns, []
         for name, batch in (("x", x), ("y", y)):
             sample = checked_rows(name, batch, self._open_round.shape[2])
             columns = agreed(name, sample._columns, columns)
@@ -148,11 +148,11 @@ class SequentialTest(Frozen):
         line = extended(xp.concatenate([self._open_round, pairs]), (rounds + 2) * ROUND)
         line = choose(places < total, line[sources], line.dtype.type(0))
         line = line.reshape(-1, *self._open_round.shape)
-        rounds = rounds if tracing() else max(-(-int(total) // ROUND), 1)
+        rounds = at_most(xp.maximum(-(-total // ROUND), 1), rounds)
         sizes = xp.clip(total - ROUND * xp.arange(rounds), 0, ROUND).astype(np.int32)
         game, _ = scan(_round, self._game, (line[:rounds], sizes), rounds)
         return self._replace(
-            _game=game if tracing() else to_host(game),
+            _game=for_xp(game),
             _open_round=line[total // ROUND].copy(),
             _open_pairs=total % ROUND,
         )
