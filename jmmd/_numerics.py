@@ -115,7 +115,7 @@ def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
 
 def nan_unless(flag: Any, tree: PyTree) -> PyTree:
     """Unless `flag`, every float is NaN, and so is its gradient."""
-    if flag is True:
+    if flag is True or flag is np.True_:
         return tree
     factor = jnp.where(flag, 1, jnp.nan)
     return jax.tree.map(lambda v: v * factor if is_float(v) else v, tree)
