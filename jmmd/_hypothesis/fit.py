@@ -9,16 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import (
-    at,
-    is_addressable,
-    jax_settings,
-    stacked,
-    stop_gradient,
-    to_host,
-    tracing,
-    xp,
-)
+from jmmd._arrays import at, is_addressable, jax_settings, stacked, stop_gradient, tracing, xp
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_fits, check_key, keyed
@@ -38,7 +29,7 @@ from jmmd._estimators.stein import (
     stein_gram,
     with_scores,
 )
-from jmmd._hypothesis.order import likeness
+from jmmd._hypothesis.order import ROWS_READ, likeness
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
@@ -51,11 +42,7 @@ from jmmd._hypothesis.results import (
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
 from jmmd._hypothesis.slants import without_slanted_edges
 from jmmd._hypothesis.statistics import forms_of
-from jmmd._hypothesis.tails import (
-    FAR_ROWS_SHARE,
-    far_row_evidence,
-    without_steep_edges,
-)
+from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import nan_unless, safe_sqrt
@@ -165,8 +152,9 @@ def _is_plainly_a_chain(x: Sample) -> bool:
     if not (is_addressable(x.points) and is_addressable(x.mask)):
         return False
     with jax.core.eval_context(), np.errstate(all="ignore"):
-        rows = Sample(np.asarray(x.points, float), mask=to_host(x.mask))
-        return bool(likeness(Engine(), rows).plain)
+        places = slice(ROWS_READ) if x.mask is None else np.flatnonzero(x.mask)[:ROWS_READ]
+        first_rows = np.asarray(x.points)[places].astype(float)
+        return bool(likeness(Engine(), Sample(first_rows)).plain)
 
 
 def _chain_in_blocks(x: Sample) -> Sample:

@@ -13,7 +13,7 @@ from jmmd._devices import Engine
 from jmmd._samples.sample import Sample
 from jmmd._series import neighbour_correlation, rank_features
 
-_ROWS_READ, _COLUMNS_CUT, _FEWEST_ROWS = 10_000, 16, 16
+ROWS_READ, _COLUMNS_CUT, _FEWEST_ROWS = 10_000, 16, 16
 _ROWS_PER_CLASS, _MOST_CLASSES, _MOST_RESTARTS = 16, 128, 8
 # Each of these has a value for rows that are plainly alike, and one for those that may be.
 _FALSE_SERIES = 1e-3, 0.05  # a bound on the chance that independent rows seem so
@@ -60,7 +60,7 @@ def require_no_series(engine: Engine, *pairs: list[Sample]) -> Array:
 
 def _first_rows(engine: Engine, sample: Sample) -> Sample:
     """As a matrix that is the same on every device. Masked copies of the last row fill it up."""
-    places = np.arange(min(capacity(engine, sample), _ROWS_READ))
+    places = np.arange(min(capacity(engine, sample), ROWS_READ))
     head = stop_gradient(take(engine, [sample], places))
     points = head.points.reshape(len(places), -1)
     return head._replace(points=points, mask=places < count(engine, sample))

@@ -7,7 +7,6 @@ is known too. So the test can take a w that is nearly 0 along the edge.
 
 from typing import NamedTuple
 
-import numpy as np
 from jax import Array
 
 from jmmd._arrays import at, scan, stop_gradient, xp
@@ -17,6 +16,7 @@ from jmmd._devices import Engine
 from jmmd._hypothesis.tails import EDGE_ROWS, FEWEST_EDGE_ROWS
 from jmmd._numerics import quotient
 from jmmd._samples.sample import Sample
+from jmmd._scales import sorted_columns
 
 _MOST_EDGES = 4
 _ONE_COLUMN = 0.9  # of a score's squared length, past which its edge is that column's own
@@ -53,13 +53,13 @@ def _edges_of(few: Sample) -> _Edge:
     (points, scores), size = xp.split(few.points, 2, axis=1), few.mask.sum()
 
     def in_order(values: Array) -> Array:
-        return xp.sort(xp.where(few.mask, values.T, np.inf)).T
+        return sorted_columns(few._replace(points=values[:, None]))[:, 0]
 
     def deviations(values: Array) -> Array:
         distances = abs(values - in_order(values)[size // 2])
         return quotient(distances, in_order(distances)[size // 2])
 
-    ordered = in_order(points)
+    ordered = sorted_columns(few._replace(points=points))
     in_spreads = scores * (ordered[size - 1 - size // 4] - ordered[size // 4])
 
     def next_edge(weights: Array, _: None) -> tuple[Array, _Edge]:
