@@ -6,15 +6,18 @@ code that is written with `xp` and the loops here needs compiling only where it 
 
 import contextlib
 import functools
+import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from jmmd._pytree import PyTree, is_float, is_traced
+from jmmd._pytree import PyTree, is_float, is_traced, is_typed_key
 
 _FEW_TO_SEARCH = 2048  # up to here, one fused comparison with every entry suits an accelerator
 
@@ -121,12 +124,7 @@ def stage(function: Callable[..., Any], static: int = 0) -> Callable[..., Any]:
 
 def to_host(tree: PyTree) -> PyTree:
     """NumPy arrays, but for random keys, which have no such form."""
-
-    def fetched(leaf: Any) -> Any:
-        is_key = isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
-        return leaf if is_key else np.asarray(leaf)
-
-    return jax.tree.map(fetched, tree)
+    return jax.tree.map(lambda leaf: leaf if is_typed_key(leaf) else np.asarray(leaf), tree)
 
 
 def for_xp(tree: PyTree) -> PyTree:
@@ -229,3 +227,28 @@ def top(values: Any, count: int) -> Any:
 def least_of_rows(values: Any, count: int) -> Any:
     """The `count` least values of each row of a matrix, in order."""
     return -jax.lax.top_k(-values, count)[0] if tracing() else np.sort(values, axis=1)[:, :count]
+
+
+def normal_quantile(shares: Array) -> Array:
+    if tracing():
+        return jax.scipy.special.ndtri(shares)
+    return np.vectorize(statistics.NormalDist().inv_cdf, [shares.dtype])(shares)
+
+
+def normal_tail(z: Array) -> Any:
+    return jax.scipy.stats.norm.sf(z) if tracing() else math.erfc(z / 2**0.5) / 2
+
+
+def any_in_batch(flag: Array) -> Array:
+    """The flag, but one for a whole `vmap` batch, so that a `cond` on it runs one branch only."""
+    return _any(flag) if tracing() else flag
+
+
+@jax.custom_batching.custom_vmap
+def _any(flag: Array) -> Array:
+    return flag
+
+
+@_any.def_vmap
+def _any_rule(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any(jnp.any(flags)), False

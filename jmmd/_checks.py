@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jmmd._arrays import jax_settings, may_be
+from jmmd._pytree import is_typed_key
 
 MAX_ARRAY_BYTES = 2**33
 # What a raw key is taken for, if its shape is not that of the default generator's.
@@ -39,8 +39,7 @@ def check_share(value: Any, name: str, example: float) -> float:
 def is_key(value: Any) -> bool:
     """Whether it is one random key, typed or raw."""
     dtype, shape = getattr(value, "dtype", object), getattr(value, "shape", None)
-    typed = isinstance(value, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    return shape == () if typed else dtype == np.uint32 and shape in GENERATORS
+    return shape == () if is_typed_key(value) else dtype == np.uint32 and shape in GENERATORS
 
 
 def check_key(key: Any) -> jax.Array:

@@ -9,27 +9,19 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import (
-    for_xp,
-    in_turn,
-    is_addressable,
-    jax_settings,
-    stacked,
-    to_host,
-    tracing,
-    xp,
-)
+from jmmd._arrays import for_xp, in_turn, is_addressable, jax_settings, stacked, to_host, xp
 from jmmd._call import Call, optional
+from jmmd._call.stacks import suits_one_program
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import count, one_row_each, shuffle
 from jmmd._devices import Engine, engine_or_default, local
-from jmmd._estimators.candidates import score_stack, scorer, suits_one_program
+from jmmd._estimators.candidates import score_stack, scorer
 from jmmd._estimators.mmd import mmd2, squared_mmd
 from jmmd._estimators.variance import Estimate
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import Polynomial
 from jmmd._kernels.radial import RBF
-from jmmd._pytree import STATIC, Frozen
+from jmmd._pytree import STATIC, Frozen, has_tracers
 from jmmd._samples.buckets import as_stack, entry, unstacked
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import NotFiniteError
@@ -139,7 +131,7 @@ def _one_by_one(
     if not scores:
         raise ValueError("candidates is empty (or a used-up iterator); give at least one sample.")
     with jax_settings():
-        return (stacked(scores) if tracing() else jax.device_put(stacked(scores))), skipped
+        return jax.device_put(stacked(scores)), skipped
 
 
 @jax_settings()
@@ -147,7 +139,7 @@ def _explained(
     estimates: Estimate, reference: Sample, stack: Sample, options: Any, skip_nonfinite: bool
 ) -> tuple[Estimate, list[int]]:
     """Concrete candidates that got NaN are scored again alone, for their error or their digits."""
-    if tracing() or not all(map(is_addressable, jax.tree.leaves((reference, stack)))):
+    if has_tracers(estimates) or not all(map(is_addressable, jax.tree.leaves((reference, stack)))):
         return estimates, []
     places = np.flatnonzero(np.isnan(np.asarray(estimates.value))).tolist()
     if not places:

@@ -1,9 +1,9 @@
 """Small array helpers that kernels, the engine and the estimators share."""
 
 import functools
+import itertools
 import math
 import operator
-import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import in_shard_map, tracing, xp
-from jmmd._pytree import PyTree, default_float, is_float, is_float_dtype
+from jmmd._arrays import in_shard_map, xp
+from jmmd._pytree import PyTree, default_float, has_tracers, is_float, is_float_dtype, is_traced
+
+MOST_NEIGHBOURS = 512  # pairs of columns
 
 
 def middle(values: Array) -> Array:
@@ -64,16 +66,6 @@ def log_sum_exp(values: Array) -> Array:
     return largest + xp.log(xp.sum(xp.exp(values - largest), axis=0))
 
 
-def normal_quantile(shares: Array) -> Array:
-    if tracing():
-        return jax.scipy.special.ndtri(shares)
-    return np.vectorize(statistics.NormalDist().inv_cdf, [shares.dtype])(shares)
-
-
-def normal_tail(z: Array) -> Any:
-    return jax.scipy.stats.norm.sf(z) if tracing() else math.erfc(z / 2**0.5) / 2
-
-
 def cos_and_sin(phase: Array) -> tuple[Array, Array]:
     """In float32, from the half angle's series, which vectorises where XLA's own do not."""
     if phase.dtype != np.float32:
@@ -89,21 +81,6 @@ def cos_and_sin(phase: Array) -> tuple[Array, Array]:
     return 1 - 2 * sin**2, 2 * sin * cos
 
 
-def any_in_batch(flag: Array) -> Array:
-    """The flag, but one for a whole `vmap` batch, so that a `cond` on it runs one branch only."""
-    return _any(flag) if tracing() else flag
-
-
-@jax.custom_batching.custom_vmap
-def _any(flag: Array) -> Array:
-    return flag
-
-
-@_any.def_vmap
-def _any_rule(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any(jnp.any(flags)), False
-
-
 def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` for trees. `flag` is one boolean, or one per row."""
     return jax.tree.map(
@@ -115,7 +92,7 @@ def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
 
 def nan_unless(flag: Any, tree: PyTree) -> PyTree:
     """Unless `flag`, every float is NaN, and so is its gradient."""
-    if flag is True or flag is np.True_:
+    if not is_traced(flag) and np.all(flag):
         return tree
     factor = jnp.where(flag, 1, jnp.nan)
     return jax.tree.map(lambda v: v * factor if is_float(v) else v, tree)
@@ -128,7 +105,7 @@ def nan_along_with(other: Array, value: Array) -> Array:
 
 def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
     """The same values. Unless `flag`, their gradient is 0, even where it would have been NaN."""
-    if flag is True or not tracing():
+    if flag is True or not has_tracers(tree):
         return tree
     return jax.tree.map(
         lambda v: jnp.where(flag, v, jax.lax.stop_gradient(v)) if is_float(v) else v, tree
@@ -155,3 +132,12 @@ def vary_alike(tree: PyTree) -> PyTree:
         return tree
     zero = sum(jnp.zeros_like(leaf, shape=()) for leaf in jax.tree.leaves(tree) if is_float(leaf))
     return jax.tree.map(lambda leaf: leaf + zero if is_float(leaf) else leaf, tree)
+
+
+def neighbouring_columns(columns: int) -> np.ndarray:
+    """`(2, pairs)`: every two columns or, if those are too many, the ones that lie nearest.
+
+    Choosing them by what the rows hold would break a test's level.
+    """
+    pairs = ((i, i + step) for step in range(1, columns) for i in range(columns - step))
+    return np.array(list(itertools.islice(pairs, MOST_NEIGHBOURS)), int).reshape(-1, 2).T

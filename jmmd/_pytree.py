@@ -82,6 +82,16 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_typed_key(value: object) -> bool:
+    """Whether it is an array of random keys, as `jax.random.key` makes them."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def has_tracers(tree: PyTree) -> bool:
+    """If not, no gradient can be asked for in it, and work that only serves one can be skipped."""
+    return any(map(is_traced, jax.tree.leaves(tree)))
+
+
 def is_float(value: Any) -> bool:
     return is_float_dtype(value.dtype if hasattr(value, "dtype") else jax.typeof(value).dtype)
 

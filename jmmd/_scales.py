@@ -1,29 +1,26 @@
 """The data's own lengths: typical distances between rows, and each column's spread."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jmmd._arrays import each, jax_settings, may_be, stacked, stop_gradient, tracing, xp
+from jmmd._arrays import each, jax_settings, may_be, stacked, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._checks import check_key
 from jmmd._designs.selection import subsample
 from jmmd._devices import Engine, largest
-from jmmd._engine.rows import whole_tile
-from jmmd._formulas import distances
-from jmmd._numerics import choose
-from jmmd._samples.buckets import extended, padded_width
+from jmmd._engine.rows import all_distances
+from jmmd._pytree import is_traced
+from jmmd._quantiles import each_pair_once, weighted_quantiles
 from jmmd._samples.sample import Sample, SampleLike
 
 MEDIAN_ROWS = 1024
 GRID_ROWS = 384
-_UNCOMPILED_DIFFERENCES = 2**23  # NumPy takes this many in a few hundredths of a second
 _FAR_SHARE = 0.95  # of the pairs, that are nearer than the far rows
 _WIDEST_RANGE = 1e12  # of a grid, whose kernels must share one tile of squared distances
 _TAIL_PARTS = 40  # one part in this many of each tail does not count towards a column's spread
@@ -91,13 +88,13 @@ def median_distance(engine: Engine, key: Array, *samples: Sample) -> Array:
 def median_of(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     """The median positive distance between `rows`, a subsample of `samples`."""
     scale = _typical_scale(engine, rows, samples)
-    squared, weights = _distances(rows, scale, distances.summed_squares)
+    squared, weights = _distances(rows, scale, l1=False)
 
     def length(value: Array) -> Any:
         points = (rows.points - stop_gradient(rows.points[0])) / scale
-        return _length(points, squared, weights > 0, value) if tracing() else np.sqrt(value)
+        return _length(points, squared, weights > 0, value) if is_traced(value) else np.sqrt(value)
 
-    (lower,) = _quantiles(squared, weights, [0.5])
+    (lower,) = weighted_quantiles(squared, weights, [0.5])
     above = xp.min(xp.where((squared > lower) & (weights > 0), squared, np.inf))
     even = 2 * xp.sum(weights * (squared <= lower)) <= xp.sum(weights)
     median = (length(lower) + length(xp.where(even, above, lower))) / 2
@@ -141,9 +138,8 @@ def _quantiles_by_metric(
 ) -> Array:
     """A row of `distance_quantiles` for each entry of `l1`, which says if the metric is that."""
     scale = _typical_scale(engine, rows, samples)
-    metrics = [distances.l1 if is_l1 else distances.summed_squares for is_l1 in l1]
-    values, weights = stacked([_distances(rows, scale, metric) for metric in metrics])
-    quantiles = each(functools.partial(_quantiles, shares=shares), values, weights)
+    values, weights = stacked([_distances(rows, scale, is_l1) for is_l1 in l1])
+    quantiles = each(functools.partial(weighted_quantiles, shares=shares), values, weights)
     lengths = xp.where(np.array(l1)[:, None], quantiles, xp.sqrt(quantiles))
     return scale * xp.where(xp.any(weights > 0, axis=1, keepdims=True), lengths, 1)
 
@@ -187,25 +183,15 @@ def _typical_scale(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> A
     return xp.ldexp(xp.ones_like(size), xp.frexp(xp.where(size > 0, size, 1))[1] - 1)
 
 
-def _distances(rows: Sample, scale: Array, metric: Callable[..., Array]) -> tuple[Array, Array]:
+def _distances(rows: Sample, scale: Array, l1: bool) -> tuple[Array, Array]:
     """The distance of each pair, and its weight, which is a boolean if rows have none."""
-    points = stop_gradient(rows.points)
-    if not tracing() and len(points) * points.size <= _UNCOMPILED_DIFFERENCES:
-        power = 1 if metric is distances.l1 else 2
-        values: Any = sum(abs((column[:, None] - column) / scale) ** power for column in points.T)
-        values = np.minimum(values, distances.FAR)
-    else:
-        # Unless something stands between, XLA fuses a product that made the rows into one side of
-        # each difference, unrounded. Equal rows are then apart, and the nearest pairs of all.
-        points = xp.minimum(points, np.finfo(points.dtype).max)
-        points = extended(points, padded_width(points.shape[1]), 1)
-        values = whole_tile(Partial(metric, points[0], scale), *[distances.lay_out(points)] * 2)
+    values = all_distances(stop_gradient(rows.points), scale, l1)
     weights = rows.mask if rows.weights is None else rows.mask * stop_gradient(rows.weights)
     pairs = weights[:, None] * weights
     if rows.groups is not None:  # rows of one unit are nearer than others, and count only if alone
         apart = (rows.groups[:, None] != rows.groups) & (pairs > 0)
         pairs = pairs * (apart | ~apart.any())
-    values, weights = _once(values), _once(pairs)
+    values, weights = each_pair_once(values), each_pair_once(pairs)
     return values, (values > 0) * weights
 
 
@@ -218,61 +204,7 @@ def _length(points: Array, squared: Array, counted: Array, value: Array) -> Arra
 @_length.defjvp
 def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (points, squared, counted, value), size = primals, len(primals[0])
-    places = _once(jnp.arange(size**2).reshape(size, size))
+    places = each_pair_once(jnp.arange(size**2).reshape(size, size))
     i, j = divmod(places[jnp.argmax((squared == value) & counted)], size)
     length = _length(*primals)
     return length, (points[i] - points[j]) @ (tangents[0][i] - tangents[0][j]) / length
-
-
-def _once(matrix: Array) -> Array:
-    """A symmetric matrix's entries: each pair's once, or twice where that is quicker to compile."""
-    half, odd = divmod(len(matrix), 2)
-    if not tracing():
-        return matrix[np.tri(len(matrix), dtype=bool)]
-    if odd:
-        return matrix.ravel()
-    within = jnp.where(jnp.tri(half, dtype=bool), matrix[:half, :half], matrix[half:, half:])
-    return jnp.concatenate([within, matrix[:half, half:]]).ravel()
-
-
-def _quantiles(values: Any, weights: Any, shares: list[Any]) -> Any:
-    """For each share, the least value with that much of the weight at or below it."""
-    wanted = xp.array(shares, values.dtype) * xp.sum(weights, dtype=values.dtype)
-    if tracing():
-        return jax.vmap(lambda weight: _closed_in(values, weights, weight))(wanted)
-    if weights.dtype == bool:
-        counted, places = np.append(values[weights], values.max()), np.ceil(wanted).astype(int) - 1
-        return np.partition(counted, places)[places]
-    order = np.argsort(values)
-    places = np.searchsorted(np.cumsum(weights[order], dtype=float), wanted)
-    return values[order.take(places, mode="clip")]
-
-
-def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
-    """Narrow a range of the values by interpolation. In XLA this is far quicker than a sort."""
-
-    def split(at: Array) -> tuple[Array, Array, Array]:
-        """The weight up to `at`, and the nearest values on either side."""
-        below, real = values <= at, weights > 0
-        return (
-            jnp.sum(jnp.where(below, weights, 0), dtype=values.dtype),
-            jnp.max(values, where=below & real, initial=0),
-            jnp.min(values, where=~below & real, initial=np.inf),
-        )
-
-    def narrow(state: Any) -> Any:
-        (low, under), (high, upto), turn = state
-        share = jnp.where(turn % 3 == 2, 0.5, (wanted - under) / (upto - under))
-        at = low * jnp.exp(share * (jnp.log(high) - jnp.log(low)))
-        weight, left, right = split(jnp.where(at < high, jnp.maximum(at, low), low))
-        enough = weight >= wanted
-        return (
-            choose(enough, (low, under), (right, weight)),
-            choose(enough, (left, weight), (high, upto)),
-            turn + 1,
-        )
-
-    none, _, least = split(0 * wanted)
-    whole, most, _ = split(np.inf + 0 * wanted)
-    start = (least, none), (most, whole), 0
-    return jax.lax.while_loop(lambda s: s[0][0] < s[1][0], narrow, start)[1][0]

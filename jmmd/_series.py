@@ -16,7 +16,7 @@ from jmmd._numerics import mid_ranks, quotient
 from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.layout import flattened, is_tree
-from jmmd._samples.sample import Sample, SampleLike, as_sample
+from jmmd._samples.sample import Sample, SampleLike, as_sample, mask_of
 from jmmd._samples.validate import validate
 
 # In reaches. Of an AR(1) series' dependence between blocks, such a gap leaves a twentieth.
@@ -175,7 +175,7 @@ def _reach(sample: Sample) -> Array:
 def rank_features(sample: Sample) -> Array:
     """Centred ranks, then their centred sizes. Both are 0 in a gap."""
     points = stop_gradient(sample.points).reshape(len(sample.points), -1)
-    kept = xp.ones(len(points), bool) if sample.mask is None else sample.mask
+    kept = mask_of(sample)
     ranks = each(lambda column: mid_ranks(column, kept), points.T).T
     features = xp.concatenate([ranks, abs(ranks)], axis=1)
     features = features - features[kept.argmax()]  # so that a constant gives exact zeros

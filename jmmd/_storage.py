@@ -21,7 +21,7 @@ import numpy as np
 
 from jmmd._kernels.custom import Custom
 from jmmd._kernels.deep import Deep
-from jmmd._pytree import Frozen, _restore, is_traced
+from jmmd._pytree import Frozen, _restore, is_traced, is_typed_key
 
 VERSION = 3  # of what is stored; 1 is the pickles, and 2 has no random keys
 _Stored = np.ndarray | jax.Array  # the second is a random key
@@ -43,7 +43,9 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
     path = Path(os.path.realpath(path))
     arrays: list[_Stored] = []
     described = _described(value, arrays)
-    version = VERSION if any(map(_is_key, arrays)) else 2  # the lowest, which most releases read
+    version = (
+        VERSION if any(map(is_typed_key, arrays)) else 2
+    )  # the lowest, which most releases read
     description = json.dumps({"format": "jmmd", "version": version, "value": described})
     if path.exists() and path.stat().st_size and not _is_ours(path):
         raise FileExistsError(
@@ -54,7 +56,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.draft"):
         with contextlib.suppress(OSError):  # another user's, perhaps
             draft.unlink()
-    plain = [jax.random.key_data(array) if _is_key(array) else array for array in arrays]
+    plain = [jax.random.key_data(array) if is_typed_key(array) else array for array in arrays]
     try:
         while not _replaced(path, plain, description):
             pass
@@ -132,10 +134,6 @@ _DAMAGE = (
 )
 
 
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
 def _is_ours(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
@@ -149,7 +147,7 @@ def _described(value: Any, arrays: list[_Stored]) -> Any:
 
     if is_traced(value):
         raise TypeError("A traced value cannot be saved. Call save outside jit, vmap and grad.")
-    if _is_key(value):
+    if is_typed_key(value):
         arrays.append(value)
         data = {"array": len(arrays) - 1, "dtype": "", "jax": True}
         return {"key": data, "generator": str(jax.random.key_impl(value))}

@@ -12,7 +12,7 @@ import jmmd
 from jmmd._extras import require as _require
 from jmmd._pytree import Frozen as _Frozen
 from jmmd._samples.validate import validate as _validate
-from jmmd._text import printable as _printable
+from jmmd._text import shortened as _shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -261,10 +261,10 @@ def _axes(ax: "Axes | None") -> "Axes":
 
 def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
     names = [names] if isinstance(names, str) else names
-    texts = [f"{noun} {i}" for i in range(count)] if names is None else list(map(_printable, names))
+    texts = [f"{noun} {i}" for i in range(count)] if names is None else list(names)
     if len(texts) != count:
         raise ValueError(f"Give one name for each of the {count} {noun}(s), not {len(texts)}.")
-    return [text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}" for text in texts]
+    return [_shortened(text, 40) for text in texts]
 
 
 def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str]) -> "Axes":

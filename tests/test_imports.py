@@ -17,6 +17,7 @@ LAYERS = [
     "_checks",
     "_random",
     "_numerics",
+    "_quantiles",
     "_devices",
     "_samples",
     "_designs",

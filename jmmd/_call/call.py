@@ -71,6 +71,7 @@ class Call:
         whole: Samples that get a result per row, and so must keep their masked rows.
         joined: Whether the core takes them as one sample, from `end_to_end`.
         kept: Whether the core's result holds rows or sums, so that the caller sees to their digits.
+        centre_rows: False for rows whose distance from 0 matters to the core.
         rules: For `validate`.
     """
 
@@ -83,6 +84,7 @@ class Call:
         whole: Collection[str] = (),
         joined: bool = False,
         kept: bool = False,
+        centre_rows: bool = True,
         **rules: Any,
     ) -> None:
         self._given = [check_is_kernel(kernel) for kernel in kernels]
@@ -107,7 +109,7 @@ class Call:
             kernel._check_rows(checked[0].points.shape[1:])
             kernel._check_values()
         counted = list(map(without_masked, checked))
-        if (centre := shared_centre(counted)) is not None:
+        if (centre := shared_centre(counted) if centre_rows else None) is not None:
             shifted = [kernel._shifted(centre) for kernel in self._kernels]
             centre, self._kernels = (None, self._kernels) if None in shifted else (centre, shifted)
         counted = [centred(sample, centre) for sample in counted]

@@ -9,7 +9,7 @@ from jmmd._arrays import is_readable, platform, tracing
 from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._numerics import cast, working_dtype
-from jmmd._pytree import PyTree, is_float, is_traced
+from jmmd._pytree import PyTree, has_tracers, is_float
 from jmmd._samples.precision import extent_of, loses_digits
 from jmmd._samples.sample import Sample
 
@@ -35,10 +35,20 @@ def needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
         return False  # nothing is rounded, and such kernels take differences where they must
     with np.errstate(all="ignore"):
         extent = extent_of(samples)
-    known = not any(map(is_traced, jax.tree.leaves(kernels)))
+    known = not has_tracers(kernels)
     return extent.crowded or any(
         k._float32_fails(extent) if known else extent.is_wild for k in kernels
     )
+
+
+def function_needs_float64(sample: Sample) -> bool:
+    """Whether to give the caller's own function these rows unrounded.
+
+    Under a transformation that puts float64 into their program, so it must be needed.
+    """
+    if not (are_readable(sample) and loses_digits(sample.points)) or platform() == "tpu":
+        return False
+    return not tracing() or extent_of([sample]).crowded
 
 
 def takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:

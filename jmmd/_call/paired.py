@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ class Paired(Call):
         named: The samples, under the names that errors give them.
         kernels: For each, a list of one kernel, or of none if the core will choose.
         whole: Whether the rows must keep their places.
+        uncentred: The samples whose distance from 0 matters to the core.
         rules: For `validate`.
     """
 
@@ -40,11 +41,18 @@ class Paired(Call):
         kernels: Sequence[Sequence[Any]],
         *,
         whole: bool = False,
+        uncentred: Collection[str] = (),
         **rules: Any,
     ) -> None:
         samples = with_one_design(named)
         self._calls = [
-            Call({name: sample}, its_kernels, whole=[name], **rules)
+            Call(
+                {name: sample},
+                its_kernels,
+                whole=[name],
+                centre_rows=name not in uncentred,
+                **rules,
+            )
             for name, sample, its_kernels in zip(named, samples, kernels, strict=True)
         ]
         vars(self).update(vars(self._calls[0]))

@@ -28,7 +28,7 @@ from jmmd._devices import (
 from jmmd._engine.meshes import PerRow, divisible
 from jmmd._engine.replicas import Replica
 from jmmd._pytree import PyTree, is_float, is_traced
-from jmmd._samples.sample import Sample
+from jmmd._samples.sample import Sample, mask_of
 
 Axes = tuple[Any, ...]
 
@@ -146,7 +146,7 @@ def _compared(engine: Engine, equal: Axes, unequal: Axes, sample: Sample) -> Arr
 
     Constant rows are equal by nature, and pass.
     """
-    kept = jnp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
+    kept = mask_of(sample)
     places = hashed(jnp.arange(len(kept)))
     rows = sum(hashed(_hashed_rows(leaf) + places) for leaf in jax.tree.leaves(sample))
     shard = jnp.sum(rows, where=kept, dtype=np.uint32, keepdims=True)

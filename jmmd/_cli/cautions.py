@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jmmd._samples import Sample
+from jmmd._samples.labels import known
 from jmmd._streaming.batches import FIRST_ROWS, most_dependent
 from jmmd._tables.columns import fold, read_cells
 from jmmd._tables.encode import EncodedTables
@@ -48,11 +49,7 @@ def about_dependence(
 
 def about_unused_rows(samples: list[Sample], labels: Sequence[str], unused: int) -> Iterator[str]:
     """Why the test left out so many rows."""
-    strata = [
-        np.asarray(sample.strata)[slice(None) if sample.mask is None else sample.mask]
-        for sample in samples
-        if sample.strata is not None
-    ]
+    strata = [given for sample in samples if (given := known(sample, "strata")) is not None]
     for label, ours, other in zip(labels, strata, strata[::-1], strict=False):
         if len(alone := ours[~np.isin(ours, other)]):
             unused -= len(alone)

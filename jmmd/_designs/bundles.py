@@ -18,14 +18,14 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import cond, tracing, xp
+from jmmd._arrays import any_in_batch, cond, xp
 from jmmd._checks import check_fits
 from jmmd._designs.restricted import Labels, restricted
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute, take
 from jmmd._designs.sizes import bundle_size, rooms_for
-from jmmd._designs.units import Parts, kept_rows, look_up, pooled_labels, sides_of
+from jmmd._designs.units import Parts, look_up, pooled_field, pooled_kept, sides_of
 from jmmd._devices import Engine, gathered, places_here
-from jmmd._numerics import any_in_batch, choose
+from jmmd._numerics import choose
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
 from jmmd._samples.rows import Rows
@@ -116,7 +116,7 @@ class Pool(NamedTuple):
 
     rows: Sample
     design: Any  # a `Design`, or a `Restricted`
-    known: Bundled | None = None  # for concrete rows, which are often summed twice
+    known: Bundled | None = None  # if the size of its table is known, since it often serves twice
 
     def head(self, engine: Engine, size: int) -> Sample:
         """A subsample that is blind to the labels, the same on every device."""
@@ -167,10 +167,10 @@ def pooled(
     if x.groups is None and x.strata is None:
         pool = _plain(engine, bits, dealing, x, y, held)
     else:
-        flags = held and pooled_labels(engine, [part.mask for part in held])
+        flags = held and pooled_field(engine, held, "mask")
         pool = _restricted(engine, bits, dealing, [x, y], sides_of(engine, [x, y]), flags)
-    room = pool.design.rooms[0]
-    return pool if tracing() or not room else pool._replace(known=pool.bundled(engine, room))
+    room, *larger = pool.design.rooms
+    return pool if larger or not room else pool._replace(known=pool.bundled(engine, room))
 
 
 def pooled_sides(
@@ -223,10 +223,9 @@ def _restricted(
     fewest: int | None = None,
 ) -> Pool:
     def labels(name: str) -> Any:
-        given = [getattr(sample, name) for sample in samples]
-        return None if given[0] is None else pooled_labels(engine, given)
+        return None if getattr(samples[0], name) is None else pooled_field(engine, samples, name)
 
-    kept, dtype = pooled_labels(engine, list(map(kept_rows, samples))), samples[0].points.dtype
+    kept, dtype = pooled_kept(engine, samples), samples[0].points.dtype
     given = Labels(side, kept, labels("groups"), labels("strata"), held)
     design, order = restricted(bits, dealing, given, cells, fewest, dtype)
     ranks = (xp.cumsum(kept) - 1)[order]

@@ -19,7 +19,7 @@ from jmmd import _random
 from jmmd._arrays import add_by, at_most, in_turn, put_by, xp
 from jmmd._checks import check_fits, require
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute
-from jmmd._designs.units import kept_rows, look_up, numbers, turns_within
+from jmmd._designs.units import kept_rows, look_up, numbers, sum_within, turns_within
 from jmmd._devices import Engine, combine, gathered, num_devices, places_here
 from jmmd._samples import Sample
 
@@ -94,11 +94,11 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
         "A group has rows in several strata. A unit is moved whole, so give it one stratum, or "
         "test each stratum on its own.",
     )
-    turn, length = turns_within(unit, index, kept), add_by(kept * 1, unit, n)[unit]
+    turn, length = turns_within(unit, index, kept), sum_within(kept * 1, unit)
     leads, luck = kept & (turn == 0), permute(bits, unit, xp.max(kept * (unit + 1)))
     in_line = numbers([stratum, -length, luck], kept)
     in_stratum, lengths = turns_within(stratum, in_line, kept), put_by(length, in_line)
-    peers = add_by(leads * 1, stratum, n)[stratum]
+    peers = sum_within(leads * 1, stratum)
 
     def team_length(size: Array) -> Array:
         """For each row. It is 0 if the row's unit is left over."""

@@ -16,7 +16,16 @@ from jax import Array
 from jmmd._arrays import add_by, put_by, xp
 from jmmd._designs.selection import hashed, permute
 from jmmd._designs.sizes import bundle_size, rooms_for, tiers
-from jmmd._designs.units import Parts, any_by, depth_of, first_parts, look_up, numbers, turns_within
+from jmmd._designs.units import (
+    Parts,
+    any_by,
+    depth_of,
+    first_parts,
+    look_up,
+    numbers,
+    sum_within,
+    turns_within,
+)
 from jmmd._designs.unlike import evened
 from jmmd._pytree import STATIC
 
@@ -126,7 +135,7 @@ def restricted(
     rank = numbers([block, side, number], real)
     start, bundles = first_parts(rank, block), xp.max(real * (rank + 1))
     places = xp.arange(size)
-    free = add_by((places < bundles) * 1, start, size)[start] * put_by(real & (tier >= 0), rank)
+    free = sum_within((places < bundles) * 1, start) * put_by(real & (tier >= 0), rank)
     place = (start + permute(bits[::-1, :, 0], places - start, free, start))[rank]
     # Parts are numbered anew, in an order that is blind to their labels and keeps units together.
     new = numbers([block, xp.where(shared, luck, place), xp.where(shared, place, luck)], real)
@@ -181,7 +190,7 @@ class _Lots(NamedTuple):
 
 def _lots(kind: Array, side: Array, real: Array, shared: Array, held: Array, luck: Array) -> _Lots:
     lot = numbers([kind, side], real)
-    count, of_kind = (add_by(real * 1, label, len(lot))[label] for label in (lot, kind))
+    count, of_kind = (sum_within(real * 1, label) for label in (lot, kind))
     return _Lots(
         side, lot, count, of_kind - count, turns_within(lot, luck, real), real, shared, held
     )
@@ -190,7 +199,7 @@ def _lots(kind: Array, side: Array, real: Array, shared: Array, held: Array, luc
 def _signature(side: Array, unit: Array, shared: Array, cells: int) -> list[Array]:
     """Numbers that two shared units agree in just if they are in the same samples."""
     words = (hashed(side + cells * i) >> 14 for i in range(3 * (cells > 2)))
-    return [add_by(shared * word.astype(np.int32), unit, len(unit))[unit] for word in words]
+    return [sum_within(shared * word.astype(np.int32), unit) for word in words]
 
 
 def _in_blocks(lots: _Lots, unit: Array) -> tuple[Array, Array]:

@@ -11,14 +11,16 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import put_by, scan, tracing, xp
+from jmmd._arrays import add_by, may_be, scan, xp
 from jmmd._designs.units import (
     any_by,
     by_sample,
+    first_within,
     kept_rows,
     numbers,
     part_sizes,
-    pooled_labels,
+    pooled_field,
+    pooled_kept,
     sides_of,
 )
 from jmmd._devices import Engine, combine, device_index, num_devices, places_here, total
@@ -107,11 +109,16 @@ def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
 
 def subsample(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:
     """At most `size` random rows of the pooled samples, the same on every device."""
-    places = np.arange(min(size, capacity(engine, *samples)))
     if any(sample.weights is not None for sample in samples):  # each relative to its sample's mean
         samples = [s._replace(weights=_relative_weights(engine, s)) for s in samples]
     if samples[0].groups is not None:
         samples = [s._replace(weights=unit_weights(engine, s)) for s in samples]
+    return random_rows(engine, key, samples, size)
+
+
+def random_rows(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:
+    """`subsample` with the weights left as they are. Rows past the samples' number are masked."""
+    places = np.arange(min(size, capacity(engine, *samples)))
     available = sum(count(engine, sample) for sample in samples)
     rows = take(engine, samples, permute(draw_permutations(key), places, available))
     return rows._replace(mask=xp.asarray(places < available))
@@ -149,15 +156,13 @@ def one_row_each(
         return list(samples)
     unit_key, row_key = _random.split(key)
     chosen, shared = _chosen_units(engine, unit_key, samples, lambda units: units // 2)
-    side, groups = sides_of(engine, samples), pooled_labels(engine, [s.groups for s in samples])
-    kept = pooled_labels(engine, [kept_rows(s) for s in samples]) & (~shared | (chosen == side))
-    unit, luck = (
-        numbers([groups], kept),
-        permute(draw_permutations(row_key), xp.cumsum(kept) - 1, kept.sum()),
-    )
-    rank = numbers([unit, luck], kept)
-    first = kept & (xp.searchsorted(put_by(unit, rank, len(unit)), unit) == rank)
-    if not tracing() and (fewest := np.bincount(side[first], minlength=2).min()) < least:
+    side = sides_of(engine, samples)
+    kept = pooled_kept(engine, samples) & (~shared | (chosen == side))
+    unit = numbers([pooled_field(engine, samples, "groups")], kept)
+    luck = permute(draw_permutations(row_key), xp.cumsum(kept) - 1, kept.sum())
+    first = first_within(unit, luck, kept)
+    fewest = add_by(first * 1, side, 2).min()
+    if not may_be(fewest >= least):
         raise ValueError(
             f"Each unit can serve one sample only, which leaves one with {fewest}, but it needs at "
             f"least {least}. {remedy}"
@@ -216,8 +221,8 @@ def _chosen_units(
     engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[[Any], Any]
 ) -> tuple[Array, Array]:
     """For each pooled row, whether its unit is in the share, and whether both samples have it."""
-    kept, side = pooled_labels(engine, [kept_rows(s) for s in samples]), sides_of(engine, samples)
-    rank, shared = lined_up(key, pooled_labels(engine, [s.groups for s in samples]), side, kept)
+    kept, side = pooled_kept(engine, samples), sides_of(engine, samples)
+    rank, shared = lined_up(key, pooled_field(engine, samples, "groups"), side, kept)
     return share(rank + 1) > share(rank), shared
 
 

@@ -10,12 +10,13 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, at_most, put_by, scan, tracing, xp
+from jmmd._arrays import add_by, at_most, put_by, scan, xp
 from jmmd._devices import Engine, gathered, own_share, places_here, total
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
-from jmmd._samples.buckets import bucket, extended
+from jmmd._samples.buckets import extended, padded_length
 from jmmd._samples.rows import Rows
+from jmmd._samples.sample import mask_of
 
 _LEAST_TABLE = 1024
 
@@ -68,11 +69,8 @@ class Parts(Frozen):
 
     def padded(self) -> Self:
         """With concrete tables cut or padded to a few lengths, which share their programs."""
-        if tracing():
-            return self
-        rows, parts = (
-            bucket(n, 1, _LEAST_TABLE) for n in (len(self.part), int(self.part.max()) + 1)
-        )
+        rows = padded_length(len(self.part), 1, _LEAST_TABLE)
+        parts = padded_length(at_most(self.part.max() + 1, len(self.side)), 1, _LEAST_TABLE)
         tables = {
             name: extended(table, rows)
             if name in ("part", "weight")
@@ -118,21 +116,46 @@ def turns_within(label: Array, order: Array, kept: Array) -> Array:
     return rank - first_parts(rank, label)[rank]
 
 
+def sum_within(values: Array, index: Array) -> Array:
+    """For each entry, the sum of the values of all entries that have its index."""
+    return add_by(values, index, len(index))[index]
+
+
+def first_within(label: Array, order: Array, kept: Array) -> Array:
+    """Whether each entry is the first kept one with its label, in this order."""
+    rank = numbers([label, order], kept)
+    return kept & (xp.searchsorted(put_by(label, rank, len(label)), label) == rank)
+
+
 def any_by(flags: Array, index: Array) -> Array:
     """For each entry, whether any with its index is flagged."""
-    return add_by(flags * 1, index, len(index))[index] > 0
+    return sum_within(flags * 1, index) > 0
 
 
 def kept_rows(sample: Sample) -> Array:
-    """Which rows count."""
-    if sample.weights is not None:
-        return sample.weights != 0
-    return xp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
+    """Which rows count, in a cleaned sample: there a masked row has a weight of 0."""
+    return mask_of(sample) if sample.weights is None else sample.weights != 0
 
 
 def pooled_labels(engine: Engine, arrays: Sequence[Any]) -> Array:
     """An entry for each row of each sample in turn, from all devices."""
     return xp.concatenate([gathered(engine, array) for array in arrays])
+
+
+def pooled_field(engine: Engine, samples: Sequence[Sample], name: str) -> Array:
+    """`pooled_labels` of the samples' "groups", "strata" or "mask"."""
+    return pooled_labels(engine, [getattr(sample, name) for sample in samples])
+
+
+def pooled_kept(engine: Engine, samples: Sequence[Sample]) -> Array:
+    """`pooled_labels` of whether each row counts."""
+    return pooled_labels(engine, list(map(kept_rows, samples)))
+
+
+def unit_numbers(engine: Engine, sample: Sample) -> tuple[Array, Array]:
+    """For each row of all devices: the number of its unit, from 0, and whether the row counts."""
+    kept = gathered(engine, kept_rows(sample))
+    return numbers([gathered(engine, sample.groups)], kept), kept
 
 
 def by_sample(engine: Engine, values: Array, samples: Sequence[Sample]) -> list[Array]:
@@ -150,7 +173,7 @@ def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
     """If any sample has groups, all do: in the others each row is a unit."""
     if len({sample.groups is None for sample in samples}) < 2:
         return list(samples)
-    kept = pooled_labels(engine, [kept_rows(sample) for sample in samples])
+    kept = pooled_kept(engine, samples)
     alone = pooled_labels(engine, [np.full(len(s.points), s.groups is None) for s in samples])
     labels = [np.zeros(len(s.points), np.int32) if s.groups is None else s.groups for s in samples]
     units = numbers([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
@@ -162,17 +185,16 @@ def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
 
 def part_sizes(engine: Engine, sample: Sample) -> Array:
     """For each row, how many rows of its unit the sample has, as a float of 1 or more."""
-    kept = gathered(engine, kept_rows(sample))
-    unit = numbers([gathered(engine, sample.groups)], kept)
-    sizes = add_by(kept.astype(np.int32), unit, len(unit))[unit]
+    unit, kept = unit_numbers(engine, sample)
+    sizes = sum_within(kept.astype(np.int32), unit)
     return own_share(engine, xp.maximum(sizes, 1)).astype(sample.points.dtype)
 
 
 def count_units(engine: Engine, sample: Sample) -> Array:
     if sample.groups is None:
         return total(engine, kept_rows(sample))
-    kept = gathered(engine, kept_rows(sample))
-    return xp.max(kept * (numbers([gathered(engine, sample.groups)], kept) + 1))
+    unit, kept = unit_numbers(engine, sample)
+    return xp.max(kept * (unit + 1))
 
 
 def look_up(table: Array, index: Any) -> Array:

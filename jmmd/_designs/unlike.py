@@ -11,7 +11,7 @@ from jax import Array
 
 from jmmd._arrays import add_by, put_by, xp
 from jmmd._designs.selection import permute
-from jmmd._designs.units import numbers
+from jmmd._designs.units import first_within, numbers
 from jmmd._numerics import mid_ranks, quotient
 
 _CHANCE = 2.3  # standard errors, for one comparison
@@ -50,8 +50,7 @@ def evened(
     classed = alone & alone_classed & ~alone_thinned & (sides == 2)
     size_class = xp.where(classed, (share * classes - 1e-4).astype(np.int32), 0)
 
-    rank = numbers([part, permute(bits, xp.cumsum(kept) - 1, kept.sum())], kept)
-    first = xp.searchsorted(put_by(part, rank, rows), part) == rank
+    first = first_within(part, permute(bits, xp.cumsum(kept) - 1, kept.sum()), kept)
     return kept & (first | ~thinned[part]), size_class[part]
 
 

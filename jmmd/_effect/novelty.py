@@ -11,15 +11,13 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import xp
+from jmmd._arrays import normal_quantile, xp
 from jmmd._devices import Engine, total
-from jmmd._engine.choose import bind, frame_of
-from jmmd._formulas.plans import Frame
+from jmmd._engine.choose import bind_anchors
 from jmmd._kernels.radial import RBF, RationalQuadratic
-from jmmd._numerics import normal_quantile, quotient
+from jmmd._numerics import quotient
 from jmmd._samples import Sample
-from jmmd._samples.buckets import extended, padded_length
-from jmmd._samples.rows import Rows, lengthened
+from jmmd._samples.buckets import extended
 from jmmd._scales import distance_quantiles
 
 SLICES = 16
@@ -59,18 +57,12 @@ def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
         quotient(votes, votes.sum(axis=0))
         for votes in (others * ~in_y[:, None], others * in_y[:, None])
     )
-    frame = Frame(frame_of(engine, Sample(points)).probe)
-
-    def against(kernel: RBF | RationalQuadratic, weights: Array) -> Partial:
-        rows = lengthened(Rows(points, weights), padded_length(len(points), 1, 64))
-        return bind(engine, kernel, frame, levelled=False).against(*rows[:2])
-
     soft = RationalQuadratic(median * (_REACH / 2 / _POWER) ** 0.5, alpha=_POWER)
     return Signs(
         extended(ranges, width, fill=1),
-        against(soft, len(points) * x),
-        against(RBF(_VOTE_WIDTH * near), y - x),
-        against(RBF(_VOTE_WIDTH * near / 2**0.5), (y - x) ** 2),
+        bind_anchors(engine, soft, points, len(points) * x),
+        bind_anchors(engine, RBF(_VOTE_WIDTH * near), points, y - x),
+        bind_anchors(engine, RBF(_VOTE_WIDTH * near / 2**0.5), points, (y - x) ** 2),
     )
 
 

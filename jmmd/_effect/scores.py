@@ -7,6 +7,7 @@ is past its cut owes nothing to its label. The score that is reported also has t
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,23 +15,22 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import add_by, in_turn, scan, top, xp
-from jmmd._designs.selection import capacity, count, draw_permutations, permute, subsample, take
+from jmmd._arrays import add_by, in_turn, joined, scan, top, xp
+from jmmd._designs.selection import random_rows, subsample, take
 from jmmd._devices import Engine, local
 from jmmd._effect.dictionary import Dictionary, dictionary
 from jmmd._effect.novelty import Signs, novelty, novelty_share, signs
 from jmmd._effect.shares import Sides, least_gap
-from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.choose import bind_anchors
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
-from jmmd._formulas.plans import Frame
 from jmmd._hypothesis.columns import RANK_ROWS
 from jmmd._hypothesis.members import scaling
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import quotient
 from jmmd._samples import Sample
-from jmmd._samples.buckets import extended, padded_length, padded_width
-from jmmd._samples.rows import Rows, lengthened
+from jmmd._samples.buckets import extended, padded_width
+from jmmd._samples.rows import Rows
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
 
 FOLDS = 4
@@ -143,16 +143,16 @@ def _blended(witnesses: Witnesses, marks: Signs, shares: Array, rows: Rows) -> S
     return Sums(None, (xp.sum(each * shares[rows.data[1] % FOLDS], axis=(1, 2)), marked))
 
 
-def _drawn(engine: Engine, keys: Any, x: Sample, y: Sample, size: int) -> Fit:
-    def of(key: Array, sample: Sample, in_y: bool) -> Fit:
-        places, available = np.arange(min(size, capacity(engine, sample))), count(engine, sample)
-        rows = take(engine, [sample], permute(draw_permutations(key), places, available))
-        weight = rows.weights * (places < available)
-        return Fit(rows.points, weight, xp.full(len(places), in_y), rows.strata)
+def _drawn(engine: Engine, keys: Sequence[Array], x: Sample, y: Sample, size: int) -> Fit:
+    """At most `size` random rows of each sample."""
 
-    return Fit._make(
-        map(xp.concatenate, zip(of(keys[0], x, False), of(keys[1], y, True), strict=True))
-    )
+    def of(key: Array, sample: Sample, in_y: bool) -> Fit:
+        rows = random_rows(engine, key, [sample], size)
+        return Fit(
+            rows.points, rows.weights * rows.mask, xp.full(len(rows.mask), in_y), rows.strata
+        )
+
+    return joined([of(keys[0], x, False), of(keys[1], y, True)])
 
 
 def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
@@ -185,11 +185,8 @@ def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
 def _embeddings(engine: Engine, anchors: Fit, sigmas: Array) -> tuple[list[Partial], Array]:
     weights = xp.stack([anchors.balanced(folds) for folds in _FITTED], axis=1)
     columns = xp.concatenate([weights * anchors.target[:, None], weights], axis=1)
-    rows = lengthened(Rows(anchors.points, columns), padded_length(len(columns), 1, 64))
-    # With no rows in its frame, one program serves every bandwidth and all data.
-    frame = Frame(frame_of(engine, Sample(rows.data)).probe)
-    grams = [bind(engine, RBF(sigma), frame, levelled=False) for sigma in sigmas]
-    return [gram.against(*rows[:2]) for gram in grams], _PRIOR_ROWS * xp.sum(weights**2, axis=0)
+    embeddings = [bind_anchors(engine, RBF(sigma), anchors.points, columns) for sigma in sigmas]
+    return embeddings, _PRIOR_ROWS * xp.sum(weights**2, axis=0)
 
 
 def _blend(fit: Fit, witnesses: Array, fold: Array) -> tuple[Array, Array, Array]:

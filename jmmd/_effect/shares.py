@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import xp
-from jmmd._numerics import normal_quantile
+from jmmd._arrays import normal_quantile, xp
 
 _CUTS = 128  # places at which a column may be cut
 

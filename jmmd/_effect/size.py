@@ -7,11 +7,20 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, in_turn, stop_gradient, xp
+from jmmd._arrays import in_turn, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._checks import check_key, check_share, keyed
 from jmmd._designs.selection import lined_up
-from jmmd._designs.units import by_sample, count_units, kept_rows, numbers, pooled_labels, sides_of
+from jmmd._designs.units import (
+    by_sample,
+    count_units,
+    kept_rows,
+    numbers,
+    pooled_field,
+    pooled_labels,
+    sides_of,
+    sum_within,
+)
 from jmmd._devices import Engine
 from jmmd._effect.novelty import SLICES
 from jmmd._effect.scores import FOLDS, scored
@@ -142,31 +151,28 @@ def _effect_size(
 
 def _design(engine: Engine, x: Sample, y: Sample) -> tuple[Sides, Array]:
     """The rows' weights, and for each row a label of those that must share its fold."""
-
-    def pooled(name: str) -> Array:
-        return pooled_labels(engine, [getattr(sample, name) for sample in (x, y)])
-
-    def sums(values: Array, index: Array) -> Array:
-        return add_by(values, index, len(index))[index]
-
     given = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
     weight = pooled_labels(engine, [per_sample.astype(x.points.dtype) for per_sample in given])
     side, kept = sides_of(engine, [x, y]), weight > 0
-    unit = xp.arange(len(side)) if x.groups is None else numbers([pooled("groups")], kept)
+    unit = (
+        xp.arange(len(side))
+        if x.groups is None
+        else numbers([pooled_field(engine, [x, y], "groups")], kept)
+    )
     together = unit
     if x.groups is not None:
-        weight = quotient(weight, sums(xp.sign(weight), numbers([unit, side], kept)))
+        weight = quotient(weight, sum_within(xp.sign(weight), numbers([unit, side], kept)))
     if x.strata is not None:
-        stratum = numbers([pooled("strata")], kept)
-        m, n = (sums(weight * (side == i), stratum) for i in (0, 1))
+        stratum = numbers([pooled_field(engine, [x, y], "strata")], kept)
+        m, n = (sum_within(weight * (side == i), stratum) for i in (0, 1))
         # A small stratum, such as a pair, is alike in the way that a unit is.
         small = m + n < 2 * FOLDS
-        together = xp.where(sums(kept * ~small * 1, unit) == 0, -1 - stratum, unit)
+        together = xp.where(sum_within(kept * ~small * 1, unit) == 0, -1 - stratum, unit)
         weight = weight * quotient(xp.where(side == 0, n, m), m + n)
     shares = [
         quotient(per_sample, per_sample.sum())
         for per_sample in (weight * (side == i) for i in (0, 1))
     ]
     return Sides(
-        *shares, *(1 / xp.sum(per_sample * sums(per_sample, unit)) for per_sample in shares)
+        *shares, *(1 / xp.sum(per_sample * sum_within(per_sample, unit)) for per_sample in shares)
     ), together

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, overload
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jmmd._arrays import at, joined, stacked, tracing, xp
 from jmmd._designs.selection import capacity, count, take
@@ -26,7 +27,7 @@ from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import Frame, probe_ranks
 from jmmd._formulas.terms import Term
 from jmmd._numerics import cast
-from jmmd._samples.buckets import bucket, extended, padded_width
+from jmmd._samples.buckets import bucket, extended, padded_length, padded_width
 from jmmd._samples.rows import Rows, length, lengthened
 from jmmd._samples.sample import Sample
 
@@ -90,6 +91,16 @@ def bind_widths(engine: Engine, term: Term, sigmas: Array, frame: Frame) -> Memb
     frame = _wide_frame(frame, padded_width(frame.probe.shape[1]))
     stack = term._replace(scale=sigmas, shape=xp.full_like(sigmas, term.shape))
     return Members(engine, frame, [[levelled(stack, frame)]])
+
+
+def bind_anchors(engine: Engine, kernel: AbstractKernel, anchors: Array, weights: Array) -> Partial:
+    """The function from a tile of rows to their sums of k over a few anchors, for many weights.
+
+    Its frame holds no rows, so one program serves every bandwidth and all data.
+    """
+    frame = Frame(frame_of(engine, Sample(anchors)).probe)
+    rows = lengthened(Rows(anchors, weights), padded_length(len(anchors), 1, 64))
+    return bind(engine, kernel, frame, levelled=False).against(rows.data, rows.weight)
 
 
 def for_batches(engine: Engine, rows: int) -> Engine:

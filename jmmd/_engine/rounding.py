@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import may_be, stop_gradient, tracing, xp
+from jmmd._arrays import at_most, may_be, stop_gradient, xp
 from jmmd._devices import Engine, distinct_share, largest, total
 from jmmd._formulas.plans import Frame, counted_places
 from jmmd._formulas.polynomials import About, about, origin_of, own_values
@@ -61,7 +61,7 @@ def if_digits_hold(holds: Array, value: Array) -> Array:
             "give it. Replace codes such as -99999999 with a flag, centre and scale the columns, "
             "or use a bounded kernel such as RBF."
         )
-    return nan_unless(holds, value) if tracing() else value
+    return nan_unless(holds, value)
 
 
 def is_tolerable(error: Array, value: Array, typical: Array) -> Array:
@@ -123,7 +123,7 @@ def _in_chunks(function: Callable[..., Any], *samples: Sequence[Array]) -> list[
     results = []
     for matrices in zip(*samples, strict=True):
         size, columns = matrices[0].shape
-        step = size if tracing() else _CELLS_AT_ONCE // columns + 1
+        step = at_most(_CELLS_AT_ONCE // columns + 1, size)
         results += [function(*(m[i : i + step] for m in matrices)) for i in range(0, size, step)]
     return results
 

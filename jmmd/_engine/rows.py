@@ -5,17 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stage, tracing
+from jmmd._arrays import stage, tracing, xp
 from jmmd._devices import Engine, combine
 from jmmd._engine.sums import Binned, Sums, checkpoint, tile_at, zeros_of
 from jmmd._engine.tiles import Tiles, untiled, with_tiles
+from jmmd._formulas import distances
 from jmmd._pytree import PyTree
-from jmmd._samples.buckets import bucket, extended
+from jmmd._samples.buckets import extended, padded_length, padded_width
 from jmmd._samples.rows import Rows, length
 
+_UNCOMPILED_DIFFERENCES = 2**23  # NumPy takes this many in a few hundredths of a second
 _MAX_PADDED_ENTRIES = 2**24  # a larger matrix takes longer to copy than to compile for
 
 
@@ -68,14 +71,27 @@ def _added(total: Any, new: Any) -> Any:
 def whole_tile(tile: Partial, a: PyTree, b: PyTree) -> Array:
     """`tile(a, b)`, from a program that serves many shapes."""
     m, n = (len(jax.tree.leaves(rows)[0]) for rows in (a, b))
-    if not tracing() and m * n <= _MAX_PADDED_ENTRIES:
-        a, b = jax.tree.map(lambda t: extended(t, bucket(len(t), 4, 32), fill=t[-1]), (a, b))
+    if m * n <= _MAX_PADDED_ENTRIES:
+        a, b = jax.tree.map(lambda t: extended(t, padded_length(len(t), 4, 32), fill=t[-1]), (a, b))
     return _whole(tile, a, b)[:m, :n]
 
 
 @stage
 def _whole(tile: Partial, a: PyTree, b: PyTree) -> Array:
     return tile(a, b)
+
+
+def all_distances(points: Array, scale: Array, l1: bool) -> Array:
+    """The matrix of L1 or of squared distances between a few rows, in units of `scale`."""
+    if not tracing() and len(points) * points.size <= _UNCOMPILED_DIFFERENCES:
+        steps = (abs((column[:, None] - column) / scale) for column in points.T)
+        return xp.minimum(sum(step ** (1 if l1 else 2) for step in steps), distances.FAR)
+    # Unless something stands between, XLA fuses a product that made the rows into one side of each
+    # difference, unrounded. Equal rows would then differ, and be the nearest pairs of all.
+    points = xp.minimum(points, np.finfo(points.dtype).max)
+    points = extended(points, padded_width(points.shape[1]), 1)
+    tile = Partial(distances.l1 if l1 else distances.summed_squares, points[0], scale)
+    return whole_tile(tile, distances.lay_out(points), distances.lay_out(points))
 
 
 def embedded_rows(engine: Engine, embed: Partial, *points: Array) -> PyTree:

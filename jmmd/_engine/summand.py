@@ -8,7 +8,7 @@ from typing import Any, Literal
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient, trace_state, tracing, xp
+from jmmd._arrays import may_be, stop_gradient, trace_state, xp
 from jmmd._devices import Engine, local
 from jmmd._engine.ops.spec import PairKernel, Side
 from jmmd._engine.rounding import Rounding, of_plain_values, of_terms, with_digits
@@ -66,7 +66,7 @@ class Summand:
         sources = self._bare_sources if own_levels else self._sources
         if scale is not None:
             sources = [[t._replace(weight=t.weighted(scale)) for t in terms] for terms in sources]
-        origins = self._origins if tracing() else ()
+        origins = [at if at is not None and may_be(at.any()) else None for at in self._origins]
         return kernel._replace(sources=sources, origins=origins, checks_input=self.checks_input)
 
     def side(self, rows: Rows) -> Side:
@@ -152,7 +152,7 @@ class Summand:
         """Whether `operand` has built-in terms. Rows that are known to need centring take tiles."""
         if self.formulas is None or self.by_tiles:
             return False
-        return tracing() or not any(origin is not None and origin.any() for origin in self._origins)
+        return all(origin is None or may_be(~origin.any()) for origin in self._origins)
 
     @_kept
     def plan(self) -> Plan:

@@ -6,10 +6,8 @@ from typing import Any
 
 import jax
 
-from jmmd._arrays import jax_settings, platform, to_host, tracing
+from jmmd._arrays import jax_settings, platform
 from jmmd._call import Call
-from jmmd._call.float64 import are_readable, needs_float64
-from jmmd._call.programs import runs_on_cpu
 from jmmd._devices import Engine, axes_of, gathered, local
 from jmmd._engine.blocks import XX
 from jmmd._engine.choose import bind, frame_of
@@ -21,12 +19,10 @@ from jmmd._estimators.reference import against, own_sums
 from jmmd._estimators.variance import Block, Estimate, blocks, with_stderr
 from jmmd._kernels.base import Kernel
 from jmmd._pytree import is_float
-from jmmd._samples.buckets import unstacked
-from jmmd._samples.integers import changes_integers
 from jmmd._samples.labels import coded
 from jmmd._samples.precision import without_masked
 from jmmd._samples.sample import Sample, SampleLike
-from jmmd._samples.validate import form_of, validate
+from jmmd._samples.validate import form_of
 
 _PAIRS_AT_ONCE = 2**22  # an accelerator scores small candidates together, up to so many pairs
 
@@ -56,32 +52,6 @@ def scorer(
         return estimate._replace(value=against(named, sums, rest, False, engine))
 
     return score
-
-
-@jax_settings()
-def suits_one_program(reference: Sample, stack: Sample, kernel: Kernel) -> bool:
-    """Whether to score the stack in one program, and not by a `Call` for each candidate.
-
-    A plain call on a CPU compiles nothing for each, and only a `Call` can name a bad candidate
-    under a transformation, or go over to float64.
-    """
-    if not are_readable(stack):
-        return True
-    if not tracing() and runs_on_cpu((reference, stack)):
-        return False
-    if tracing():  # whose result cannot be searched for bad candidates
-        try:
-            validate(dict(unstacked(to_host(stack), "candidates")), any_shape=True, min_rows=2)
-        except ValueError:
-            return False
-    if kernel._any_shape() or not are_readable(reference):
-        return not changes_integers(stack.points)
-    with jax.core.eval_context():
-        pooled = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), stack)
-        reference = reference._replace(points=reference.points.reshape(len(reference.points), -1))
-    return form_of(pooled)[0] != form_of(reference)[0] or not needs_float64(
-        [reference, pooled], [kernel]
-    )
 
 
 @jax_settings()

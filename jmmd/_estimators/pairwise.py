@@ -8,7 +8,7 @@ from jax import Array
 from jmmd._arrays import add_by, xp
 from jmmd._call import Call
 from jmmd._checks import check_fits
-from jmmd._designs.units import Parts, kept_rows, numbers, parts_of
+from jmmd._designs.units import Parts, kept_rows, numbers, parts_of, sum_within
 from jmmd._devices import Engine, gathered
 from jmmd._engine.blocks import discrepancy
 from jmmd._engine.choose import bind, frame_of
@@ -94,6 +94,6 @@ def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
     if rows.groups is not None:
         unit = gathered(engine, rows.groups)
         part = numbers([unit, side], weight != 0)
-        weight = weight / xp.maximum(add_by(abs(xp.sign(weight)), part, len(part)), 1)[part]
+        weight = weight / xp.maximum(sum_within(abs(xp.sign(weight)), part), 1)
     whole = add_by(weight, side, number)
     return parts_of(side, weight / xp.where(whole > 0, whole, 1)[side], unit, cells_for(number))

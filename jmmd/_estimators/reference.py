@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import cond, stop_gradient, xp
+from jmmd._arrays import any_in_batch, cond, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._devices import Engine
 from jmmd._engine.blocks import XX, block_weights, from_sums
@@ -20,7 +20,6 @@ from jmmd._estimators.embedded import after_networks, embedded
 from jmmd._estimators.mmd import mmd2, squared_mmd
 from jmmd._estimators.normal import Normal, with_kernel
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import any_in_batch
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import form_of

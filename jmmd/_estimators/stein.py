@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, platform, to_host, tracing, xp
+from jmmd._arrays import jax_settings, to_host, xp
 from jmmd._call import optional
-from jmmd._call.float64 import are_readable
+from jmmd._call.float64 import function_needs_float64
 from jmmd._call.paired import Paired, each_usable, side_by_side
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
@@ -20,16 +20,14 @@ from jmmd._estimators.units import own_mean
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.stein import Stein, check_smooth
 from jmmd._kernels.base import Kernel
-from jmmd._kernels.features import Linear
 from jmmd._numerics import nan_unless
 from jmmd._pytree import PyTree, is_traced
 from jmmd._samples.layout import is_tree
-from jmmd._samples.precision import check_not_blurred, extent_of, loses_digits
+from jmmd._samples.precision import check_not_blurred
 from jmmd._samples.sample import Sample, SampleLike, as_array, namespace
 from jmmd._series import as_draws
 
 Score = Callable[[PyTree], PyTree] | PyTree  # a function of one row, or its values at the rows
-MAX_PAIRS = 512  # of columns, that have a feature
 
 
 def ksd2(
@@ -86,18 +84,16 @@ def with_scores(draws: SampleLike, score: Score) -> tuple[Sample, Array]:
 
 
 def paired_call(x: Sample, scores: Array, kernel: Kernel | None, **rules: Any) -> Paired:
-    """A call whose core gets the rows, their scores, the kernel if any, and one to ignore."""
+    """A call whose core gets the rows, their scores, and the kernel if there is one."""
     if kernel is not None:
         check_smooth(kernel)
-    # A kernel that is no function of differences keeps the scores from being centred.
     named = {"x": x._replace(_layout=None), "score": scores}
-    return Paired(named, [optional(kernel), [Linear()]], **rules)
+    return Paired(named, [optional(kernel), []], uncentred=["score"], **rules)
 
 
 def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
     """The score at each row. Rounding a row can change it by far more than rounding the result."""
-    rounds = are_readable(x) and loses_digits(x.points) and platform() != "tpu"
-    if rounds and (not tracing() or extent_of([x]).crowded):
+    if function_needs_float64(x):
         try:
             with jax.enable_x64(True):
                 values = _at_rows(score, x)
@@ -114,12 +110,6 @@ def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
 def in_units(scored: Sample, sigma: Array) -> Sample:
     """Rows and scores, from `side_by_side`, with each column measured in its sigma."""
     return scored._replace(points=scored.points * xp.concatenate([1 / sigma, sigma]))
-
-
-def neighbouring_columns(columns: int) -> np.ndarray:
-    """Pairs of columns, the nearest first. Choosing them by the rows would break a test's level."""
-    first, gap = np.meshgrid(np.arange(columns), np.arange(1, min(columns, MAX_PAIRS) + 1))
-    return np.stack([first, first + gap])[:, first + gap < columns][:, :MAX_PAIRS]
 
 
 def stein_features(z: Array, s: Array, slope: Array | float, pairs: Array | np.ndarray) -> Array:
@@ -162,9 +152,7 @@ def _like_points(values: PyTree, x: Sample) -> Array:
     return namespace(*flat).concatenate(flat, axis=1).reshape(x.points.shape)
 
 
-def _ksd2(
-    engine: Engine, x: Sample, scores: Sample, kernel: Kernel, _: Kernel, unbiased: bool
-) -> Array:
+def _ksd2(engine: Engine, x: Sample, scores: Sample, kernel: Kernel, unbiased: bool) -> Array:
     scored = side_by_side([x, scores])
     value = own_mean(stein_gram(engine, kernel, scored), rows_of(engine, scored)[0], unbiased)
     return nan_unless(each_usable(engine, [x, scores], [kernel, None]), value)

@@ -8,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import add_by, jax_settings, put_by, stop_gradient, tracing, xp
+from jmmd._arrays import add_by, for_xp, jax_settings, may_be, put_by, stop_gradient, xp
 from jmmd._call import Call
 from jmmd._checks import check_count
 from jmmd._designs.selection import take
-from jmmd._designs.units import by_sample, kept_rows, look_up, numbers, pooled_labels
+from jmmd._designs.units import (
+    by_sample,
+    kept_rows,
+    look_up,
+    numbers,
+    pooled_field,
+    pooled_kept,
+    pooled_labels,
+)
 from jmmd._devices import Engine, combine, gathered, total
 from jmmd._engine.blocks import XX, XY, YY, discrepancy, lost_offsets
 from jmmd._engine.choose import bind, frame_of
@@ -96,7 +104,7 @@ def stratified_mmd2(
     with jax.debug_nans(False), jax_settings():  # NaN marks a stratum that dropped out
         estimate, present = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
         estimate = estimate._replace(per_stratum=jnp.where(present, estimate.per_stratum, np.nan))
-    if not tracing() and not jax.device_get(present).any():
+    if not may_be(for_xp(present).any()):
         raise ValueError(
             f"No stratum has {1 + bool(unbiased)} or more rows or units in both samples. Spell the "
             "labels alike, or use coarser strata."
@@ -122,16 +130,13 @@ def _stratified(
     """The estimate, with 0 for a stratum that dropped out, and which strata are in it."""
     samples, strata, labels = [x, y], [x.strata, y.strata], None
 
-    def pooled(field: str) -> Array:
-        return pooled_labels(engine, [getattr(sample, field) for sample in samples])
-
     def by_stratum(values: Array, side: int) -> Array:
         return combine(engine, add_by(values, strata[side], size))
 
-    kept = pooled_labels(engine, [kept_rows(sample) for sample in samples])
+    kept, given = pooled_kept(engine, samples), pooled_field(engine, samples, "strata")
     if size is None:
-        index = numbers([pooled("strata")], kept)
-        labels = put_by(xp.where(kept, pooled("strata"), 0), index)
+        index = numbers([given], kept)
+        labels = put_by(xp.where(kept, given, 0), index)
         size, strata = len(index), by_sample(engine, index, samples)
     strays = sum(
         total(engine, kept_rows(sample) & ((its_strata < 0) | (its_strata >= size)))
@@ -139,10 +144,10 @@ def _stratified(
     )
     strata = [xp.clip(its_strata, 0, size - 1) for its_strata in strata]
     if x.groups is not None:  # a unit counts once in each stratum that it has rows in
-        units = by_sample(engine, numbers([pooled("groups"), pooled("strata")], kept), samples)
-        samples = [
-            s._replace(groups=its_strata) for s, its_strata in zip(samples, units, strict=True)
-        ]
+        units = by_sample(
+            engine, numbers([pooled_field(engine, samples, "groups"), given], kept), samples
+        )
+        samples = [s._replace(groups=groups) for s, groups in zip(samples, units, strict=True)]
     rows = rows_of(engine, *samples)
     masses = [by_stratum(s.weight, i) for i, s in enumerate(rows)]
     strays += sum(xp.sum(mass < 0) for mass in masses)
@@ -174,7 +179,7 @@ def _stratified(
 
 def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: int) -> list[Array]:
     """For each row of each sample, one row of its stratum."""
-    kept = pooled_labels(engine, list(map(kept_rows, samples)))
+    kept = pooled_kept(engine, samples)
     unmasked = pooled_labels(engine, [kept_rows(s._replace(weights=None)) for s in samples])
     order = xp.argsort(labels := xp.where(kept, pooled_labels(engine, strata), size))
     firsts = look_up(order, xp.searchsorted(labels[order], xp.arange(size)))

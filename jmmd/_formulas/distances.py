@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmmd._arrays import stop_gradient
-from jmmd._numerics import any_in_batch, vary_alike
+from jmmd._arrays import any_in_batch, stop_gradient
+from jmmd._numerics import vary_alike
 
 Points = Any  # a matrix of rows, or a list of columns
 

@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import any_in_batch, stop_gradient, xp
 from jmmd._formulas import distances
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, unchanged
 from jmmd._formulas.profiles import exp_minus_level, log_profile
 from jmmd._formulas.terms import Term
-from jmmd._numerics import any_in_batch, quotient, safe_sqrt, vary_alike
+from jmmd._numerics import quotient, safe_sqrt, vary_alike
 
 _SMOOTH = {"gaussian", "matern3", "matern5", "rational", "inverse_root"}
 

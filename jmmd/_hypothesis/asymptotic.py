@@ -6,19 +6,18 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import xp
+from jmmd._arrays import normal_quantile, normal_tail, xp
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
 from jmmd._designs.selection import shuffle, split, split_units
-from jmmd._designs.units import count_units, kept_rows, numbers
-from jmmd._devices import Engine, gathered, own_share, places_here, total
+from jmmd._designs.units import count_units, unit_numbers
+from jmmd._devices import Engine, own_share, places_here, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import contrast, variance_of_sum, z_score
 from jmmd._hypothesis.results import TestResult
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
-from jmmd._numerics import normal_quantile, normal_tail
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import fixed_order, median_distance
 
@@ -146,8 +145,7 @@ def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[S
     seeds = -1 - places_here(engine, len(a.points))
     units = places_here(engine, len(reference.points))
     if reference.groups is not None:
-        labels, kept = (gathered(engine, v) for v in (reference.groups, kept_rows(reference)))
-        units = own_share(engine, numbers([labels], kept))
+        units = own_share(engine, unit_numbers(engine, reference)[0])
     return [reference._replace(groups=units), a._replace(groups=seeds), b._replace(groups=seeds)]
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, at, each, in_turn, put_by, scan, xp
-from jmmd._designs.units import look_up, numbers, turns_within
+from jmmd._arrays import at, each, in_turn, put_by, scan, xp
+from jmmd._designs.units import look_up, numbers, sum_within, turns_within
 from jmmd._numerics import mid_ranks, quotient
 
 _RANDOM_ATOMS = 12, 64  # batches, and atoms in each
@@ -34,7 +34,7 @@ class Cells(NamedTuple):
     @property
     def sizes(self) -> Array:
         """Of each row's cell."""
-        return xp.maximum(add_by(self.kept, self.number, len(self.kept)), 1)[self.number]
+        return xp.maximum(sum_within(self.kept, self.number), 1)
 
     @property
     def how_many(self) -> Array:
@@ -49,7 +49,7 @@ class Cells(NamedTuple):
         member = put_by(xp.arange(len(self.number)), self.number)[self.number]
         # Less one of the cell's rows first, so that a constant gives exact zeros.
         values, share = values - values[:, member], self.kept / self.sizes
-        means = each(lambda row: add_by(share * row, self.number, len(row))[self.number], values)
+        means = each(lambda row: sum_within(share * row, self.number), values)
         return self.kept * (values - means)
 
     def between(self, values: Array) -> Array:

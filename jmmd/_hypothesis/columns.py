@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import at, each, top, tracing, xp
-from jmmd._numerics import normal_quantile
-from jmmd._samples.buckets import extended, padded_width
+from jmmd._arrays import at, each, normal_quantile, top, xp
+from jmmd._samples.buckets import extended, padded_length, padded_width
 
 RANK_ROWS = 2048
 _COSINES = np.arange(2, 8)  # the first cosine is nearly the normal score again
@@ -152,10 +150,13 @@ def ranks_among(ordered: Array, size: Any) -> Ranks:
 
 
 def _lengthened(ranks: Ranks) -> Ranks:
-    if tracing():
-        return ranks
-    sizes = Ranks((RANK_ROWS, 1, np.inf), (RANK_ROWS, 1), (2 * RANK_ROWS + 1,))  # type: ignore
-    return jax.tree.map(lambda array, size: extended(array, *size), ranks, sizes)
+    """Concrete ranks as if among `RANK_ROWS` rows, so that one program serves any number."""
+    rows = padded_length(ranks.ordered.shape[1], 1, RANK_ROWS)
+    return Ranks(
+        extended(ranks.ordered, rows, 1, np.inf),
+        extended(ranks.ends, rows, 1),
+        extended(ranks.table, 2 * rows + 1),
+    )
 
 
 def _commonest(ranks: Ranks, number: int) -> Array:

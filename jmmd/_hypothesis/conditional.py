@@ -5,7 +5,6 @@ null a product of one feature of x and one of y has mean 0, which random signs t
 Peters, 2020). Two samples are the case where y says which sample a row is from.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -23,7 +22,7 @@ from jmmd._hypothesis.crossings import Variable, own_pairs, stratum_signs, varia
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.order import require_no_series
 from jmmd._hypothesis.pursuit import MOST_TAKEN, fitted, pursued
-from jmmd._hypothesis.results import fused, pvalue, ranked_scores, tied_squares
+from jmmd._hypothesis.results import adjusted_pvalues, fused, handicap, ranked_scores, tied_squares
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
 from jmmd._numerics import nan_unless, quotient
 from jmmd._samples.label_arrays import DESIGNS
@@ -116,7 +115,7 @@ def _test_given(
                 kinds["curved"].append(squared_z(ours[:1], xp.concatenate(theirs[:, 2:])))
                 kinds["curved"].append(squared_z(ours[1:2], theirs[:, 1]))
         stacks = {name: xp.concatenate(parts) for name, parts in kinds.items()}
-        handicapped = [z + 2 * math.log(_WEIGHTS[name] / len(z)) for name, z in stacks.items()]
+        handicapped = [z + handicap(_WEIGHTS[name], len(z)) for name, z in stacks.items()]
         largest = {name: z.max(axis=0) for name, z in stacks.items()}
         return largest | {"all linear": linear.sum(axis=0)}, xp.concatenate(handicapped).max(axis=0)
 
@@ -128,8 +127,7 @@ def _test_given(
         overall["interactions"] = xp.concatenate(each_side).max(axis=0)
     tied = tied_squares(signs)
     combined = fused({name: (z[None], tied) for name, z in overall.items()}, _WEIGHTS)[1]
-    named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
-    return nan_unless(left.sound, (ranked_scores(combined), named))
+    return nan_unless(left.sound, (ranked_scores(combined), adjusted_pvalues(by_column)))
 
 
 class _Unexplained(NamedTuple):

@@ -1,6 +1,5 @@
 """The test of whether a sample comes from a density, of which only the score is known."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import at, is_addressable, jax_settings, stacked, stop_gradient, tracing, xp
+from jmmd._arrays import at, is_addressable, jax_settings, stacked, stop_gradient, xp
 from jmmd._call import Given
 from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_fits, check_key, keyed
@@ -20,20 +19,19 @@ from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
 from jmmd._engine.projection import Features, by_cells
 from jmmd._estimators.stein import (
-    MAX_PAIRS,
     Score,
     in_units,
-    neighbouring_columns,
     paired_call,
     stein_features,
     stein_gram,
     with_scores,
 )
-from jmmd._hypothesis.order import ROWS_READ, likeness
+from jmmd._hypothesis.order import ROWS_READ, Likeness, likeness
 from jmmd._hypothesis.results import (
     TestResult,
     check_permutations,
     fused,
+    handicap,
     pvalue,
     ranked,
     ranked_scores,
@@ -45,7 +43,7 @@ from jmmd._hypothesis.statistics import forms_of
 from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
-from jmmd._numerics import nan_unless, safe_sqrt
+from jmmd._numerics import MOST_NEIGHBOURS, nan_unless, neighbouring_columns, safe_sqrt
 from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import column_bandwidths
@@ -134,27 +132,30 @@ def goodness_of_fit_test(
     size = check_permutations(num_draws, "num_draws")
     x, scores = with_scores(x, score)
     call = paired_call(x, scores, kernel, **_RULES)
-    each = 16.0 * (BUNDLES + MAX_PAIRS + call.shapes[0][0])
+    each = 16.0 * (BUNDLES + MOST_NEIGHBOURS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
-    if x.groups is None and _is_plainly_a_chain(x):
-        call = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES)
+    order = _known_likeness(x)
+    if order and order.plain:
+        call, order = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES), None
     with jax_settings():
         evidence = PerRow(far_row_evidence(score, x, scores)) if callable(score) else None
-        result = call.run(_fit_test, engine, check_key(key), evidence, checks_input=True, size=size)
+        result = call.run(
+            _fit_test, engine, check_key(key), evidence, order, checks_input=True, size=size
+        )
         if x._layout is None:
             return result
         like_a_draw = at(x._layout.tree(result.feature_pvalues[None]), 0)
     return result._replace(feature_pvalues=like_a_draw)
 
 
-def _is_plainly_a_chain(x: Sample) -> bool:
-    """As far as can be told before the test runs, which is not at all for traced rows."""
-    if not (is_addressable(x.points) and is_addressable(x.mask)):
-        return False
+def _known_likeness(x: Sample) -> Likeness | None:
+    """Whether rows with no groups resemble their neighbours. Traced rows are left to the core."""
+    if x.groups is not None or not (is_addressable(x.points) and is_addressable(x.mask)):
+        return None
     with jax.core.eval_context(), np.errstate(all="ignore"):
         places = slice(ROWS_READ) if x.mask is None else np.flatnonzero(x.mask)[:ROWS_READ]
         first_rows = np.asarray(x.points)[places].astype(float)
-        return bool(likeness(Engine(), Sample(first_rows)).plain)
+        return likeness(Engine(), Sample(first_rows))
 
 
 def _chain_in_blocks(x: Sample) -> Sample:
@@ -173,18 +174,19 @@ def _fit_test(
     engine: Engine,
     key: Array,
     evidence: PerRow | None,
+    order: Likeness | None,
     x: Sample,
     scores: Sample,
-    *kernels: Kernel,
+    given: Kernel | None = None,
+    *,
     size: int,
 ) -> FitTestResult:
     deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
-    given = kernels[0] if len(kernels) > 1 else None
     scored = without_slanted_edges(engine, scale_key, side_by_side([x, scores]))
     scored = without_steep_edges(engine, scale_key, scored)
     x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
     sigma = column_bandwidths(engine, scale_key, x_on_scale)
-    is_chain, run = _in_runs(engine, x)
+    is_chain, run = _in_runs(engine, x, order)
     bundle, used = bundles_of(engine, deal_key, scored, run)
     scored = scored._replace(strata=bundle)
     signs = random_signs(sign_key, size, scored.points.dtype)
@@ -206,17 +208,17 @@ def _fit_test(
         overall, by_column = xp.minimum(overall, far.min()), xp.minimum(by_column, far)
     result = FitTestResult(statistic, overall, null, None if given is None else Given(0), by_column)
     sound = each_usable(engine, [x, scores], [given, None])
-    return nan_unless(sound & ~is_chain if tracing() else sound, result)
+    return nan_unless(sound & ~is_chain, result)
 
 
-def _in_runs(engine: Engine, x: Sample) -> tuple[Array, Array | int]:
+def _in_runs(engine: Engine, x: Sample, order: Likeness | None) -> tuple[Array, Array | int]:
     """Whether the rows are plainly a chain, and how many consecutive ones share a sign.
 
     A dependence that is too slight to be plain would still raise the level.
     """
     if x.groups is not None:
         return xp.asarray(False), 1
-    plain, likely = likeness(engine, x)
+    plain, likely = order or likeness(engine, x)
     return plain, xp.where(likely, xp.cbrt(count(engine, x)).astype(np.int32), 1)
 
 
@@ -266,7 +268,7 @@ def _feature_members(
     observed = {name: values[:, 0] for name, values in squares.items()}
     in_pair = (pairs[..., None] == np.arange(columns)).any(axis=0)
     observed["pairs"] = xp.max(in_pair * observed["pairs"][:, None], axis=0, initial=0)
-    handicaps = {name: 2 * math.log(_WEIGHTS[name] / max(len(kinds[name]), 1)) for name in kinds}
+    handicaps = {name: handicap(_WEIGHTS[name], len(kinds[name])) for name in kinds}
     by_column = xp.stack([observed[name] + handicaps[name] for name in kinds]).max(axis=0)
     by_draw = xp.stack([members[name][0] + handicaps[name] for name in kinds]).max(axis=0)
     tied = tied_squares(by_draw)

@@ -28,9 +28,10 @@ from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.order import require_no_series
 from jmmd._hypothesis.results import (
     TestResult,
+    adjusted_pvalues,
     check_permutations,
     fused,
-    pvalue,
+    handicap,
     ranked,
     ranked_scores,
     tied_squares,
@@ -188,9 +189,8 @@ def _independence_test(
         members["kernels"] = tuple(map(xp.stack, zip(*each, strict=True)))
         members["interactions"] = interactions(engine, x, y, chosen)[None], tied
         outcome = ranked_scores(fused(members, _WEIGHTS)[1])
-    handicapped = [v + 2 * math.log(_WEIGHTS[name] / _COUNTS[name]) for name, v in columns.items()]
-    by_column = xp.stack(handicapped).max(axis=0)
-    named = pvalue(by_column[:, 0], by_column.max(axis=0), tied)
+    handicapped = [v + handicap(_WEIGHTS[name], _COUNTS[name]) for name, v in columns.items()]
+    named = adjusted_pvalues(xp.stack(handicapped).max(axis=0))
     sound &= nested & no_series
     statistic, overall, null, named = nan_unless(sound, (*outcome, named))
     shown = tuple(Given(i) if has else None for i, has in zip(places, has_kernel, strict=True))

@@ -1,5 +1,6 @@
 """What the adaptive tests share: scaled columns, their scores, and the move to linear time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import at, xp
-from jmmd._designs.bundles import Bundled, Design, Pool
+from jmmd._arrays import xp
+from jmmd._designs.bundles import Design, Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
-from jmmd._engine.projection import Features, by_cells, project
+from jmmd._engine.projection import Features
 from jmmd._hypothesis.columns import RANK_ROWS, Columns, Head, Named, fitted
-from jmmd._hypothesis.statistics import Relabelled, relabelled
+from jmmd._hypothesis.statistics import Relabelled, labelled_sums, relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import random_features
 from jmmd._samples import Sample
@@ -93,15 +94,7 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
     columns, correlation, pairs = fitted(head, _MAX_PAIRS[linear_time])
     points, design = extended(pool.rows.points, len(columns.common), 1), pool.design
     features = Features(Partial(Columns.__call__, columns), xp.zeros(columns.size, points.dtype))
-
-    def by_table(bundled: Bundled) -> tuple[Array, Array]:
-        sums, squares, _ = by_cells(engine, features, points, bundled.parts)
-        return sums.T @ bundled.labels, squares
-
-    def by_rows() -> tuple[Array, Array]:
-        return at(project(engine, [features], points, design), 0)[::2]
-
-    signed, squares = pool.summed(engine, by_table, by_rows)
+    signed, squares = labelled_sums(engine, pool, features, points)
     gaps, totals = signed[:, :-1], signed[:, -1:]
     if restricted := isinstance(design, Restricted):  # so the labellings themselves give the spread
         gaps = gaps - gaps.mean(axis=1, keepdims=True)
@@ -111,16 +104,17 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
         spread = squares[:, None] - totals**2 / design.size
         spread = xp.where(spread > _CONSTANT * squares[:, None], spread, np.inf)
         z = gaps * (spread * design.m * design.n / (design.size * (design.size - 1))) ** -0.5
-    z, gaps, totals = (columns.named(v, len(correlation), len(pairs.T)) for v in (z, gaps, totals))
-    squared = Named._make(kind**2 for kind in z)
+    named = functools.partial(columns.named, columns=len(correlation), pairs=len(pairs.T))
+    squared = named(z**2)
     if not restricted:
+        gap, marked = named(gaps), named(totals)
         squared = squared._replace(
-            tails=_deviance(design, gaps.tails, totals.tails),
-            ties=_deviance(design, gaps.ties, totals.ties),
+            tails=_deviance(design, gap.tails, marked.tails),
+            ties=_deviance(design, gap.ties, marked.ties),
         )
     elif design.unit is not None:  # a value that is fixed within units repeats by their size
-        squared = squared._replace(repeats=0 * squared.repeats)
-    return Scores(squared, z.smooth[:, 0], correlation, pairs)
+        squared = squared._replace(repeats=xp.zeros_like(squared.repeats))
+    return Scores(squared, named(z).smooth[:, 0], correlation, pairs)
 
 
 def precision_of(scores: Scores, rows: Any) -> Array:

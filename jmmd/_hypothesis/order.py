@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import each, stop_gradient, top, while_loop, xp
+from jmmd._arrays import each, may_be, stop_gradient, top, while_loop, xp
 from jmmd._checks import require
 from jmmd._designs.selection import capacity, count, take
 from jmmd._devices import Engine
@@ -50,8 +50,11 @@ def require_no_series(engine: Engine, *pairs: list[Sample]) -> Array:
     """Refuse an x and a y that are plainly series, in each of the forms that are given."""
     if pairs[0][0].groups is not None:
         return xp.asarray(True)
+    plain = likeness(engine, *pairs[0]).plain
+    for pair in pairs[1:] if may_be(plain) else ():
+        plain &= likeness(engine, *pair).plain
     return require(
-        ~xp.stack([likeness(engine, *pair).plain for pair in pairs]).all(),
+        ~plain,
         "The rows of both x and y resemble their neighbours, as in a time series, and two "
         "unrelated series would seem to depend on each other. If the rows are in the order of "
         "time, pass jmmd.time_blocks(x) as x. If they are independent, shuffle both together.",

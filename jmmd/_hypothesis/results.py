@@ -1,6 +1,7 @@
 """What tests return, and how statistics under many labellings become p-values."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -120,6 +121,19 @@ def fused(
     shares = np.repeat([weights[name] for name in members], sizes) / np.repeat(sizes, sizes)
     weighted = scores + np.log(shares).astype(scores.dtype)[:, None]
     return scores, log_sum_exp(_SHARPNESS * weighted) / _SHARPNESS
+
+
+def handicap(weight: float, statistics: int) -> float:
+    """What to add to so many squared z-scores, which share this part of the level.
+
+    The largest over all kinds then ranks as the least p-value over its share would.
+    """
+    return 2 * math.log(weight / max(statistics, 1))
+
+
+def adjusted_pvalues(by_column: Array) -> Array:
+    """Each column's p-value among the largest of all columns, from `(columns, labellings)`."""
+    return pvalue(by_column[:, 0], by_column.max(axis=0), tied_squares(by_column))
 
 
 def ranked_scores(scores: Array) -> tuple[Array, Array, Array]:

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._designs.selection import draw_permutations, permute
-from jmmd._designs.units import count_units, kept_rows, numbers
+from jmmd._designs.units import count_units, kept_rows, unit_numbers
 from jmmd._devices import Engine, gathered, own_share
 from jmmd._numerics import quotient
 from jmmd._samples.sample import Sample
@@ -28,7 +28,7 @@ def bundles_of(
         units = kept.sum() // run
         unit = xp.minimum((xp.cumsum(kept) - 1) // run, units - 1)
     else:
-        unit, units = numbers([gathered(engine, sample.groups)], kept), count_units(engine, sample)
+        unit, units = unit_numbers(engine, sample)[0], count_units(engine, sample)
     bundle = permute(draw_permutations(key), unit, units) % BUNDLES
     return own_share(engine, bundle), xp.minimum(units, BUNDLES).astype(sample.points.dtype)
 

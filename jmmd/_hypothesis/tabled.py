@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import add_by, in_turn, stage, tracing, xp
+from jmmd._arrays import add_by, at_most, in_turn, stage, xp
 from jmmd._checks import check_fits
 from jmmd._designs.bundles import Pool
 from jmmd._designs.sizes import most_in_tiers, tiers
@@ -134,20 +134,18 @@ class Tabled:
         return mmd2 if control is None else mmd2[..., control, :shown]
 
     def _rooms(self, fewest: int) -> tuple[int, int]:
-        """At least the bundles of any one sample, and of all."""
-        lengths = np.array(self.shape.lengths)
-        if not tracing():
-            sides = self.observed.side[self.design.first[: self.design.bundles]]
-            return padded_length(int(np.bincount(sides).max()), 2, 8), padded_length(
-                len(sides), 4, 32
-            )
+        """Room for the bundles of any one sample, and for those of all."""
+        design, lengths = self.design, np.array(self.shape.lengths)
         if self.shape.plain:
-            each = tiers(lengths, fewest)[1].sum(axis=0) + 1
+            bounds = tiers(lengths, fewest)[1].sum(axis=0) + 1
         else:
-            each = np.minimum(
-                lengths, most_in_tiers(fewest) * (1 if self.design.unit is None else 2)
-            )
-        return int(each.max()), int(each.sum())
+            bounds = np.minimum(lengths, most_in_tiers(fewest) * (1 if design.unit is None else 2))
+        is_bundle = xp.arange(len(design.first)) < design.bundles
+        by_sample = add_by(is_bundle * 1, self.observed.side[design.first], design.cells)
+        return (
+            padded_length(at_most(by_sample.max(), int(bounds.max())), 2, 8),
+            padded_length(at_most(design.bundles, int(bounds.sum())), 4, 32),
+        )
 
 
 @functools.partial(stage, static=1)

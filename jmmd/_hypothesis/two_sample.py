@@ -1,7 +1,6 @@
 """The recommended test: many kinds of statistic under one set of permutations."""
 
 import dataclasses
-import math
 from typing import Any
 
 from jax import Array
@@ -27,8 +26,10 @@ from jmmd._hypothesis.members import (
     scaled_pool,
 )
 from jmmd._hypothesis.results import (
+    adjusted_pvalues,
     check_permutations,
     fused,
+    handicap,
     pvalue,
     ranked_scores,
     tied_squares,
@@ -155,7 +156,7 @@ def _two_sample_test(
         *ranked_scores(combined),
         chosen_from(in_callers_units, scores[: len(kernels), 0].argmax(), scores.dtype),
         pvalue(by_kernel.mmd2[:, 0], by_kernel.mmd2, by_kernel.tolerance),
-        pvalue(by_column[:, 0], by_column.max(axis=0), tied),
+        adjusted_pvalues(by_column),
         linear_time=bool(features),
         rows_left_out=pool.left_out,
     )
@@ -179,7 +180,7 @@ def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]
         "residuals": squared.residuals.max(axis=0),
     }
     handicapped = [
-        largest[name] + 2 * math.log(weight / kinds[name].shape[1])
+        largest[name] + handicap(weight, kinds[name].shape[1])
         for name, weight in _COLUMN_WEIGHTS.items()
     ]
     return overall, xp.stack(handicapped).max(axis=0)

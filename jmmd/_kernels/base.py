@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import tracing, xp
+from jmmd._arrays import xp
 from jmmd._formulas.interface import AbstractKernel, map_kernels
 from jmmd._formulas.planning import plan_for
 from jmmd._formulas.plans import (
@@ -26,6 +26,7 @@ from jmmd._formulas.plans import (
 )
 from jmmd._formulas.terms import Formula, Term
 from jmmd._kernels.matrix import gram_matrix
+from jmmd._pytree import is_traced
 from jmmd._samples.precision import Extent
 from jmmd._samples.sample import as_array
 
@@ -132,6 +133,15 @@ class BuiltIn(Kernel):
 class _Combination(Kernel):
     """A kernel made of others on the same rows."""
 
+    def _terms(self) -> list[Term] | None:
+        match self._formulas():
+            case [Formula(None, terms)]:
+                return terms
+        return None
+
+    def _formulas(self) -> list[Formula] | None:
+        return None
+
     def _needs_jax(self) -> bool:
         return any(part._needs_jax() for part in self._parts())
 
@@ -159,10 +169,6 @@ class Sum(_Combination):
     """`k1 + k2 + ...`"""
 
     terms: tuple[Kernel, ...]
-
-    def _terms(self) -> list[Term] | None:
-        by_part = [part._terms() for part in self.terms]
-        return None if None in by_part else [term for of_part in by_part for term in of_part or []]
 
     def _formulas(self) -> list[Formula] | None:
         by_part = [part._formulas() for part in self.terms]
@@ -219,16 +225,12 @@ class Scaled(_Combination):
     weight: Any = dataclasses.field(metadata=NON_NEGATIVE)
     kernel: Kernel = dataclasses.field()
 
-    def _terms(self) -> list[Term] | None:
-        terms = self.kernel._terms()
-        return terms and self._weighted(terms)
-
     def _formulas(self) -> list[Formula] | None:
-        formulas = self.kernel._formulas()
-        return formulas and [Formula(embed, self._weighted(terms)) for embed, terms in formulas]
+        def weighted(terms: list[Term]) -> list[Term]:
+            return [term._replace(weight=term.weighted(self.weight)) for term in terms]
 
-    def _weighted(self, terms: list[Term]) -> list[Term]:
-        return [term._replace(weight=term.weighted(self.weight)) for term in terms]
+        formulas = self.kernel._formulas()
+        return formulas and [Formula(embed, weighted(terms)) for embed, terms in formulas]
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
         return scaled_plan(self.weight, self.kernel._plan(frame, levelled))
@@ -266,7 +268,7 @@ class Constant(BuiltIn):
 
 def root_of(weight: Array) -> Array:
     """The factor of features. At 0 it is tiny, and not 0, so that the gradient is right."""
-    return xp.sqrt(xp.where(weight > 0, weight, weight + (_LEAST_WEIGHT if tracing() else 0)))
+    return xp.sqrt(xp.where(weight > 0, weight, weight + _LEAST_WEIGHT * is_traced(weight)))
 
 
 def _call(kernel: Kernel, a: Array, b: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import Mapped
 from jmmd._kernels.base import FREE, Kernel
-from jmmd._pytree import STATIC, PyTree
+from jmmd._pytree import STATIC, PyTree, is_typed_key
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
 
@@ -111,7 +111,7 @@ def _hidden(tree: PyTree) -> PyTree:
     def hide(leaf: Any) -> Any:
         if leaf is not tree and _is_equinox(leaf):
             return _hidden(leaf)
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_typed_key(leaf):
             return _Key(jax.random.key_data(leaf), _Setting(jax.random.key_impl(leaf)))
         if isinstance(leaf, numbers.Number) and not isinstance(leaf, np.generic):
             return _Setting(leaf) if stock or (module and isinstance(leaf, int)) else leaf

@@ -12,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jmmd import _random
-from jmmd._arrays import jax_settings, tracing, xp
+from jmmd._arrays import for_xp, jax_settings, xp
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, probe_ranks, unchanged
@@ -313,10 +313,8 @@ def _expand(kernel: Kernel) -> list[tuple[Any, list[Radial]]]:
 
 def _draw(kernel: Radial, key: Array, shape: tuple[int, int]) -> Array:
     """A draw's first rows do not depend on how many follow, so dims can share a compilation."""
-    if tracing():
-        return kernel._frequencies(key, shape)
     drawn = kernel._frequencies(key, (padded_width(shape[0]), shape[1]))
-    return jax.device_put(np.asarray(drawn)[: shape[0]])
+    return jax.device_put(for_xp(drawn)[: shape[0]])
 
 
 def _is_wide(kernel: Kernel, length: float) -> bool:

@@ -3,7 +3,7 @@
 from jax import Array
 
 from jmmd._call import Call
-from jmmd._checks import MAX_ARRAY_BYTES
+from jmmd._checks import check_fits
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
 from jmmd._formulas.interface import AbstractKernel
@@ -16,11 +16,8 @@ def gram_matrix(kernel: AbstractKernel, x: SampleLike, y: SampleLike) -> Array:
     if not all(map(is_plain, call.samples)):
         raise ValueError("A Gram matrix has no use for masks, weights or groups; pass the points.")
     m, n = call.rows
-    if 4 * m * n > MAX_ARRAY_BYTES:
-        raise MemoryError(
-            f"A {m} x {n} Gram matrix is past the limit of 8 GiB. "
-            "The estimators never build it, and take linear time with random_features."
-        )
+    remedy = "The estimators never build it, and take linear time with random_features"
+    check_fits(4.0 * m * n, f"A {m} x {n} Gram matrix", remedy)
     return call.run(between, None)
 
 

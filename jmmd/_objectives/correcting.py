@@ -6,8 +6,8 @@ Every device holds all the rows here.
 from jax import Array
 
 from jmmd._arrays import scan, xp
-from jmmd._estimators.stein import neighbouring_columns, stein_features
-from jmmd._numerics import quotient, safe_sqrt
+from jmmd._estimators.stein import stein_features
+from jmmd._numerics import neighbouring_columns, quotient, safe_sqrt
 from jmmd._objectives.tilting import tilted
 
 _ROUNDS = 4  # each sees a narrower range, once the last has put aside rows of a warm-up

@@ -107,10 +107,16 @@ def _from_sample(
 
 
 def _from_density(
-    engine: Engine, key: Array, x: Sample, scores: Sample, *kernels: Kernel, size: int, most: int
+    engine: Engine,
+    key: Array,
+    x: Sample,
+    scores: Sample,
+    given: Kernel | None = None,
+    *,
+    size: int,
+    most: int,
 ) -> Array:
-    (scale_key, key), (x, scores, kernels) = _random.split(key), stop_gradient((x, scores, kernels))
-    given = kernels[0] if len(kernels) > 1 else None
+    (scale_key, key), (x, scores, given) = _random.split(key), stop_gradient((x, scores, given))
     few = _candidates(engine, key, side_by_side([x, scores]), most)
     sound = each_usable(engine, [x, scores], [given, None])
     if given is not None:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import all_finite, cond, scan, stop_gradient, xp
+from jmmd._arrays import all_finite, any_in_batch, cond, scan, stop_gradient, xp
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import any_in_batch, choose
+from jmmd._numerics import choose
 from jmmd._optimize.parameters import flat, moved, sizes_of
 from jmmd._optimize.step import Batch, Method, Position, begin, score, step
 from jmmd._pytree import PyTree, is_traced

@@ -5,12 +5,11 @@ from typing import Any
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import cond, stop_gradient
+from jmmd._arrays import any_in_batch, cond, stop_gradient
 from jmmd._call import Call
 from jmmd._designs.selection import capacity, shuffle
 from jmmd._devices import Engine
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import any_in_batch
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import is_one_number, learned
 from jmmd._optimize.search import Found, Settings, learn, search_settings

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import at, in_turn, stop_gradient, tracing, xp
+from jmmd._arrays import at, in_turn, stop_gradient, xp
 from jmmd._checks import check_count, check_key
 from jmmd._designs.selection import capacity, shuffle
 from jmmd._devices import Engine
@@ -22,7 +22,7 @@ from jmmd._optimize.parameters import Rules, count_of, rules_of
 from jmmd._optimize.peak import Hill, Summit, following, kernel_at, offsets_of, summit
 from jmmd._optimize.scan import STARTS, Scan, scanned
 from jmmd._optimize.step import Batch, Method, batch_of, check_optimizer, score, widened
-from jmmd._pytree import PyTree
+from jmmd._pytree import PyTree, has_tracers
 from jmmd._samples.sample import Sample
 
 BATCH_SIZE = 1024
@@ -118,6 +118,7 @@ def learn(
     base: Any = scan.base if scan else kernel
     starts = scan.starts if scan else xp.zeros((1, count_of(options.rules, base)), dtype)
     low, (still, batch) = scan.low if scan else starts[0], steady((base, fixed))
+    needs_slope = has_tracers((base, fixed))
     if scan and peaked and not noisy and options.optimizer is None:
         climb, peak = _by_newton(hill, options.steps(100 if options.ard else 30), scan, batch)
     else:
@@ -126,7 +127,7 @@ def learn(
             batch_at, steps, noisy, drawn(batch_key, validation) if validation else None
         )
         climb = _by_steps(method, still, starts, schedule, batch)
-        if peaked and (tracing() or not noisy):
+        if peaked and (needs_slope or not noisy):
             # Steps that the caller chose are only finished off if they came near the top.
             ours = options.optimizer is None and options.num_steps is None
             wanted = climb.converged | ours | noisy
@@ -136,7 +137,7 @@ def learn(
             )
             climb = choose(wanted & (not noisy) & xp.isfinite(peak.value), polished, climb)
     offsets, value = climb.kernel, climb.value
-    if peaked and tracing():
+    if peaked and needs_slope:
         moving = (still, _scaled(fixed, still.sigma / base.sigma)) if scan else (base, fixed)
         offsets = offsets + (following(hill, peak.offsets, peak.free, *moving) - peak.offsets)
         value = score(method, kernel_at(options.rules, base, offsets), fixed).value

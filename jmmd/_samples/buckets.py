@@ -46,6 +46,7 @@ def pad(sample: Sample, size: int) -> Sample:
     return jax.tree.map(lambda array: extended(array, size), sample._replace(mask=mask))
 
 
+@jax_settings()
 def stack(samples: Iterable[SampleLike]) -> Sample:
     """Pad samples of unequal length into one masked `Sample` with a leading batch axis.
 
@@ -60,11 +61,6 @@ def stack(samples: Iterable[SampleLike]) -> Sample:
     named = {f"samples[{i}]": sample for i, sample in enumerate(samples)}
     if not named:
         raise ValueError("stack got no samples; give it at least one.")
-    return _stacked(named)
-
-
-@jax_settings()
-def _stacked(named: Mapping[str, SampleLike]) -> Sample:
     parts = _completed(validate(named, any_shape=True, designs=DESIGNS))
     for design in DESIGNS:
         if len({getattr(part, design) is None for part in parts}) > 1:

@@ -2,21 +2,21 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._pytree import is_traced
+from jmmd._pytree import has_tracers, is_traced
 
 DESIGNS = "groups", "strata"
 
 
 def as_labels(values: Any, name: str, mask: Any) -> Any:
     """Integers, or a NumPy array of strings. A masked row needs no label."""
-    if any(map(is_traced, jax.tree.leaves(values))):
+    if has_tracers(values):
         values = jnp.asarray(values)
         if jnp.issubdtype(values.dtype, jnp.floating):
             raise TypeError(f"{name} has dtype {values.dtype}. Give integers, one a row.")
@@ -44,13 +44,18 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
 
 def columns_of(table: Any) -> dict[str, Any]:
     """The columns of a frame, a dict or an array, by title. An array of numbers stays whole."""
-    titles = getattr(table, "column_names", getattr(table, "columns", None))
+    titles = titles_of(table)
     if isinstance(table, Mapping) or titles is not None:
         return {str(title): table[title] for title in (table if titles is None else titles)}
     if not holds_labels(table, flags=True) or np.ndim(table) != 2:
         return {"": table}
     cells = table if hasattr(table, "dtype") else np.array(table, object)
     return {f"column {i}": column for i, column in enumerate(cells.T)}
+
+
+def titles_of(frame: object) -> Iterable[object] | None:
+    """The titles of a pandas, Polars or Arrow frame's columns. Anything else has none."""
+    return getattr(frame, "column_names", getattr(frame, "columns", None))
 
 
 def holds_labels(values: Any, flags: bool = False) -> bool:

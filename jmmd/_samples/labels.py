@@ -14,7 +14,7 @@ import numpy as np
 from jmmd._arrays import is_addressable
 from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
-from jmmd._samples.sample import Sample
+from jmmd._samples.sample import Sample, kept_on_host
 from jmmd._text import listed
 
 _LEVEL = 0.05  # that a test must be able to reach
@@ -56,13 +56,11 @@ def numbered_strata(samples: Sequence[Sample]) -> tuple[np.ndarray, list[Sample]
 
 
 def known(sample: Sample, design: str) -> np.ndarray | None:
-    """The labels of the rows that count, if they can be told here."""
+    """The groups or the strata of the rows that count, if they can be read here."""
     labels = getattr(sample, design)
-    given = [a for a in (labels, sample.mask, sample.weights) if a is not None]
-    if labels is None or not all(map(is_addressable, given)):
+    if labels is None or not all(map(is_addressable, (labels, sample.mask, sample.weights))):
         return None
-    kept = np.all([np.ones(len(labels)), *(np.asarray(a) != 0 for a in given[1:])], axis=0)
-    return np.asarray(labels)[kept]
+    return np.asarray(labels)[kept_on_host(sample)]
 
 
 def check_strata(samples: Mapping[str, Sample]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jmmd._arrays import is_readable, on_host, to_host
 from jmmd._pytree import default_float, is_traced
-from jmmd._samples.sample import Sample
+from jmmd._samples.sample import Sample, kept_on_host
 
 FLOAT32_REACH = 2.0**11  # a difference this much smaller than its terms has under four digits
 _FLATTENING_REACH = 2.0**16  # and one this much smaller has under three
@@ -74,8 +74,7 @@ def _on_host_or_sketched(sample: Sample) -> Sample:
     """The rows that count. From an accelerator, only a few of them and each column's ends."""
     if on_host(sample.points):
         return without_masked(to_host(sample))
-    given = [np.asarray(array) != 0 for array in (sample.mask, sample.weights) if array is not None]
-    kept = np.all([np.ones(len(sample.points), bool), *given], axis=0)
+    kept = kept_on_host(sample)
     places = np.flatnonzero(kept)
     with jax.core.eval_context():
         sketch = _sketch(sample.points, kept, places[:: len(places) // _SKETCHED + 1])
@@ -183,10 +182,10 @@ def loses_digits(points: Any) -> bool:
 
 def without_masked(sample: Sample) -> Sample:
     """Drop the rows that do not count, if the whole sample is concrete and on the host."""
-    given = [array for array in (sample.mask, sample.weights) if array is not None]
-    if not given or not all(map(on_host, jax.tree.leaves(sample))):
+    all_count = sample.mask is None and sample.weights is None
+    if all_count or not all(map(on_host, jax.tree.leaves(sample))):
         return sample
-    kept = np.all([np.asarray(array) != 0 for array in given], axis=0)
+    kept = kept_on_host(sample)
     return jax.tree.map(lambda array: np.asarray(array)[kept], sample._replace(mask=None))
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jmmd._arrays import jax_settings, on_host
-from jmmd._pytree import STATIC, Frozen, is_traced
-from jmmd._samples.label_arrays import DESIGNS, as_labels
+from jmmd._arrays import jax_settings, on_host, xp
+from jmmd._pytree import STATIC, Frozen, has_tracers, is_traced, is_typed_key
+from jmmd._samples.label_arrays import DESIGNS, as_labels, titles_of
 from jmmd._samples.layout import Layout, flattened, is_tree
 
 SampleLike = Any  # a Sample, an array, a numeric data frame or a list of rows
@@ -105,10 +106,10 @@ def as_array(values: Any, name: str) -> Any:
             remedy = "It can be y in mmd2, mmd, witness and Reference. To test, use its score in "
             remedy += "goodness_of_fit_test."
         raise TypeError(f"{name} must be an array, not {kind}. {remedy}")
-    if isinstance(values, jax.Array) and jnp.issubdtype(values.dtype, jax.dtypes.prng_key):
+    if is_typed_key(values):
         raise TypeError(f"{name} is a random key. Functions that need a key take it first.")
     if not isinstance(values, jax.Array):
-        traced = isinstance(values, list | tuple) and any(map(is_traced, jax.tree.leaves(values)))
+        traced = isinstance(values, list | tuple) and has_tracers(values)
         try:
             values = jnp.asarray(values) if traced else np.asarray(values)
             if values.dtype == object:  # a frame of mixed numeric columns, perhaps
@@ -141,6 +142,17 @@ def as_array(values: Any, name: str) -> Any:
 def namespace(*arrays: Any) -> Any:
     """NumPy for host arrays, which keeps their float64, and `jax.numpy` otherwise."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def kept_on_host(sample: Sample) -> np.ndarray:
+    """Which rows count, for a sample whose mask and weights are concrete."""
+    given = [np.asarray(array) != 0 for array in (sample.mask, sample.weights) if array is not None]
+    return np.all([np.ones(len(sample.points), bool), *given], axis=0)
+
+
+def mask_of(sample: Sample) -> Array:
+    """The sample's mask, which is all true if it has none."""
+    return xp.ones(len(sample.points), bool) if sample.mask is None else sample.mask
 
 
 def count_rows(sample: Sample) -> int:
@@ -191,11 +203,9 @@ def nearby(array: Any) -> Any:
     return np.asarray(array) if on_host(array) else array
 
 
-def _column_names(table: Any) -> tuple[str, ...] | None:
-    if is_tree(table):
-        return None
-    names = getattr(table, "column_names", getattr(table, "columns", None))
-    return None if names is None else tuple(map(str, names))
+def _column_names(rows: object) -> tuple[str, ...] | None:
+    titles = None if is_tree(rows) else titles_of(rows)
+    return None if titles is None else tuple(map(str, titles))
 
 
 _BARE = Sample(np.zeros(1))  # which `as_sample` copies, to save checking an array twice

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import for_xp, is_readable, jax_settings, may_be, tracing, xp
+from jmmd._arrays import for_xp, jax_settings, may_be, xp
 from jmmd._call import Call
+from jmmd._call.float64 import are_readable
 from jmmd._call.shards import is_tracked, takes_shards
 from jmmd._checks import check_count, check_fits
 from jmmd._designs.selection import capacity as room_in
@@ -27,14 +28,23 @@ from jmmd._formulas.mapped import RowType, for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, middle
-from jmmd._pytree import STATIC, Frozen, default_float
+from jmmd._pytree import STATIC, Frozen, default_float, is_traced
 from jmmd._samples.integers import changes_integers
 from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
-from jmmd._streaming.batches import agreed, checked, from_origin, origin_for, rounded
+from jmmd._streaming.batches import (
+    agreed,
+    checked,
+    from_origin,
+    keeps_digits,
+    origin_for,
+    rounded,
+    with_names,
+)
 from jmmd._streaming.summaries import FeatureMoments, KeptRows, Powers, estimate_from, moments_of
 
+_TAME = 1e-6, 1e7  # lengths whose fourth powers float32 can add up
 _FEW_ROWS = 64  # say too little of how a stream lies
 
 
@@ -110,7 +120,7 @@ class Accumulator(Frozen):
             sample = checked(name, batch, self._probe.shape[1:])
             columns = agreed(name, sample._columns, columns)
             total = total._with(name, sample, engine)
-        return total._named(columns)
+        return with_names(total, columns)
 
     @jax_settings()
     def merge(self, other: Self) -> Self:
@@ -138,14 +148,15 @@ class Accumulator(Frozen):
             ours = ours._framed_for(theirs._probe + step, theirs._started)
             sides = theirs._sides_in(ours, step)
             merged = for_xp(ours._joined("x", sides[0])._joined("y", sides[1]))
-        return merged._held_in(self._probe.dtype)._named(columns)
+        return with_names(merged._held_in(self._probe.dtype), columns)
 
     @jax_settings()
     def estimate(self, *, engine: Engine | None = None) -> Estimate:
         """The unbiased MMD² of all rows so far, and its standard error."""
         total = for_xp(self)
         sides = total._x, total._y
-        if not tracing() and (fewest := min(side.size for side in sides)) < 2:
+        fewest = xp.minimum(total._x.size, total._y.size)
+        if not may_be(fewest >= 2):
             raise ValueError(f"One sample has {fewest:.0f} row(s) so far, but needs at least 2.")
         usable = xp.all(
             xp.array([(s.size >= 2) & (s.size <= (total._room or np.inf)) for s in sides])
@@ -159,8 +170,8 @@ class Accumulator(Frozen):
                 next(samples), next(samples), total._kernel, engine=_for_kept(engine)
             )
         else:
-            estimate = estimate_from(*(sides if tracing() else (s.held_in(float) for s in sides)))
-            estimate = cast(estimate, total._probe.dtype)
+            wide = total._held_in(np.float64)
+            estimate = cast(estimate_from(wide._x, wide._y), total._probe.dtype)
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), estimate)
 
     @property
@@ -181,21 +192,17 @@ class Accumulator(Frozen):
         moved = self.kernel._shifted(self._origin[0])
         return self.kernel if moved is None else moved._shifted(self._origin[1])
 
-    def _named(self, columns: Names) -> Self:
-        """Names are static, and a loop's carry must keep its structure."""
-        return self if tracing() else self._replace(_columns=columns)
-
     @contextlib.contextmanager
     def _in_float64(self, wanted: bool) -> Iterator[Callable[[Self], Self]]:
         """Turns float64 on for concrete work with built-in kernels, and gives the way into it."""
-        if wanted and not tracing() and not self.kernel._any_shape():
+        if wanted and keeps_digits() and not self.kernel._any_shape():
             with jax.enable_x64(True):
                 yield lambda total: total._held_in(np.float64)
         else:
             yield lambda total: total
 
     def _held_in(self, dtype: Any) -> Self:
-        if tracing():
+        if not keeps_digits():
             return self
         total = self._replace(_origin=self._origin.astype(dtype), _probe=self._probe.astype(dtype))
         if isinstance(self._x, KeptRows):
@@ -241,11 +248,11 @@ class Accumulator(Frozen):
                 _summary, engine, total._probe, checks_input=isinstance(total._x, KeptRows)
             )
             total = total._joined(name, for_xp(side))
-        return choose(size > 0, total, self) if tracing() else total._held_in(dtype)
+        return choose(size > 0, total, self) if is_traced(size) else total._held_in(dtype)
 
     def _needs_float64(self, batch: Sample, rows: Sample) -> bool:
         """Whether float32 might lose digits of these rows, among themselves or beside the probe."""
-        if tracing() or not all(map(is_readable, jax.tree.leaves(rows))):
+        if not (keeps_digits() and are_readable(rows)):
             return False
         if isinstance(self._x, KeptRows):
             return loses_digits(batch.points) or bool(self._origin.any())
@@ -254,7 +261,8 @@ class Accumulator(Frozen):
         both = [rows, *[Sample(self._probe)] * bool(self._started)]
         with np.errstate(all="ignore"):
             extent = extent_of(both)
-        return extent.crowded or self._kernel._float32_fails(extent)
+        in_range = _TAME[0] < extent.radius and extent.reach < _TAME[1]
+        return not in_range or extent.crowded or self._kernel._float32_fails(extent)
 
     def _joined(self, name: str, side: Any) -> Self:
         ours = getattr(self, f"_{name}")

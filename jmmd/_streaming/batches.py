@@ -2,22 +2,20 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmmd._pytree import default_float, is_traced
-from jmmd._samples.precision import (
-    crowded,
-    on_host,
-    shared_centre,
-    some_rows,
-)
+from jmmd._arrays import on_host, tracing
+from jmmd._pytree import Frozen, default_float, is_traced
+from jmmd._samples.precision import crowded, shared_centre, some_rows
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, check_names, validate
 from jmmd._series import neighbours_alike
+
+_State = TypeVar("_State", bound=Frozen)
 
 FIRST_ROWS = 20_000  # of a sample, in which dependence is looked for
 _FALSE_CAUTIONS = 0.003  # the chance that independent rows look alike in any column
@@ -61,6 +59,16 @@ def agreed(name: str, columns: Names, known: Names) -> Names:
     """The stream's column names from here on."""
     check_names({"the stream": known, name: columns})
     return known or columns
+
+
+def with_names(state: _State, columns: Names) -> _State:
+    """The state with its columns' names. Not in a traced loop, whose carry must keep its form."""
+    return state if tracing() else state._replace(_columns=columns)
+
+
+def keeps_digits() -> bool:
+    """Whether a state can be updated in float64 on the host, which no traced one can."""
+    return not tracing()
 
 
 def in_two(values: np.ndarray) -> np.ndarray:

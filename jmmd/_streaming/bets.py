@@ -8,7 +8,6 @@ Cells come from `in_two`, with the two floats on the last axis. They are only ev
 neither their unit nor their distance from 0 matters.
 """
 
-import itertools
 from typing import Self
 
 import jax
@@ -19,7 +18,7 @@ from jax.scipy.special import logsumexp, ndtri
 
 from jmmd import _random
 from jmmd._arrays import xp
-from jmmd._numerics import cos_and_sin, quotient
+from jmmd._numerics import cos_and_sin, neighbouring_columns, quotient
 from jmmd._pytree import Frozen, default_float
 
 ROUND = 16  # pairs
@@ -30,7 +29,6 @@ _STAKES = np.outer([1, -1], [0.004, 0.015, 0.04, 0.09, 0.18, 0.35, 0.8]).ravel()
 _STAKE_SHARES = np.tile([0.02, 0.05, 0.12, 0.27, 0.3, 0.17, 0.07], 2) / 2
 _COSINES = np.arange(2, 7)  # the first cosine of a rank is nearly its normal score again
 _TAIL = 0.03  # of the ranks, at each end
-_MOST_COUPLES = 512  # of columns
 _BANDWIDTHS = np.array([1.0, 0.5, 0.25])  # in units of the root of the number of columns
 _FREQUENCIES = 32  # for each bandwidth
 # How a column's wealth is first shared among its features, in the order of `_of_columns`.
@@ -110,7 +108,7 @@ class Bettors(Frozen):
         """f(x) - f(y) for each pair: of single columns, of couples, of waves, and of blends."""
         columns = len(self.frequencies)
         singles = _of_columns(pairs, self.latest, known_rows)
-        scores, (left, right) = singles[:, :, 0], _couples(columns)
+        scores, (left, right) = singles[:, :, 0], neighbouring_columns(columns)
         features = [
             singles.reshape(ROUND, 2, -1),
             scores[..., left] * scores[..., right],
@@ -159,15 +157,9 @@ def _of_columns(pairs: Array, among: Array, count: Array) -> Array:
     return jnp.stack(features, axis=2, dtype=score.dtype)
 
 
-def _couples(columns: int) -> np.ndarray:
-    """`(2, couples)`: every two columns, or where they are too many, those that lie nearest."""
-    couples = ((i, i + step) for step in range(1, columns) for i in range(columns - step))
-    return np.array(list(itertools.islice(couples, _MOST_COUPLES)), int).reshape(-1, 2).T
-
-
 def _waves(columns: int) -> slice:
     """Where the random features are, among those of `Bettors._gaps`."""
-    start = columns * len(_COLUMN_SHARES) + _couples(columns).size
+    start = columns * len(_COLUMN_SHARES) + neighbouring_columns(columns).size
     return slice(start, start + 2 * len(_BANDWIDTHS) * _FREQUENCIES)
 
 
@@ -177,7 +169,7 @@ def _blends(columns: int) -> np.ndarray:
     There is one for the normal scores, their squares, their products, and each bandwidth's waves.
     """
     of_singles = np.repeat([0, 1] + [-1] * (len(_COLUMN_SHARES) - 2), columns)
-    of_couples = np.repeat([2, -1], _couples(columns).shape[1])
+    of_couples = np.repeat([2, -1], neighbouring_columns(columns).shape[1])
     of_waves = np.tile(np.repeat(3 + np.arange(len(_BANDWIDTHS)), _FREQUENCIES), 2)
     return np.r_[of_singles, of_couples, of_waves] == np.arange(3 + len(_BANDWIDTHS))[:, None]
 
@@ -186,7 +178,7 @@ def _shares(columns: int) -> np.ndarray:
     """Of the first wealth, for each feature that is bet on."""
     kinds = (
         np.repeat(_COLUMN_SHARES, columns),
-        np.ones(_couples(columns).size),
+        np.ones(neighbouring_columns(columns).size),
         np.ones(len(_blends(columns)) + 2),
     )
     shares = np.concatenate([s * kind / kind.sum() for s, kind in zip(_SHARES, kinds, strict=True)])

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import at, jax_settings, tracing, xp
+from jmmd._arrays import at, jax_settings, on_host, xp
 from jmmd._call import Call
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import subsample
@@ -23,8 +23,8 @@ from jmmd._kernels.features import RandomFeatures, random_features
 from jmmd._kernels.radial import RBF
 from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.buckets import extended, pad, padded_length
-from jmmd._samples.precision import check_not_blurred, loses_digits, on_host
-from jmmd._samples.sample import Sample, SampleLike, as_sample
+from jmmd._samples.precision import check_not_blurred, loses_digits, without_masked
+from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names, validate
 from jmmd._scales import sorted_columns
 from jmmd._streaming import charts
@@ -32,6 +32,7 @@ from jmmd._streaming.absences import Classes, rare_classes
 from jmmd._streaming.batches import (
     agreed,
     checked,
+    checked_rows,
     from_origin,
     most_dependent,
     origin_for,
@@ -113,23 +114,13 @@ class Monitor(Frozen):
     @jax_settings()
     def update(self, batch: SampleLike) -> tuple[Self, MonitorInfo]:
         """The state after these `(rows, features)`, in order, and a `MonitorInfo`."""
-        shape = self._origin.shape[1:]
-        if not isinstance(batch, Sample) and np.shape(batch) == shape:
-            named = hasattr(batch, "iloc") and shape != (1,)  # a row of a pandas frame
-            batch = batch.to_frame().T if named else as_sample(batch, "batch").points[None]
-        elif not isinstance(batch, Sample) and np.shape(batch) == (0, *shape):
-            nothing = Sample(np.zeros((1, *shape), self._origin.dtype))
-            return self, _watched(
-                self._sensor, self._watch, nothing._replace(mask=np.zeros(1, bool))
-            )[1]
-        sample = checked("batch", batch, shape)
+        if batch is None:
+            raise TypeError("batch is None. Give (rows, features), or a single row.")
+        sample = checked_rows("batch", batch, self._origin.shape[1])
         agreed("batch", sample._columns, self._columns)
         rows = rounded(from_origin(sample, self._origin), self._origin.dtype)
-        watch, info = _watched(
-            self._sensor,
-            self._watch,
-            pad(rows, padded_length(len(rows.points), 2)),
-        )
+        size = padded_length(max(len(rows.points), 1), 2)
+        watch, info = _watched(self._sensor, self._watch, pad(rows, size))
         return self._replace(_watch=watch), info
 
     def reset(self) -> Self:
@@ -177,9 +168,10 @@ def monitor(
         Calibrated and Memoryless False Detection Rates.
     """
     state, sample = started(key, reference, false_alarm_rows, engine=engine)
-    if all(map(on_host, jax.tree.leaves(sample))) and not tracing():
-        rows = np.asarray(sample.points, float)[... if sample.mask is None else sample.mask]
-        if (column := most_dependent([rows])) is not None:
+    if all(map(on_host, jax.tree.leaves(sample))):
+        with jax.core.eval_context():
+            column = most_dependent([np.asarray(without_masked(sample).points, float)])
+        if column is not None:
             name = state._columns[column] if state._columns else column
             warnings.warn(
                 f"Neighbouring rows of the reference are alike, most of all in column {name!r}. "

@@ -8,17 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import at_most, cond, for_xp, jax_settings, scan, tracing, xp
+from jmmd._arrays import (
+    any_in_batch,
+    at_most,
+    cond,
+    for_xp,
+    is_addressable,
+    jax_settings,
+    may_be,
+    scan,
+    xp,
+)
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.results import TestResult
-from jmmd._numerics import any_in_batch, choose
+from jmmd._numerics import choose
 from jmmd._pytree import STATIC, Frozen, default_float
 from jmmd._samples.buckets import extended
 from jmmd._samples.precision import to_device_precision
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
-from jmmd._streaming.batches import agreed, checked_rows, in_two
+from jmmd._streaming.batches import agreed, checked_rows, in_two, with_names
 from jmmd._streaming.bets import ROUND, Bettors
 from jmmd._streaming.doubts import Doubts
 from jmmd._streaming.queues import Queue
@@ -97,10 +107,8 @@ class SequentialTest(Frozen):
             columns = agreed(name, sample._columns, columns)
             batches.append(_cells(name, sample, self._open_round.dtype))
         test = test._with(batches)
-        if tracing():  # names are static, and a loop's carry must keep its structure
-            return test
         test._check_fair()
-        return test._replace(_columns=columns)
+        return with_names(test, columns)
 
     @jax_settings()
     def result(self) -> SequentialTestResult:
@@ -159,7 +167,7 @@ class SequentialTest(Frozen):
 
     def _check_fair(self) -> None:
         doubts = self._game.doubts
-        if doubts.is_series:
+        if not may_be(~doubts.is_series):
             column = doubts.log_wealth.max(axis=(0, 1)).argmax()
             name = self._columns[column] if self._columns else int(column)
             raise ValueError(
@@ -168,7 +176,7 @@ class SequentialTest(Frozen):
                 "use two_sample_test once, with time_blocks. If the rows are only sorted, shuffle "
                 "them."
             )
-        if self._refused:
+        if not may_be(~self._refused):
             raise ValueError(
                 "The streams drift, and many rows waited for a partner, so the drift could pass "
                 "for a difference. Start a new test, and give it the rows of each period in one "
@@ -217,7 +225,7 @@ def sequential_test(key: Array, *, dim: int) -> SequentialTest:
 def _cells(name: str, batch: Sample, dtype: Any) -> tuple[Array, Array]:
     """Each cell as two floats, which are 0 in masked rows, and the mask."""
     kept = xp.ones(len(batch.points), bool) if batch.mask is None else xp.asarray(batch.mask)
-    if tracing() and isinstance(batch.points, jax.Array):
+    if not is_addressable(batch.points):
         cells = jnp.stack([batch.points.astype(dtype), jnp.zeros_like(batch.points, dtype)])
     else:
         if len(kept):

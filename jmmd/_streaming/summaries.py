@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import tracing, xp
+from jmmd._arrays import xp
 from jmmd._devices import Engine
 from jmmd._engine.blocks import MMD2, discrepancy
 from jmmd._engine.projection import Features
@@ -17,7 +17,7 @@ from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._estimators.variance import Block, Estimate, unexplained, variance_from
 from jmmd._numerics import nan_along_with, quotient, safe_sqrt
-from jmmd._pytree import Frozen
+from jmmd._pytree import Frozen, has_tracers
 from jmmd._samples.rows import Rows
 
 
@@ -55,11 +55,15 @@ class FeatureMoments(Frozen):
         return cls(*((value, 0 * value) for value in (count, mean, *powers)))
 
     def held_in(self, dtype: Any) -> Self:
-        """Concrete moments as pairs of this float type."""
+        """Concrete moments as pairs of this float type, or of float64 if they leave its range."""
+        info = np.finfo(dtype)
 
         def split(pair: Any) -> tuple[Any, Any]:
             whole = np.asarray(pair[0], float) + np.asarray(pair[1], float)
-            return (high := whole.astype(dtype)), (whole - high).astype(dtype)
+            size = abs(whole).max()
+            fits = not size or float(info.tiny / info.eps) < size < float(info.max * info.eps)
+            high = whole.astype(dtype if fits else float)
+            return high, (whole - high).astype(high.dtype)
 
         return self._replace(**{name: split(pair) for name, pair in vars(self).items()})
 
@@ -108,7 +112,7 @@ class KeptRows(Frozen):
 
     def joined(self, other: Self) -> Self:
         room = len(self.rows)
-        if tracing():
+        if has_tracers((self, other)):
             places = xp.arange(len(other.rows))
             places = xp.where(places < other.count, self.count + places, room)
             rows = xp.asarray(self.rows).at[places].set(other.rows, mode="drop")

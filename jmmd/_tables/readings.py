@@ -6,14 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jmmd._tables import times
-from jmmd._tables.columns import (
-    LONG_INTEGER,
-    TRUTHS,
-    Cells,
-    quantities,
-    read_cells,
-    with_one_truth,
-)
+from jmmd._tables.columns import LONG_INTEGER, TRUTHS, Cells, quantities, read_cells, with_one_truth
 
 _FEW_VALUES = 1000  # that are remembered, to know them again at a lower precision
 

@@ -120,3 +120,15 @@ def test_frames_are_never_compared_by_position():
             wrong()
     found = total.merge(empty(RBF).update(y=X)).estimate()
     close(found.value, jmmd.mmd2(Y, X, RBF, unbiased=True))
+
+
+@pytest.mark.parametrize("unit", [1e-11, 1e11])
+@pytest.mark.parametrize("batch", [20, 100])
+def test_linear_error_bars_hold_where_fourth_powers_leave_float32(unit, batch):
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 3))
+    total = jmmd.Accumulator(jmmd.Linear(), dim=3)
+    for start in range(0, 200, batch):
+        total = total.update(unit * x[start : start + batch], unit * (y[start : start + batch] + 1))
+    estimate, plain = total.estimate(), jmmd.mmd2_with_stderr(x, y + 1, jmmd.Linear())
+    np.testing.assert_allclose(float(estimate.value) / unit**2, plain.value, rtol=1e-3)
+    np.testing.assert_allclose(float(estimate.stderr) / unit**2, plain.stderr, rtol=1e-3)

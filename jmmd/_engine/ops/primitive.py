@@ -38,7 +38,8 @@ sum_p.multiple_results = True
 def run(spec: Spec, arrays: Arrays) -> Arrays:
     """The results of a sum: traced under a transformation, and otherwise as NumPy arrays."""
     if not tracing():
-        return _compiled(spec, _native.width(), arrays)
+        # As if masked, so that all concrete calls share one program.
+        return _compiled(spec._replace(masked=True), _native.width(), arrays)
     arrays = vary_alike(jax.tree.map(jnp.asarray, arrays))
     if spec.tiles and _closes_over_tracers(spec, arrays):
         # They would be gone by the time of lowering. JAX's own rules reach them, and need loops of

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient, tracing, xp
+from jmmd._arrays import stop_gradient, xp
 from jmmd._devices import Engine
 from jmmd._formulas.terms import Term, grouped
 from jmmd._pytree import PyTree
@@ -142,7 +142,7 @@ def encoded(
         kernel.second_source,
         kernel.members,
         bool(groups) and kernel.sources[0][0].level is None,
-        kernel.masked or not tracing(),  # so that concrete calls share one program
+        kernel.masked,
         kernel.checks_input,
     )
     return spec, arrays

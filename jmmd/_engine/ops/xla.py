@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import stop_gradient
+from jmmd._arrays import any_in_batch, stop_gradient
 from jmmd._engine.ops import survey
 from jmmd._engine.ops.spec import Arrays, Side, Spec, derivatives, numbered, sides_in, terms_in
 from jmmd._engine.ops.visits import Shared, objective, visit
@@ -27,7 +27,7 @@ from jmmd._formulas.distances import Form
 from jmmd._formulas.family import family
 from jmmd._formulas.planning import plan_of, shared_scale
 from jmmd._formulas.plans import Frame, sum_plan
-from jmmd._numerics import any_in_batch, nan_unless
+from jmmd._numerics import nan_unless
 from jmmd._pytree import PyTree, filled, is_float
 from jmmd._samples.rows import Rows, length
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import scan, stop_gradient, tracing, xp
+from jmmd._arrays import scan, stop_gradient, xp
 from jmmd._designs.units import Parts
 from jmmd._devices import distinct_share
 from jmmd._engine.blocks import from_biased
@@ -24,7 +24,7 @@ from jmmd._engine.labellings import Labelling, Quadratic, Tables
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._formulas.terms import Term
-from jmmd._pytree import STATIC, Frozen
+from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.rows import Rows, lengthened
 
 _BLOCK, _LABELLED_BLOCK = 16, 128  # rows; many labellings have large states
@@ -94,7 +94,7 @@ class SortedGram(Gram):
         columns = [signed, *([weight * ~second, weight * second] if unbiased else [])]
         rows = Rows(points, xp.stack(columns, axis=1))
         form, _ = self._forms(rows, Partial(_as_given), _BLOCK)
-        if tracing() and len(self.line.terms) < 2:
+        if is_traced(points) and len(self.line.terms) < 2:
             ties = [_ties_apart(points, stop_gradient(column)) for column in columns]
             form -= self.line.kink * xp.stack(ties)
         whole = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import cond, stop_gradient, tracing, xp
+from jmmd._arrays import any_in_batch, cond, stop_gradient, tracing, xp
 from jmmd._engine.blocks import from_biased
 from jmmd._engine.gram import Gram
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Binned, Sums
-from jmmd._numerics import any_in_batch, cos_and_sin
+from jmmd._numerics import cos_and_sin
 from jmmd._samples.rows import Rows
 
 _MARGIN, _HIGHEST = 6.0, 5.8

@@ -1,0 +1,65 @@
+"""Quantiles of the entries of a matrix: by partition in NumPy, and with no sort in XLA."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmmd._arrays import tracing, xp
+from jmmd._numerics import choose
+
+
+def each_pair_once(matrix: Array) -> Array:
+    """A symmetric matrix's entries: each pair's once, or twice where that is quicker to compile."""
+    half, odd = divmod(len(matrix), 2)
+    if not tracing():
+        return matrix[np.tri(len(matrix), dtype=bool)]
+    if odd:
+        return matrix.ravel()
+    within = jnp.where(jnp.tri(half, dtype=bool), matrix[:half, :half], matrix[half:, half:])
+    return jnp.concatenate([within, matrix[:half, half:]]).ravel()
+
+
+def weighted_quantiles(values: Any, weights: Any, shares: list[Any]) -> Any:
+    """For each share, the least value with that much of the weight at or below it."""
+    wanted = xp.array(shares, values.dtype) * xp.sum(weights, dtype=values.dtype)
+    if tracing():
+        return jax.vmap(lambda weight: _closed_in(values, weights, weight))(wanted)
+    if weights.dtype == bool:
+        counted, places = np.append(values[weights], values.max()), np.ceil(wanted).astype(int) - 1
+        return np.partition(counted, places)[places]
+    order = np.argsort(values)
+    places = np.searchsorted(np.cumsum(weights[order], dtype=float), wanted)
+    return values[order.take(places, mode="clip")]
+
+
+def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
+    """Narrow a range of the values by interpolation. In XLA this is far quicker than a sort."""
+
+    def split(at: Array) -> tuple[Array, Array, Array]:
+        """The weight up to `at`, and the nearest values on either side."""
+        below, real = values <= at, weights > 0
+        return (
+            jnp.sum(jnp.where(below, weights, 0), dtype=values.dtype),
+            jnp.max(values, where=below & real, initial=0),
+            jnp.min(values, where=~below & real, initial=np.inf),
+        )
+
+    def narrow(state: Any) -> Any:
+        (low, under), (high, upto), turn = state
+        share = jnp.where(turn % 3 == 2, 0.5, (wanted - under) / (upto - under))
+        at = low * jnp.exp(share * (jnp.log(high) - jnp.log(low)))
+        weight, left, right = split(jnp.where(at < high, jnp.maximum(at, low), low))
+        enough = weight >= wanted
+        return (
+            choose(enough, (low, under), (right, weight)),
+            choose(enough, (left, weight), (high, upto)),
+            turn + 1,
+        )
+
+    none, _, least = split(0 * wanted)
+    whole, most, _ = split(np.inf + 0 * wanted)
+    start = (least, none), (most, whole), 0
+    return jax.lax.while_loop(lambda s: s[0][0] < s[1][0], narrow, start)[1][0]
