@@ -15,7 +15,7 @@ from common import table
 
 from jmmd._tables import checks
 from jmmd._tables.frames import as_columns
-from jmmd._tables.rates import Rules
+from jmmd._tables.rates import Allowances
 
 LEVEL, PERIODS, ROWS, DRAWS = 0.01, 12, 2000, 20
 TABLES = {  # and the column by which rows are in order, if their file's order is not that
@@ -47,7 +47,7 @@ TABLES = {  # and the column by which rows are in order, if their file's order i
 
 def failed(a: pd.DataFrame, b: pd.DataFrame) -> list[str]:
     keys = {name.lower() for name in a}
-    failures = checks.failures(as_columns(a), as_columns(b), keys, Rules(("a", "b"), LEVEL))
+    failures = checks.failures(as_columns(a), as_columns(b), keys, Allowances(("a", "b"), LEVEL))
     return [f"{failure.check} {failure.column or ''}".strip() for failure in failures]
 
 

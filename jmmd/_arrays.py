@@ -8,8 +8,8 @@ import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
-from jmmd._pytree import PyTree, is_float, is_traced, is_typed_key
+from jmmd._pytree import is_float, is_traced, is_typed_key
+from jmmd._types import AnyArray, Count, Flag, PyTree, Real
 
 _FEW_TO_SEARCH = 2048  # up to here, one fused comparison with every entry suits an accelerator
 
@@ -30,12 +31,12 @@ def tracing() -> bool:
     return get_opaque_trace_state() != _NO_TRACE
 
 
-def may_be(flag: Any) -> bool:
+def may_be(flag: Flag) -> bool:
     """The flag, or true if it cannot be read yet. Work that it rules out can then be skipped."""
     return tracing() or bool(flag)
 
 
-def at_most(count: Any, bound: int) -> int:
+def at_most(count: Count, bound: int) -> int:
     """A length for an array: the count, or its bound if it cannot be read yet."""
     return bound if tracing() else int(count)
 
@@ -54,13 +55,13 @@ class _Namespace:
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp if tracing() else np, name)
 
-    def searchsorted(self, *args: Any) -> Any:
+    def searchsorted(self, *args: Any) -> AnyArray:
         """JAX's default is a loop of tiny steps, which suits a CPU only."""
         if not tracing():
             return np.searchsorted(*args)
         straight = "compare_all" if len(args[0]) <= _FEW_TO_SEARCH else "scan_unrolled"
         method = "scan" if platform() == "cpu" else straight
-        return jnp.searchsorted(*args, method=method)  # type: ignore[misc]
+        return jnp.searchsorted(*args, method=method)
 
 
 xp: Any = _Namespace()
@@ -82,7 +83,7 @@ def jax_settings(precision: str = "highest") -> Iterator[None]:
         yield
 
 
-def platform(array: Any = None) -> str:
+def platform(array: object = None) -> str:
     """Where work on this array would run. One that is not committed goes to the default device."""
     if is_committed(array):
         return next(iter(array.devices())).platform
@@ -90,33 +91,33 @@ def platform(array: Any = None) -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
-def is_committed(array: Any) -> bool:
+def is_committed(array: object) -> TypeGuard[Array]:
     return isinstance(array, jax.Array) and not is_traced(array) and array.committed
 
 
-def is_addressable(array: Any) -> bool:
+def is_addressable(array: object) -> bool:
     """Whether it is concrete, and no part of it belongs to another process."""
     return not isinstance(array, jax.Array) or (not is_traced(array) and array.is_fully_addressable)
 
 
-def is_readable(array: Any) -> bool:
+def is_readable(array: object) -> bool:
     """Whether it is concrete, and lies whole in host memory or on one device."""
     if not isinstance(array, jax.Array):
         return True
     return is_addressable(array) and len(array.devices()) == 1
 
 
-def on_host(array: Any) -> bool:
+def on_host(array: object) -> bool:
     """Whether NumPy can have it with no copy. Rows on an accelerator are left there."""
     return not isinstance(array, jax.Array) or (is_readable(array) and platform(array) == "cpu")
 
 
-def stage(function: Callable[..., Any], static: int = 0) -> Callable[..., Any]:
+def stage(function: Callable[..., PyTree], static: int = 0) -> Callable[..., PyTree]:
     """`function` as a compiled program that NumPy code can call. `static` arguments come first."""
     jitted = jax.jit(function, static_argnums=tuple(range(static)))
 
     @functools.wraps(function)
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         return function(*args) if tracing() else to_host(jitted(*args))
 
     return run
@@ -132,14 +133,19 @@ def for_xp(tree: PyTree) -> PyTree:
     return tree if tracing() else to_host(tree)
 
 
-def cond(flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(flag: Flag, if_true: Callable[[], PyTree], if_false: Callable[[], PyTree]) -> PyTree:
     """`jax.lax.cond`."""
     if tracing():
         return jax.lax.cond(flag, if_true, if_false)
     return if_true() if flag else if_false()
 
 
-def scan(step: Callable[[Any, Any], Any], carry: PyTree, items: PyTree, length: int) -> Any:
+def scan(
+    step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    carry: PyTree,
+    items: PyTree,
+    length: int,
+) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan`."""
     if tracing():
         return jax.lax.scan(step, carry, items, length)
@@ -150,7 +156,9 @@ def scan(step: Callable[[Any, Any], Any], carry: PyTree, items: PyTree, length: 
     return carry, stacked(outputs)
 
 
-def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry: PyTree) -> PyTree:
+def while_loop(
+    goes_on: Callable[[PyTree], Flag], step: Callable[[PyTree], PyTree], carry: PyTree
+) -> PyTree:
     """`jax.lax.while_loop`."""
     if tracing():
         return jax.lax.while_loop(goes_on, step, carry)
@@ -159,43 +167,43 @@ def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry:
     return carry
 
 
-def in_turn(function: Callable[[Any], Any], items: PyTree, length: int) -> PyTree:
+def in_turn(function: Callable[[PyTree], PyTree], items: PyTree, length: int) -> PyTree:
     """`jax.lax.map`, which also takes a tree with no leaves."""
     return scan(lambda _, item: (None, function(item)), None, items, length)[1]
 
 
-def each(function: Callable[..., Any], *arrays: Any) -> PyTree:
+def each(function: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
     """`jax.vmap`."""
     if tracing():
         return jax.vmap(function)(*arrays)
     return stacked([function(*items) for items in zip(*arrays, strict=True)])
 
 
-def at(tree: PyTree, index: Any) -> PyTree:
+def at(tree: PyTree, index: Count | np.ndarray) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def stacked(trees: Any) -> PyTree:
+def stacked(trees: Iterable[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: xp.stack(leaves), *trees)
 
 
-def joined(trees: Any) -> PyTree:
+def joined(trees: Iterable[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *trees)
 
 
-def add_by(values: Any, index: Any, size: int) -> Any:
+def add_by(values: Array, index: Array, size: int) -> Array:
     """`jax.ops.segment_sum` of a vector."""
     if tracing():
         return jax.ops.segment_sum(values, index, size)
-    return np.bincount(index, values, size).astype(values.dtype)
+    return xp.bincount(index, values, size).astype(values.dtype)
 
 
-def put_by(values: Any, index: Any, fill: Any = 0) -> Any:
+def put_by(values: Array, index: Array, fill: Real = 0) -> Array:
     """A vector as long as `values`, with each at its index and `fill` elsewhere."""
     return overwritten(xp.full(len(values), fill, values.dtype), index, values)
 
 
-def overwritten(array: Any, place: Any, value: Any) -> Any:
+def overwritten(array: Array, place: Count, value: Array) -> Array:
     """The array with this value in one place. NumPy changes it in place, so drop the old one."""
     if tracing():
         return array.at[place].set(value)
@@ -203,7 +211,7 @@ def overwritten(array: Any, place: Any, value: Any) -> Any:
     return array
 
 
-def barrier(array: Any) -> Any:
+def barrier(array: Array) -> Array:
     """`jax.lax.optimization_barrier`."""
     return jax.lax.optimization_barrier(array) if tracing() else array
 
@@ -212,21 +220,21 @@ def stop_gradient(tree: PyTree) -> PyTree:
     return jax.lax.stop_gradient(tree) if tracing() else tree
 
 
-def all_finite(tree: PyTree) -> Any:
+def all_finite(tree: PyTree) -> Array:
     return xp.all(xp.array([xp.isfinite(v).all() for v in jax.tree.leaves(tree) if is_float(v)]))
 
 
-def top(values: Any, count: int) -> Any:
+def top(values: Array, count: int) -> Array:
     """The places of the `count` largest values, the largest first."""
     if tracing():
         return jax.lax.top_k(values, count)[1]
-    places = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
+    places = xp.flatnonzero(~(values < np.partition(values, -count)[-count]))
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
-def least_of_rows(values: Any, count: int) -> Any:
+def least_of_rows(values: Array, count: int) -> Array:
     """The `count` least values of each row of a matrix, in order."""
-    return -jax.lax.top_k(-values, count)[0] if tracing() else np.sort(values, axis=1)[:, :count]
+    return -jax.lax.top_k(-values, count)[0] if tracing() else xp.sort(values, axis=1)[:, :count]
 
 
 def normal_quantile(shares: Array) -> Array:
@@ -235,7 +243,7 @@ def normal_quantile(shares: Array) -> Array:
     return np.vectorize(statistics.NormalDist().inv_cdf, [shares.dtype])(shares)
 
 
-def normal_tail(z: Array) -> Any:
+def normal_tail(z: Array) -> Real:
     return jax.scipy.stats.norm.sf(z) if tracing() else math.erfc(z / 2**0.5) / 2
 
 

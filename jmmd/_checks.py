@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import jax_settings, may_be
 from jmmd._pytree import is_typed_key
+from jmmd._types import PyTree
 
 MAX_ARRAY_BYTES = 2**33
 # What a raw key is taken for, if its shape is not that of the default generator's.
-GENERATORS = {(1,): "philox2x32", (2,): "threefry2x32", (4,): "rbg"}
+GENERATORS: dict[tuple[int, ...], str] = {(1,): "philox2x32", (2,): "threefry2x32", (4,): "rbg"}
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def check_count(value: Any, name: str, least: int, reason: str = "") -> int:
+def check_count(value: object, name: str, least: int, reason: str = "") -> int:
     """A static integer option."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be a Python integer (static under jit), but is {value!r}.")
@@ -26,7 +28,7 @@ def check_count(value: Any, name: str, least: int, reason: str = "") -> int:
     return int(value)
 
 
-def check_share(value: Any, name: str, example: float) -> float:
+def check_share(value: float, name: str, example: float) -> float:
     """A static option between 0 and 1."""
     if isinstance(value, jax.core.Tracer) or not 0 < float(value) < 1:
         raise ValueError(
@@ -36,13 +38,13 @@ def check_share(value: Any, name: str, example: float) -> float:
     return float(value)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether it is one random key, typed or raw."""
     dtype, shape = getattr(value, "dtype", object), getattr(value, "shape", None)
     return shape == () if is_typed_key(value) else dtype == np.uint32 and shape in GENERATORS
 
 
-def check_key(key: Any) -> jax.Array:
+def check_key(key: PyTree) -> jax.Array:
     if not is_key(key):
         shape = getattr(key, "shape", None)
         raise TypeError(
@@ -68,7 +70,7 @@ def keyed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
     return checked
 
 
-def require(condition: Any, message: str) -> Any:
+def require(condition: Array, message: str) -> Array:
     """In a core, refuse concrete input that fails. The condition is returned, for traced input."""
     if not may_be(condition):
         raise ValueError(message)

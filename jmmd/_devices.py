@@ -1,19 +1,24 @@
 """Where a computation runs: the `Engine` options, and what its devices share."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._checks import check_count
-from jmmd._pytree import PyTree
+from jmmd._types import AnyArray, AxisNames, Count, MaybeNone, PyTree
 
 _BACKENDS = ("auto", "native", "jax")
 _PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 # The arguments that take samples.
 _SAMPLES = ("x", "y", "points", "reference", "a", "b", "samples", "control", "candidates")
+# `Engine` takes these in several forms, and keeps the one that is named here.
+PrecisionLike = Any  # a name in lower case, or that of a preset
+ReplicatedLike = Any  # pairs of a sample's name and its axes
 
 
 @jax.tree_util.register_static
@@ -51,11 +56,11 @@ class Engine:
     """
 
     tile_size: int | None = None
-    precision: Any = "highest"
-    mesh: Any = None
-    axis_name: Any = None
+    precision: PrecisionLike = "highest"
+    mesh: Mesh | AbstractMesh | MaybeNone = None
+    axis_name: Hashable = None
     backend: str = dataclasses.field(default="auto", kw_only=True)
-    replicated: Any = dataclasses.field(default=(), kw_only=True)
+    replicated: ReplicatedLike = dataclasses.field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
@@ -67,10 +72,11 @@ class Engine:
         object.__setattr__(self, "replicated", _replicated(self.replicated, axes_of(self)))
 
 
-def _precision(given: Any) -> str:
+def _precision(given: object) -> str:
     """The precision's name, in the spelling of `jax.default_matmul_precision`."""
-    named = isinstance(given, jax.lax.Precision | jax.lax.DotAlgorithmPreset)
-    name = given.name if named else given
+    name = (
+        given.name if isinstance(given, jax.lax.Precision | jax.lax.DotAlgorithmPreset) else given
+    )
     if isinstance(name, str) and name.lower() in _PRECISIONS:
         return name.lower()
     if isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__:
@@ -81,7 +87,7 @@ def _precision(given: Any) -> str:
     )
 
 
-def _axis_name(given: Any, mesh: Any) -> Any:
+def _axis_name(given: object, mesh: object) -> Hashable:
     """None, one name, or a tuple of several."""
     axes = as_axes(given)
     if len(set(axes)) < len(axes):
@@ -99,10 +105,10 @@ def _axis_name(given: Any, mesh: Any) -> Any:
     return axes if len(axes) > 1 else next(iter(axes), None)
 
 
-def _replicated(given: Any, axes: tuple[Any, ...]) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+def _replicated(given: object, axes: AxisNames) -> tuple[tuple[str, AxisNames], ...]:
     """Pairs of a sample's name and the axes along which it is the same."""
     entries = given.items() if isinstance(given, Mapping) else as_axes(given)
-    pairs: dict[str, Any] = dict(
+    pairs: dict[str, Hashable] = dict(
         entry if isinstance(entry, tuple) else (str(entry), axes) for entry in entries
     )
     for name, same_along in pairs.items():
@@ -119,24 +125,24 @@ def _replicated(given: Any, axes: tuple[Any, ...]) -> tuple[tuple[str, tuple[Any
     return tuple((name, as_axes(same_along)) for name, same_along in pairs.items())
 
 
-def as_axes(names: Any) -> tuple[Any, ...]:
+def as_axes(names: object) -> AxisNames:
     return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
-def axes_of(engine: Engine) -> tuple[Any, ...]:
+def axes_of(engine: Engine) -> AxisNames:
     return as_axes(engine.axis_name)
 
 
 _DEFAULT = Engine()
 
 
-def engine_or_default(engine: Any) -> Engine:
+def engine_or_default(engine: object) -> Engine:
     if not isinstance(engine, Engine | None):
         raise TypeError(f"engine must be a jmmd.Engine or None, but is {engine!r:.80}.")
     return engine or _DEFAULT
 
 
-def along(engine: Engine, axes: Sequence[Any]) -> Engine:
+def along(engine: Engine, axes: Sequence[Hashable]) -> Engine:
     """The engine for work on each device, on rows that are spread along these axes."""
     return dataclasses.replace(engine, mesh=None, axis_name=tuple(axes), replicated=())
 
@@ -145,7 +151,7 @@ def num_devices(engine: Engine) -> int:
     return 1 if engine.axis_name is None else jax.lax.axis_size(engine.axis_name)
 
 
-def device_index(engine: Engine) -> Any:
+def device_index(engine: Engine) -> Count:
     return 0 if engine.axis_name is None else jax.lax.axis_index(engine.axis_name)
 
 
@@ -154,23 +160,23 @@ def combine(engine: Engine, tree: PyTree) -> PyTree:
     return tree if engine.axis_name is None else jax.lax.psum(tree, engine.axis_name)
 
 
-def total(engine: Engine, values: Any) -> Any:
+def total(engine: Engine, values: Array) -> Array:
     """The sum over the rows of all devices."""
     return combine(engine, xp.sum(values, axis=0))
 
 
-def largest(engine: Engine, values: Any) -> Any:
+def largest(engine: Engine, values: Array) -> Array:
     """The maximum over the rows of all devices, with no gradient."""
     local = xp.max(stop_gradient(values), axis=0)
     return local if engine.axis_name is None else jax.lax.pmax(local, engine.axis_name)
 
 
-def places_here(engine: Engine, share: int) -> Any:
+def places_here(engine: Engine, share: int) -> Array:
     """The places of this device's rows, when each device has `share` of them."""
     return device_index(engine) * share + xp.arange(share)
 
 
-def gathered(engine: Engine, values: Any) -> Any:
+def gathered(engine: Engine, values: AnyArray) -> Array:
     """An entry for each row, from all devices in turn."""
     values = xp.asarray(values)
     if engine.axis_name is None:
@@ -180,7 +186,7 @@ def gathered(engine: Engine, values: Any) -> Any:
     return by_device.reshape(-1, *values.shape[1:]).astype(values.dtype)
 
 
-def own_share(engine: Engine, values: Any) -> Any:
+def local_share(engine: Engine, values: Array) -> Array:
     """The inverse of `gathered`."""
     shares = xp.asarray(values).reshape(num_devices(engine), -1, *values.shape[1:])
     return shares[device_index(engine)]
@@ -191,13 +197,13 @@ def local(engine: Engine) -> Engine:
     return along(engine, ())
 
 
-def others(engine: Engine, weights: Any) -> Any:
+def weight_of_others(engine: Engine, weights: Array) -> Array:
     """For each row, the weight of all other rows, even if one row has nearly all of it."""
     whole = total(engine, weights)
     heavy = weights > 0.75 * whole
     return xp.where(heavy, total(engine, xp.where(heavy, 0, weights)), whole - weights)
 
 
-def distinct_share(engine: Engine, weights: Any) -> Any:
+def distinct_share(engine: Engine, weights: Array) -> Array:
     """The weight of the pairs of two different rows."""
-    return total(engine, weights * others(engine, weights))
+    return total(engine, weights * weight_of_others(engine, weights))

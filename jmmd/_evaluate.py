@@ -1,7 +1,7 @@
 """Scoring models by their embeddings."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from jmmd._samples.buckets import as_stack, entry, unstacked
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import NotFiniteError
 from jmmd._scales import fixed_order, median_distance
+from jmmd._types import SomeKernel
 
 
 class Evaluation(Estimate):
@@ -37,9 +38,9 @@ class Evaluation(Estimate):
         skipped: The key or the place of each that `skip_nonfinite` passed over.
     """
 
-    kernel: Any
-    names: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=STATIC)
-    skipped: tuple[Any, ...] = dataclasses.field(default=(), metadata=STATIC)
+    kernel: SomeKernel
+    names: tuple[Hashable, ...] | None = dataclasses.field(default=None, metadata=STATIC)
+    skipped: tuple[Hashable, ...] = dataclasses.field(default=(), metadata=STATIC)
 
 
 class SubsetEstimate(Frozen):
@@ -136,7 +137,11 @@ def _one_by_one(
 
 @jax_settings()
 def _explained(
-    estimates: Estimate, reference: Sample, stack: Sample, options: Any, skip_nonfinite: bool
+    estimates: Estimate,
+    reference: Sample,
+    stack: Sample,
+    options: tuple[Kernel, bool, Engine],
+    skip_nonfinite: bool,
 ) -> tuple[Estimate, list[int]]:
     """Concrete candidates that got NaN are scored again alone, for their error or their digits."""
     if has_tracers(estimates) or not all(map(is_addressable, jax.tree.leaves((reference, stack)))):

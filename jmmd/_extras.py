@@ -10,7 +10,7 @@ _PACKAGES = {
 }
 
 
-def require(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str) -> ModuleType:
     """Import `module`, or raise an ImportError that says how to install the `extra` it is in."""
     try:
         return importlib.import_module(module)

@@ -5,14 +5,13 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
 
 WIDTHS = {"avx512": 64, "avx2": 32, "baseline": 16}  # in bytes; the best comes first
-_HANDLER = "jmmd_sum_4"  # as in `native/handler.cc`; a library of another version lacks it
+_HANDLER = "jmmd_sum_5"  # as in `native/handler.cc`; a library of another version lacks it
 
 
 @functools.cache
-def widths() -> tuple[str, ...]:
+def usable_builds() -> tuple[str, ...]:
     """The builds that are installed and that this processor can run, the best first."""
     try:
         baseline = _library("baseline", "float32")
@@ -23,24 +22,24 @@ def widths() -> tuple[str, ...]:
     return tuple(n for n, size in WIDTHS.items() if size <= most and _path(n, "float32").exists())
 
 
-def width() -> str | None:
+def build_in_use() -> str | None:
     """The build in use: the best, unless JMMD_NATIVE names another, or says "off"."""
     asked = os.environ.get("JMMD_NATIVE")
     if not asked:
-        return next(iter(widths()), None)
-    if asked not in (choices := (*widths(), "off")):
+        return next(iter(usable_builds()), None)
+    if asked not in (choices := (*usable_builds(), "off")):
         raise ValueError(f"JMMD_NATIVE must be one of {choices} here, but is {asked!r}.")
     return None if asked == "off" else asked
 
 
-def handler(build: str, dtype: str) -> Any:
+def handler(build: str, dtype: str) -> object:
     return getattr(_library(build, dtype), _HANDLER)
 
 
 def description() -> str:
-    if build := width():
+    if build := build_in_use():
         return f"native sums, {build}"
-    return "JAX sums; native code is " + ("turned off" if widths() else "not built")
+    return "JAX sums; native code is " + ("turned off" if usable_builds() else "not built")
 
 
 @functools.cache

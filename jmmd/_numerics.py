@@ -5,15 +5,16 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import in_shard_map, xp
-from jmmd._pytree import PyTree, default_float, has_tracers, is_float, is_float_dtype, is_traced
+from jmmd._pytree import default_float, has_tracers, is_float, is_float_dtype, is_traced
+from jmmd._types import Flag, PyTree, Real
 
 MOST_NEIGHBOURS = 512  # pairs of columns
 
@@ -24,7 +25,7 @@ def middle(values: Array) -> Array:
     return xp.min(xp.where(2 * at_most > len(values), values, np.inf), axis=0)
 
 
-def flattened_by_rounding(probe: Iterable[Array], bandwidth: Any) -> Array:
+def flattened_by_rounding(probe: Iterable[Array], bandwidth: Real) -> Array:
     """Whether the float type's steps are wider than the bandwidth, where nine typical rows lie.
 
     A constant column beside finer ones does not count. The rows are taken one by one, since XLA
@@ -43,11 +44,21 @@ def flattened_by_rounding(probe: Iterable[Array], bandwidth: Any) -> Array:
     return xp.sum(coarse(centre) * xp.where(varies, centre.size, 1)) >= centre.size
 
 
-def mid_ranks(values: Any, kept: Any) -> Array:
+def mid_ranks(values: Array, kept: Array) -> Array:
     """Each value's rank among the kept ones, between -1 and 1. Ties share theirs."""
     ordered = xp.sort(xp.where(kept, values, np.inf))
     twice = xp.searchsorted(ordered, values) + xp.searchsorted(ordered, values, "right")
     return twice / kept.sum() - 1
+
+
+def added_up(values: Iterable[Array]) -> Array:
+    """The sum of one or more arrays."""
+    return functools.reduce(operator.add, values)
+
+
+def all_hold(checks: Iterable[Flag]) -> Flag:
+    """Whether all of these hold. It stays a Python boolean if they all are."""
+    return functools.reduce(operator.and_, checks, True)
 
 
 def safe_sqrt(value: Array) -> Array:
@@ -55,7 +66,7 @@ def safe_sqrt(value: Array) -> Array:
     return xp.where(value <= 0, 0, xp.sqrt(xp.where(value <= 0, 1, value)))
 
 
-def quotient(top: Any, bottom: Any) -> Array:
+def quotient(top: Real, bottom: Real) -> Array:
     """top / bottom, and 0 where `bottom` is not positive."""
     return xp.where(bottom <= 0, 0, top / xp.where(bottom <= 0, 1, bottom))
 
@@ -64,6 +75,12 @@ def log_sum_exp(values: Array) -> Array:
     """Along the first axis."""
     largest = values.max(axis=0)
     return largest + xp.log(xp.sum(xp.exp(values - largest), axis=0))
+
+
+def horner(coefficients: Iterable[float], at: Array) -> Array:
+    """The polynomial with these two or more coefficients, the highest power first."""
+    first, second, *rest = coefficients
+    return functools.reduce(lambda value, term: value * at + term, rest, first * at + second)
 
 
 def cos_and_sin(phase: Array) -> tuple[Array, Array]:
@@ -75,13 +92,13 @@ def cos_and_sin(phase: Array) -> tuple[Array, Array]:
 
     def series(last: int) -> Array:
         terms = ((-1) ** (n // 2) / math.factorial(n) for n in range(last, -1, -2))
-        return functools.reduce(lambda value, term: value * half**2 + term, terms)  # type: ignore
+        return horner(terms, half**2)
 
     cos, sin = series(12), half * series(13)
     return 1 - 2 * sin**2, 2 * sin * cos
 
 
-def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
+def choose(flag: Flag | np.ndarray, chosen: PyTree, other: PyTree) -> PyTree:
     """`where` for trees. `flag` is one boolean, or one per row."""
     return jax.tree.map(
         lambda a, b: xp.where(xp.expand_dims(flag, [*range(np.ndim(flag), np.ndim(a))]), a, b),
@@ -90,7 +107,7 @@ def choose(flag: Any, chosen: PyTree, other: PyTree) -> PyTree:
     )
 
 
-def nan_unless(flag: Any, tree: PyTree) -> PyTree:
+def nan_unless(flag: Flag, tree: PyTree) -> PyTree:
     """Unless `flag`, every float is NaN, and so is its gradient."""
     if not is_traced(flag) and np.all(flag):
         return tree
@@ -103,7 +120,7 @@ def nan_along_with(other: Array, value: Array) -> Array:
     return value + 0 * other
 
 
-def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
+def with_gradient_if(flag: Flag, tree: PyTree) -> PyTree:
     """The same values. Unless `flag`, their gradient is 0, even where it would have been NaN."""
     if flag is True or not has_tracers(tree):
         return tree
@@ -112,13 +129,13 @@ def with_gradient_if(flag: Any, tree: PyTree) -> PyTree:
     )
 
 
-def working_dtype(*points: Array) -> Any:
+def working_dtype(*points: Array) -> np.dtype:
     """At least float32, and the default float for integers."""
     narrow = all(is_float_dtype(p.dtype) and p.dtype.itemsize <= 4 for p in points)
     return np.dtype(np.float32) if narrow else default_float()
 
 
-def cast(tree: PyTree, dtype: Any) -> PyTree:
+def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 

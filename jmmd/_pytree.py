@@ -5,13 +5,18 @@ import dataclasses
 import functools
 import inspect
 import sys
-from typing import Any, Self, dataclass_transform
+from collections.abc import Iterable
+from typing import Any, Self, TypeGuard, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-PyTree = Any
+from jmmd._types import PyTree
+
+# The names of a tree's children, and its static fields with their values.
+_Static = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 STATIC = {"static": True}
 
 
@@ -40,22 +45,22 @@ class Frozen(metaclass=_Sealing):
         def in_order(names: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
             return tuple(sorted(set(names) - static)), sorted(set(names) & static)
 
-        def flatten(self: Frozen) -> tuple[list[Any], Any]:
+        def flatten(self: Frozen) -> tuple[list[PyTree], _Static]:
             moving, fixed = in_order(tuple(values := vars(self)))
             return [values[k] for k in moving], (moving, tuple([(k, values[k]) for k in fixed]))
 
-        def flatten_with_keys(self: Frozen) -> tuple[list[Any], Any]:
+        def flatten_with_keys(self: Frozen) -> tuple[list[PyTree], _Static]:
             children, aux = flatten(self)
             return list(zip(map(jax.tree_util.GetAttrKey, aux[0]), children, strict=True)), aux
 
-        def unflatten(aux: Any, children: Any) -> Frozen:
+        def unflatten(aux: _Static, children: Iterable[PyTree]) -> Frozen:
             return _made(cls, dict(zip(aux[0], children, strict=True), **dict(aux[1])))
 
         # Not `register_dataclass`: it gives two classes with the same fields equal structures,
         # and `jit` can then run one class's code for the other.
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "_sealed"):
             raise dataclasses.FrozenInstanceError(
                 f"{type(self).__name__} is immutable: make a new one to change {name}."
@@ -65,7 +70,7 @@ class Frozen(metaclass=_Sealing):
     def __delattr__(self, name: str) -> None:
         raise dataclasses.FrozenInstanceError(f"{type(self).__name__} is immutable.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restore, (type(self), vars(self))
 
     def __repr__(self) -> str:
@@ -73,16 +78,16 @@ class Frozen(metaclass=_Sealing):
         shown = (f"{name}={_brief(getattr(self, name))}" for name in names if name[0] != "_")
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: object) -> Self:
         """A copy with other attributes. Skips the constructor and its checks."""
         return _made(type(self), vars(self) | changes)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_typed_key(value: object) -> bool:
+def is_typed_key(value: object) -> TypeGuard[jax.Array]:
     """Whether it is an array of random keys, as `jax.random.key` makes them."""
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -92,12 +97,12 @@ def has_tracers(tree: PyTree) -> bool:
     return any(map(is_traced, jax.tree.leaves(tree)))
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: PyTree) -> bool:
     return is_float_dtype(value.dtype if hasattr(value, "dtype") else jax.typeof(value).dtype)
 
 
 @functools.cache
-def is_float_dtype(dtype: Any) -> bool:
+def is_float_dtype(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
@@ -111,14 +116,14 @@ def filled(changes: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda old, new: old if new is None else new, tree, changes)
 
 
-def _restore(cls: type, attributes: dict[str, Any]) -> Any:
+def _restore(cls: type, attributes: dict[str, PyTree]) -> Any:
     """What pickles call. Fields that an older release lacked take their defaults."""
     fields = getattr(cls, "__dataclass_fields__", {}).values()
     defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
     return _made(cls, defaults | attributes)
 
 
-def _made(cls: type, attributes: dict[str, Any]) -> Any:
+def _made(cls: type, attributes: dict[str, PyTree]) -> Any:
     made: Any = object.__new__(cls)
     vars(made).update(attributes)
     return _sealed(made)
@@ -133,10 +138,10 @@ def _sealed(made: Any) -> Any:
 
 @functools.cache
 def _tell_flax(kind: type) -> None:
-    def state(tree: Frozen) -> dict[str, Any]:
+    def state(tree: Frozen) -> dict[str, PyTree]:
         return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
-    def restored(tree: Frozen, stored: dict[str, Any]) -> Frozen:
+    def restored(tree: Frozen, stored: dict[str, PyTree]) -> Frozen:
         if stored.keys() != (names := state(tree).keys()):
             raise ValueError(
                 f"The stored {kind.__name__} has {list(stored)}, but the target has {list(names)}. "
@@ -147,7 +152,7 @@ def _tell_flax(kind: type) -> None:
     sys.modules["flax.serialization"].register_serialization_state(kind, state, restored, True)
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         if value.size > 8 or is_traced(value):
             return f"{value.dtype}{list(value.shape)}"

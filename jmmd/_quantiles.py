@@ -1,7 +1,5 @@
 """Quantiles of the entries of a matrix: by partition in NumPy, and with no sort in XLA."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax import Array
 
 from jmmd._arrays import tracing, xp
 from jmmd._numerics import choose
+from jmmd._types import PyTree, Real
 
 
 def each_pair_once(matrix: Array) -> Array:
@@ -22,7 +21,7 @@ def each_pair_once(matrix: Array) -> Array:
     return jnp.concatenate([within, matrix[:half, half:]]).ravel()
 
 
-def weighted_quantiles(values: Any, weights: Any, shares: list[Any]) -> Any:
+def weighted_quantiles(values: Array, weights: Array, shares: list[Real]) -> Array:
     """For each share, the least value with that much of the weight at or below it."""
     wanted = xp.array(shares, values.dtype) * xp.sum(weights, dtype=values.dtype)
     if tracing():
@@ -47,7 +46,7 @@ def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
             jnp.min(values, where=~below & real, initial=np.inf),
         )
 
-    def narrow(state: Any) -> Any:
+    def narrow(state: PyTree) -> PyTree:
         (low, under), (high, upto), turn = state
         share = jnp.where(turn % 3 == 2, 0.5, (wanted - under) / (upto - under))
         at = low * jnp.exp(share * (jnp.log(high) - jnp.log(low)))

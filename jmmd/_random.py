@@ -1,37 +1,38 @@
 """JAX's random bits, by NumPy for a concrete key: each of JAX's takes half a second to compile."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import tracing, xp
 from jmmd._checks import GENERATORS
+from jmmd._types import Count
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-def split(key: Any, shape: int | tuple[int, ...] = 2) -> Any:
+def split(key: Array, shape: int | tuple[int, ...] = 2) -> Array:
     if not _is_plain(key):
         return jax.random.split(typed(key), shape)
     return _threefry(key, np.arange(np.prod(shape))).reshape(*np.atleast_1d(shape), 2)
 
 
-def fold_in(key: Any, number: Any) -> Any:
+def fold_in(key: Array, number: Count) -> Array:
     if not _is_plain(key):
         return jax.random.fold_in(typed(key), number)
     return _threefry(key, np.array([number]))[0]
 
 
-def bits(key: Any, shape: tuple[int, ...]) -> Any:
+def bits(key: Array, shape: tuple[int, ...]) -> Array:
     if not _is_plain(key):
         return xp.asarray(jax.random.bits(typed(key), shape, np.uint32))
     words = _threefry(key, np.arange(math.prod(shape)))
     return (words[:, 0] ^ words[:, 1]).reshape(shape)
 
 
-def typed(key: Any) -> Any:
+def typed(key: Array) -> Array:
     """A raw key does not say its generator. It is the default one's if it has that shape."""
     if key.dtype != np.uint32:
         return key
@@ -39,7 +40,7 @@ def typed(key: Any) -> Any:
     return jax.random.wrap_key_data(key, impl=None if default else GENERATORS[key.shape])
 
 
-def _is_plain(key: Any) -> bool:
+def _is_plain(key: Array) -> bool:
     """Whether the key is concrete, and both it and JAX's settings are the default ones."""
     settings = jax.config.values
     return (
@@ -50,7 +51,7 @@ def _is_plain(key: Any) -> bool:
     )
 
 
-def _threefry(key: Any, counts: np.ndarray) -> np.ndarray:
+def _threefry(key: Array, counts: np.ndarray) -> Array:
     """Threefry-2x32 (Salmon and others, 2011) of each count, as two words."""
     first, second = np.asarray(key if key.dtype == np.uint32 else jax.random.key_data(key))
     keys = first, second, first ^ second ^ np.uint32(0x1BD11BDA)
@@ -60,4 +61,4 @@ def _threefry(key: Any, counts: np.ndarray) -> np.ndarray:
             a = a + b
             b = (b << rotation | b >> 32 - rotation) ^ a
         a, b = a + keys[i % 3], b + keys[(i + 1) % 3] + i
-    return np.stack([a, b], axis=1)
+    return xp.stack([a, b], axis=1)

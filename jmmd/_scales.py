@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jmmd._engine.rows import all_distances
 from jmmd._pytree import is_traced
 from jmmd._quantiles import each_pair_once, weighted_quantiles
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._types import PyTree, Real
 
 MEDIAN_ROWS = 1024
 GRID_ROWS = 384
@@ -90,9 +91,9 @@ def median_of(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
     scale = _typical_scale(engine, rows, samples)
     squared, weights = _distances(rows, scale, l1=False)
 
-    def length(value: Array) -> Any:
+    def length(value: Array) -> Array:
         points = (rows.points - stop_gradient(rows.points[0])) / scale
-        return _length(points, squared, weights > 0, value) if is_traced(value) else np.sqrt(value)
+        return _length(points, squared, weights > 0, value) if is_traced(value) else xp.sqrt(value)
 
     (lower,) = weighted_quantiles(squared, weights, [0.5])
     above = xp.min(xp.where((squared > lower) & (weights > 0), squared, np.inf))
@@ -110,14 +111,14 @@ def column_bandwidths(engine: Engine, key: Array, *samples: Sample) -> Array:
 
 
 def bandwidths(
-    engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Any
+    engine: Engine, grid: Grid, rows: Sample, samples: Sequence[Sample], near_share: Real
 ) -> Array:
     """The grid for `rows`, a subsample of `samples`, of whose pairs `near_share` count as near."""
     return bandwidths_by_grid(engine, [grid], rows, samples, near_share)[0]
 
 
 def bandwidths_by_grid(
-    engine: Engine, grids: Sequence[Grid], rows: Sample, samples: Sequence[Sample], near_share: Any
+    engine: Engine, grids: Sequence[Grid], rows: Sample, samples: Sequence[Sample], near_share: Real
 ) -> list[Array]:
     """`bandwidths` for several grids, whose quantiles are all sought in one loop."""
     ends = _quantiles_by_metric(
@@ -127,14 +128,14 @@ def bandwidths_by_grid(
 
 
 def distance_quantiles(
-    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any]
+    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Real]
 ) -> Array:
     """Of the positive distances between `rows`, a subsample of `samples`."""
     return _quantiles_by_metric(engine, rows, samples, shares, [False])[0]
 
 
 def _quantiles_by_metric(
-    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Any], l1: list[bool]
+    engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Real], l1: list[bool]
 ) -> Array:
     """A row of `distance_quantiles` for each entry of `l1`, which says if the metric is that."""
     scale = _typical_scale(engine, rows, samples)
@@ -151,7 +152,7 @@ def sorted_columns(rows: Sample) -> Array:
 
 
 def column_scales(
-    engine: Engine, ordered: Array, size: Any, samples: Sequence[Sample]
+    engine: Engine, ordered: Array, size: Array, samples: Sequence[Sample]
 ) -> tuple[Array, Array]:
     """Each column's median and spread, from the first `size` rows of `sorted_columns`.
 
@@ -176,10 +177,12 @@ def _typical_scale(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> A
     """A power of two in which typical distances can be squared, whatever the data's unit."""
     points = stop_gradient(rows.points)
     offsets = xp.abs(points - points[0]).max(axis=1)
-    apart = rows.mask & (offsets > 0)
-    size = xp.exp(xp.sum(xp.log(xp.where(apart, offsets, 1))) / xp.sum(apart, dtype=points.dtype))
-    if may_be(~apart.any()):
-        size = xp.where(apart.any(), size, _reach(engine, points[0], samples).max())
+    differs = rows.mask & (offsets > 0)
+    size = xp.exp(
+        xp.sum(xp.log(xp.where(differs, offsets, 1))) / xp.sum(differs, dtype=points.dtype)
+    )
+    if may_be(~differs.any()):
+        size = xp.where(differs.any(), size, _reach(engine, points[0], samples).max())
     return xp.ldexp(xp.ones_like(size), xp.frexp(xp.where(size > 0, size, 1))[1] - 1)
 
 
@@ -189,8 +192,8 @@ def _distances(rows: Sample, scale: Array, l1: bool) -> tuple[Array, Array]:
     weights = rows.mask if rows.weights is None else rows.mask * stop_gradient(rows.weights)
     pairs = weights[:, None] * weights
     if rows.groups is not None:  # rows of one unit are nearer than others, and count only if alone
-        apart = (rows.groups[:, None] != rows.groups) & (pairs > 0)
-        pairs = pairs * (apart | ~apart.any())
+        across_units = (rows.groups[:, None] != rows.groups) & (pairs > 0)
+        pairs = pairs * (across_units | ~across_units.any())
     values, weights = each_pair_once(values), each_pair_once(pairs)
     return values, (values > 0) * weights
 
@@ -202,7 +205,7 @@ def _length(points: Array, squared: Array, counted: Array, value: Array) -> Arra
 
 
 @_length.defjvp
-def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _length_jvp(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Array, Array]:
     (points, squared, counted, value), size = primals, len(primals[0])
     places = each_pair_once(jnp.arange(size**2).reshape(size, size))
     i, j = divmod(places[jnp.argmax((squared == value) & counted)], size)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import overload
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.layout import flattened, is_tree
 from jmmd._samples.sample import Sample, SampleLike, as_sample, mask_of
 from jmmd._samples.validate import validate
+from jmmd._types import AnyArray, Count, Flag
 
 # In reaches. Of an AR(1) series' dependence between blocks, such a gap leaves a twentieth.
 _LENGTH, _GAP = 10, 3
@@ -28,10 +29,16 @@ _FEWEST_ROWS = 32
 _CAP = 0.999  # of a correlation
 
 
+@overload
+def time_blocks(x: SampleLike, *, length: int | None = None, chains: bool = False) -> Sample: ...
+@overload
+def time_blocks(
+    x: SampleLike, y: SampleLike, *, length: int | None = None, chains: bool = False
+) -> tuple[Sample, Sample]: ...
 @jax_settings()
 def time_blocks(
     x: SampleLike, y: SampleLike | None = None, *, length: int | None = None, chains: bool = False
-) -> Any:
+) -> Sample | tuple[Sample, ...]:
     """One or two series as samples whose groups are runs of consecutive rows.
 
         length = max(n^(1/3), 10 R),  R = max of s 2r / (1 - r²)
@@ -117,7 +124,7 @@ def as_draws(x: SampleLike, name: str, chains: bool = False) -> Sample:
     return as_sample(points, name)._replace(_layout=layout)
 
 
-def neighbours_alike(rows: np.ndarray, margin: float) -> Array:
+def neighbours_alike(rows: AnyArray, margin: float) -> Array:
     """For each column, a lower bound on how neighbouring rows correlate."""
     return neighbour_correlation(rank_features(Sample(rows)), margin).reshape(2, -1).max(axis=0)
 
@@ -133,13 +140,13 @@ def _draws(sample: Sample, name: str, chains: bool) -> int:
     return (*sample.points.shape, 0)[int(chains)]
 
 
-def _fewest_blocks(samples: list[Sample], draws: list[int], size: Any) -> Any:
+def _fewest_blocks(samples: list[Sample], draws: list[int], size: Count) -> Array:
     """A chain that is shorter than a block is one."""
     both = zip(samples, draws, strict=True)
     return xp.stack([len(s.points) // run * xp.maximum(run // size, 1) for s, run in both]).min()
 
 
-def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Any, Any, Any]:
+def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Count, Count, Flag]:
     """The length, the gap, and whether the shortest series is long enough for them."""
     rows = min(len(sample.points) for sample in samples)
     if rows < _FEWEST_ROWS:

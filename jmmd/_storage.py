@@ -11,23 +11,26 @@ import sys
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jmmd._kernels.custom import Custom
 from jmmd._kernels.deep import Deep
 from jmmd._pytree import Frozen, _restore, is_traced, is_typed_key
+from jmmd._types import PyTree
 
 VERSION = 3  # of what is stored; 1 is the pickles, and 2 has no random keys
+_Json = Any  # a part of a file's description
 _Stored = np.ndarray | jax.Array  # the second is a random key
 
 
-def save(path: str | os.PathLike[str], value: Any) -> None:
+def save(path: str | os.PathLike[str], value: object) -> None:
     """Write a kernel, a result or a state, or lists and dicts of them, to one file.
 
     The file is NumPy's `.npz`, under exactly this name. It replaces an earlier one at once or not
@@ -86,7 +89,11 @@ def _replaced(path: Path, arrays: list[_Stored], description: str) -> bool:
     return True
 
 
-def load(path: str | os.PathLike[str], *, apply_fn: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    apply_fn: Callable[..., Array] | Sequence[Callable[..., Array]] | None = None,
+) -> PyTree:
     """Read what `save` wrote. A damaged file, or one from a later version, is refused.
 
     Args:
@@ -141,8 +148,8 @@ def _is_ours(path: Path) -> bool:
         return "jmmd.npy" in archive.namelist()
 
 
-def _described(value: Any, arrays: list[_Stored]) -> Any:
-    def each(items: Any) -> list[Any]:
+def _described(value: PyTree, arrays: list[_Stored]) -> _Json:
+    def each(items: Iterable[_Json]) -> list[_Json]:
         return [_described(item, arrays) for item in items]
 
     if is_traced(value):
@@ -186,8 +193,8 @@ def _described(value: Any, arrays: list[_Stored]) -> Any:
     )
 
 
-def _built(node: Any, arrays: Any, function: Callable[[], Any]) -> Any:
-    def each(items: Any) -> list[Any]:
+def _built(node: _Json, arrays: Mapping[str, np.ndarray], function: Callable[[], object]) -> PyTree:
+    def each(items: Iterable[_Json]) -> list[_Json]:
         return [_built(item, arrays, function) for item in items]
 
     if not isinstance(node, dict):
@@ -244,7 +251,9 @@ def _class_named(name: str) -> type:
     return kind
 
 
-def _functions(given: Any) -> Iterator[Any]:
+def _functions(
+    given: Callable[..., Array] | Sequence[Callable[..., Array]] | None,
+) -> Iterator[Callable[..., Array]]:
     yield from itertools.repeat(given) if callable(given) else given or []
     raise _Refusal(
         "It holds a Deep or Custom kernel. Give its function as apply_fn, or a list for several."

@@ -17,17 +17,17 @@ def listed(texts: Iterable[str], limit: int = 20) -> str:
     return ", ".join(quoted[:limit]) + more
 
 
-def width(text: str) -> int:
+def display_width(text: str) -> int:
     """In a terminal's cells, of which a Chinese or Japanese character takes two."""
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
 def shortened(text: str, limit: int) -> str:
-    """Printable text of at most this `width`. The middle goes, as names often differ at an end."""
+    """Printable text of at most this width. The middle goes, as names often differ at an end."""
     text = printable(text)
-    if width(text) <= limit:
+    if display_width(text) <= limit:
         return text
-    half = (limit - 1) * len(text) // (2 * width(text))
+    half = (limit - 1) * len(text) // (2 * display_width(text))
     return f"{text[:half]}…{text[len(text) - half :]}"
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike as _ArrayLike
 
 import jmmd
-from jmmd._extras import require as _require
+from jmmd._extras import import_extra as _require
 from jmmd._pytree import Frozen as _Frozen
+from jmmd._samples.sample import SampleLike as _SampleLike
 from jmmd._samples.validate import validate as _validate
 from jmmd._text import shortened as _shortened
 
@@ -29,13 +31,14 @@ __all__ = [
 ]
 
 _BLUE, _RED, _GREY = "#2166ac", "#b2182b", "#8c8c8c"
+_Mark = Any  # an artist or a container of them, which a legend shows
 _MOST_TICKS = 50
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def witness(
-    x: Any,
-    y: Any,
+    x: _SampleLike,
+    y: _SampleLike,
     kernel: "jmmd.Kernel",
     *,
     names: Sequence[str] | None = None,
@@ -83,8 +86,8 @@ def witness(
 
 
 def shares(
-    x: Any,
-    y: Any,
+    x: _ArrayLike,
+    y: _ArrayLike,
     names: Sequence[str] | None = None,
     *,
     labels: Sequence[str] = ("x", "y"),
@@ -150,7 +153,7 @@ def null_distribution(result: "jmmd.TestResult", *, ax: "Axes | None" = None) ->
 
 
 def feature_pvalues(
-    result: Any,
+    result: "jmmd.TwoSampleTestResult | _ArrayLike",
     names: Sequence[str] | None = None,
     *,
     alpha: float = 0.05,
@@ -220,7 +223,7 @@ def ranking(
 
 
 def pairwise(
-    result: Any,
+    result: "jmmd.KSampleTestResult | _ArrayLike",
     names: Sequence[str] | None = None,
     *,
     alpha: float = 0.05,
@@ -237,7 +240,7 @@ def pairwise(
     values = values.reshape(len(values), -1)
     image = ax.imshow(values, cmap="Reds", vmin=0, vmax=max(values.max(), 1e-12), aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="MMD²")
-    if tested:
+    if isinstance(result, jmmd.KSampleTestResult):
         pvalues = np.asarray(result.pairwise_pvalues).reshape(values.shape)
         rows, columns = np.nonzero(pvalues <= pvalues.dtype.type(alpha))
         size = min(30, 8000 / len(values) ** 2)
@@ -250,7 +253,7 @@ def pairwise(
     return ax
 
 
-def _check_result(result: Any, kind: type, source: str) -> None:
+def _check_result(result: object, kind: type, source: str) -> None:
     if not isinstance(result, kind):
         raise TypeError(f"This plot needs the result of {source}, not a {type(result).__name__}.")
 
@@ -267,11 +270,11 @@ def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
     return [_shortened(text, 40) for text in texts]
 
 
-def _name_samples(ax: "Axes", marks: Sequence[Any], labels: Sequence[str]) -> "Axes":
+def _name_samples(ax: "Axes", marks: Sequence[_Mark], labels: Sequence[str]) -> "Axes":
     return _legend(ax, marks, _texts(labels, 2, "sample"), "upper right")
 
 
-def _legend(ax: "Axes", marks: Sequence[Any], labels: Sequence[str], corner: Any) -> "Axes":
+def _legend(ax: "Axes", marks: Sequence[_Mark], labels: Sequence[str], corner: Any) -> "Axes":
     """The labels are set afterwards, since matplotlib would hide one that starts with "_"."""
     legend = ax.legend(marks, ["mark"] * len(marks), loc=corner)
     for text, label in zip(legend.get_texts(), labels, strict=True):

@@ -91,7 +91,7 @@ struct Layout {
   Numbers terms;   // profile, degree
   Numbers groups;  // source, number of terms
   Numbers blocks;  // first side, second side
-  bool distinct, own_levels, checks_steps, apart;
+  bool distinct, chooses_levels, checks_steps, members;
   std::int64_t second_source;  // the first of a product's second factor, or 0
   double max_squared_radius;
 };
@@ -151,12 +151,12 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   require(terms && terms == int(problem.terms.size()), "number of terms");
   problem.parameters = buffers.get("parameters", entry, terms * kParameters);
   problem.parameters_gradient = buffers.get("dparameters", entry, terms * kParameters);
-  problem.own_levels = layout.own_levels;
+  problem.chooses_levels = layout.chooses_levels;
   problem.checks_steps = layout.checks_steps;
   problem.max_squared_radius = layout.max_squared_radius;
   problem.distinct = layout.distinct;
 
-  problem.members = layout.apart ? terms : 1;
+  problem.members = layout.members ? terms : 1;
   problem.cells = std::max(buffers.length("table", 1), buffers.length("dtable", 1));
   const Index entries = problem.members * problem.cells * problem.cells;
   problem.table = buffers.get("table", entry, entries);
@@ -180,19 +180,19 @@ Problem problem_of(const Buffers& buffers, Index entry, const Layout& layout) {
   problem.factors_gradient = buffers.get("dfactors", entry, problem.blocks.size());
   problem.total = buffers.get("total", entry, 1);
   require(!problem.blocks.empty() && !problem.total == !problem.factors, "list of blocks");
-  require(!layout.apart || !(problem.total || problem.pulls_back()), "result for terms apart");
-  require(!layout.second_source || (problem.second_factor && !layout.apart), "product");
+  require(!layout.members || !(problem.total || problem.pulls_back()), "result for members");
+  require(!layout.second_source || (problem.second_factor && !layout.members), "product");
   return problem;
 }
 
 ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms, Numbers groups,
-                  Numbers blocks, bool distinct, bool own_levels, bool checks_steps, bool apart,
+                  Numbers blocks, bool distinct, bool chooses_levels, bool checks_steps, bool members,
                   std::int64_t second_source, double max_squared_radius,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) {
   try {
     const Buffers buffers(names, operands, results);
-    const Layout layout = {terms,        groups, blocks,        distinct,          own_levels,
-                           checks_steps, apart,  second_source, max_squared_radius};
+    const Layout layout = {terms,        groups, blocks,        distinct,          chooses_levels,
+                           checks_steps, members,  second_source, max_squared_radius};
     const Pool pool = {threads.num_threads(),
                        [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     // A large batch keeps all threads busy with an entry each.
@@ -215,7 +215,7 @@ ffi::Error handle(ffi::ThreadPool threads, std::string_view names, Numbers terms
 #pragma GCC visibility push(default)
 
 // The number is also in jmmd/_native.py. It rises with each change to what a call means.
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_4, jmmd::handle,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_5, jmmd::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Attr<std::string_view>("names")
@@ -223,9 +223,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jmmd_sum_4, jmmd::handle,
                                   .Attr<jmmd::Numbers>("groups")
                                   .Attr<jmmd::Numbers>("blocks")
                                   .Attr<bool>("distinct")
-                                  .Attr<bool>("own_levels")
+                                  .Attr<bool>("chooses_levels")
                                   .Attr<bool>("checks_steps")
-                                  .Attr<bool>("apart")
+                                  .Attr<bool>("members")
                                   .Attr<std::int64_t>("second_source")
                                   .Attr<double>("max_squared_radius")
                                   .RemainingArgs()

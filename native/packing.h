@@ -311,7 +311,7 @@ class Packed {
       term.stretch = term.slope_weight = 1;
       term.shape.parameter = unit;
     }
-    if (problem_.own_levels) {
+    if (problem_.chooses_levels) {
       term.shape.level = 0;
       const Vec q = typical_distance(group) * term.stretch;
       with_profile(kind, [&](auto known) {

@@ -58,7 +58,7 @@ struct Problem {
   std::vector<GroupLayout> groups;
   std::vector<Index> features;  // of each source
   const Real* parameters = nullptr;
-  bool own_levels = false;    // whether to choose the levels here, where they are known to cancel
+  bool chooses_levels = false;    // whether to choose the levels here, where they are known to cancel
   bool checks_steps = false;  // whether rows that rounding has flattened make the results NaN
   // In bandwidths from the origin. Past it, squared distances are taken from differences.
   double max_squared_radius = 0;

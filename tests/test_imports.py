@@ -12,6 +12,7 @@ LAYERS = [
     "_native",
     "_extras",
     "_text",
+    "_types",
     "_pytree",
     "_arrays",
     "_checks",

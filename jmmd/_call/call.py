@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import in_shard_map, jax_settings, tracing
 from jmmd._call.cleaning import map_samples
@@ -21,7 +22,15 @@ from jmmd._call.float64 import (
     needs_float64,
     takes_float64,
 )
-from jmmd._call.programs import Rules, bucketed, compiled, cpu_for_small_rows, in_numpy, runs_on_cpu
+from jmmd._call.programs import (
+    Core,
+    RunOptions,
+    bucketed,
+    compiled,
+    cpu_for_small_rows,
+    in_numpy,
+    runs_on_cpu,
+)
 from jmmd._call.shards import (
     dealt,
     lie_as_said,
@@ -37,7 +46,7 @@ from jmmd._engine.rounding import LostDigitsError
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
 from jmmd._formulas.mapped import for_rows, type_of_rows
 from jmmd._numerics import nan_unless
-from jmmd._pytree import STATIC, PyTree
+from jmmd._pytree import STATIC
 from jmmd._samples.buckets import end_to_end
 from jmmd._samples.integers import with_whole_numbers
 from jmmd._samples.labels import coded
@@ -50,14 +59,15 @@ from jmmd._samples.precision import (
     without_masked,
 )
 from jmmd._samples.sample import Sample, SampleLike, as_sample
-from jmmd._samples.validate import check_rows, validate
+from jmmd._samples.validate import Demands, check_rows, validate
+from jmmd._types import Flag, PyTree
 
 
 class Given(AbstractKernel):
     """In a core's result, stands for the caller's own kernel, or for what was learned from it."""
 
     index: int = dataclasses.field(metadata=STATIC)
-    learned: Any = None
+    learned: PyTree = None
 
 
 class Call:
@@ -72,32 +82,33 @@ class Call:
         joined: Whether the core takes them as one sample, from `end_to_end`.
         kept: Whether the core's result holds rows or sums, so that the caller sees to their digits.
         centre_rows: False for rows whose distance from 0 matters to the core.
-        rules: For `validate`.
+        demands: What `validate` is to ask of the samples.
     """
 
     @jax_settings()
     def __init__(
         self,
         named: Mapping[str, SampleLike],
-        kernels: Sequence[Any] = (),
+        kernels: Sequence[AbstractKernel] = (),
         *,
         whole: Collection[str] = (),
         joined: bool = False,
         kept: bool = False,
         centre_rows: bool = True,
-        **rules: Any,
+        **demands: Unpack[Demands],
     ) -> None:
         self._given = [check_is_kernel(kernel) for kernel in kernels]
         any_shape = bool(kernels) and all(kernel._any_shape() for kernel in kernels)
-        self._joined, self._least = joined, rules.get("min_rows", 1)
-        self._names, self._whole, self._signed = list(named), whole, rules.get("signed", False)
+        self._joined, self._least = joined, demands.get("min_rows", 1)
+        self._names, self._whole, self._signed = list(named), whole, demands.get("signed", False)
         # Repeating every row leaves a sample's mean embedding alone, and its own distances too.
         self._copies_matter = not self._signed and (len(named) > 1 or self._least > 1 or kept)
         # On one shard, only the engine can tell how many rows there are in all.
-        self._remedy, self._on_shard = rules.get("remedy", ""), in_shard_map()
-        rules = rules | {"min_rows": 1} if self._on_shard else rules
+        self._remedy, self._on_shard = demands.get("remedy", ""), in_shard_map()
+        if self._on_shard:
+            demands["min_rows"] = 1
         given = {name: as_sample(sample, name) for name, sample in named.items()}
-        checked = validate(given, any_shape=any_shape, **rules)
+        checked = validate(given, any_shape=any_shape, **demands)
         checked = (
             with_whole_numbers(dict(zip(named, checked, strict=True))) if any_shape else checked
         )
@@ -163,9 +174,7 @@ class Call:
     def columns(self) -> int:
         return int(self.samples[0].points.shape[1])
 
-    def run(
-        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
-    ) -> Any:
+    def run(self, core: Core, engine: Engine | None, *args: PyTree, **options: PyTree) -> PyTree:
         """`_run`, again in float64 if the core has lost digits or a polynomial has overflowed."""
         try:
             result = self._run(core, engine, *args, **options)
@@ -181,14 +190,14 @@ class Call:
         return not tracing() and any(term.profile == "polynomial" for term in terms)
 
     def run_as_stored(
-        self, core: Callable[..., Any], engine: Engine | None, *args: Any, **options: Any
-    ) -> Any:
+        self, core: Core, engine: Engine | None, *args: PyTree, **options: PyTree
+    ) -> PyTree:
         """For a core that takes sums which were stored, and so are no good in float64."""
         if self._in_float64:
             raise LostDigitsError("These rows need float64.")
         return self._run(core, engine, *args, **options)
 
-    def counts_rows_once(self, engine: Engine | None) -> Any:
+    def counts_rows_once(self, engine: Engine | None) -> Flag:
         """False if devices hold equal shards which neither types nor the engine call replicated."""
         engine = engine_or_default(engine)
         if not takes_shards(engine):
@@ -199,14 +208,14 @@ class Call:
 
     def _run(
         self,
-        core: Callable[..., Any],
+        core: Core,
         engine: Engine | None,
         *args: PyTree,
         per_row: bool = False,
         checks_input: bool = False,
         takes_replicas: bool = False,
-        **options: Any,
-    ) -> Any:
+        **options: Hashable,
+    ) -> PyTree:
         """`core(engine, *args, *samples, *kernels, **options)`, written for one device's rows.
 
         The options are static. Samples arrive in one float type, with masked rows replaced by a
@@ -227,18 +236,16 @@ class Call:
             counts = self.shard_counts(engine)
             for name, sample, count in zip(self._names, self.samples, counts, strict=True):
                 check_rows(sample, name, self._least, self._remedy, count)
-        rules = Rules(per_row, self._least, checks_input, self._signed)
+        how = RunOptions(per_row, self._least, checks_input, self._signed)
         with (
             jax_settings(engine.precision),
             jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext(),
         ):
             *given, samples = map_samples(coded, (*args, self.samples))
             if takes_shards(engine):
-                result = self._on_shards(
-                    core, engine, options, rules, given, samples, takes_replicas
-                )
+                result = self._on_shards(core, engine, options, how, given, samples, takes_replicas)
             else:
-                result = self._on_all_rows(core, engine, options, rules, self._args(given, samples))
+                result = self._on_all_rows(core, engine, options, how, self._args(given, samples))
             if self._in_float64:
                 result = jax.tree.map(narrowed, result)
             return map_kernels(self._restored, result)
@@ -247,17 +254,22 @@ class Call:
         return (*given, *([end_to_end(samples)] if self._joined else samples), *self._kernels)
 
     def _on_all_rows(
-        self, core: Callable[..., Any], engine: Engine, options: Any, rules: Rules, args: Any
-    ) -> Any:
+        self,
+        core: Core,
+        engine: Engine,
+        options: Mapping[str, Hashable],
+        how: RunOptions,
+        args: PyTree,
+    ) -> PyTree:
         readable = engine.mesh is None and not tracing() and are_readable(args)
         on_cpu = readable and runs_on_cpu(args)
         cpu = cpu_for_small_rows(engine, args) if readable and not on_cpu else None
         if not (on_cpu or cpu):
             # Results for each row that are no `PerRow` would keep the padding.
-            as_given = tracing() or (self._whole and not rules.per_row)
+            as_given = tracing() or (self._whole and not how.per_row)
             engine, padded = placed(engine, _with_arrays(args if as_given else bucketed(args)))
-            rules = rules._replace(reports_nan=readable)
-            result = compiled(core)(engine, tuple(options.items()), rules, (), *padded)
+            how = how._replace(reports_nan=readable)
+            result = compiled(core)(engine, tuple(options.items()), how, (), *padded)
             if not readable:
                 return result
             if not result[1]:
@@ -267,14 +279,14 @@ class Call:
 
     def _on_shards(
         self,
-        core: Callable[..., Any],
+        core: Core,
         engine: Engine,
-        options: Any,
-        rules: Rules,
+        options: Mapping[str, Hashable],
+        how: RunOptions,
         given: Sequence[PyTree],
         samples: Sequence[Sample],
         takes_replicas: bool,
-    ) -> Any:
+    ) -> PyTree:
         """Inside the caller's `shard_map` or `pmap`."""
         engine, shards = shards_of(engine, self._named(samples))
         sound = lie_as_said(engine, shards, samples, self._copies_matter)
@@ -285,8 +297,8 @@ class Call:
         ]
         replicas = replicas if takes_replicas and any(replicas) else ()
         args = _with_arrays(self._args(given, shares))
-        result = compiled(core)(engine, tuple(options.items()), rules, replicas, *args)
-        if rules.per_row:
+        result = compiled(core)(engine, tuple(options.items()), how, replicas, *args)
+        if how.per_row:
             owners = iter([self._names.index(name) for name in self._whole or self._names])
 
             def as_given(per_row: PerRow) -> PerRow:
@@ -312,16 +324,16 @@ def _with_arrays(args: PyTree) -> PyTree:
     return jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
 
 
-def _is_per_row(value: Any) -> bool:
+def _is_per_row(value: object) -> bool:
     return isinstance(value, PerRow)
 
 
-def _as_given(old: Any, new: Any) -> Any:
+def _as_given(old: Array, new: Array | None) -> Array:
     """A learned parameter keeps the type of the array that it started as."""
     if new is None:
         return old
     return new.astype(jnp.result_type(old)) if hasattr(old, "dtype") else new
 
 
-def optional(kernel: Any) -> list[Any]:
+def optional(kernel: AbstractKernel | None) -> list[AbstractKernel]:
     return [] if kernel is None else [kernel]

@@ -3,11 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from jmmd._arrays import all_finite, stop_gradient, tracing, xp
 from jmmd._designs.selection import take
@@ -15,25 +17,25 @@ from jmmd._designs.units import count_units, kept_rows, with_units
 from jmmd._devices import Engine, largest, total
 from jmmd._engine.choose import frame_of
 from jmmd._formulas.interface import kernels_in
-from jmmd._numerics import cast, choose, flattened_by_rounding, working_dtype
-from jmmd._pytree import PyTree
+from jmmd._numerics import all_hold, cast, choose, flattened_by_rounding, working_dtype
 from jmmd._samples.sample import Sample
+from jmmd._types import Flag, PyTree, Real
 
 _FAR_SHARE = 0.01
 
 
-def cleaned(engine: Engine, args: PyTree) -> tuple[Any, PyTree]:
+def cleaned(engine: Engine, args: PyTree) -> tuple[np.dtype, PyTree]:
     """The working type, and the arguments in it."""
     dtype = working_dtype(*(sample.points for sample in samples_in(args)))
 
-    def clean(arg: Any) -> Any:
+    def clean(arg: PyTree) -> PyTree:
         return clean_sample(engine, arg, dtype) if _is_sample(arg) else cast(arg, dtype)
 
     args = jax.tree.map(clean, args, is_leaf=_is_sample)
     return dtype, map_samples(functools.partial(with_units, engine), args)
 
 
-def clean_sample(engine: Engine, sample: Sample, dtype: Any) -> Sample:
+def clean_sample(engine: Engine, sample: Sample, dtype: DTypeLike) -> Sample:
     points, mask, weights = xp.asarray(sample.points, dtype), sample.mask, sample.weights
     if mask is not None:
         # A real row, and not zeros, since a kernel need not be finite at 0.
@@ -45,9 +47,9 @@ def clean_sample(engine: Engine, sample: Sample, dtype: Any) -> Sample:
     return sample._replace(points=points, weights=weights)
 
 
-def has_enough(engine: Engine, args: PyTree, least: int) -> Any:
+def has_enough(engine: Engine, args: PyTree, least: int) -> Flag:
     """Whether each sample has `least` units that count. If not, there is no value or gradient."""
-    enough: Any = True
+    enough: Flag = True
     for sample in samples_in(args):
         if sample.weights is not None:
             kept = sample.weights != 0
@@ -58,15 +60,15 @@ def has_enough(engine: Engine, args: PyTree, least: int) -> Any:
     return enough
 
 
-def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Any:
-    def in_range(weights: Any) -> Any:
+def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Flag:
+    def in_range(weights: Array) -> Array:
         return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
 
     given = (sample.weights for sample in samples_in(args) if sample.weights is not None)
-    return functools.reduce(operator.and_, map(in_range, given), True)
+    return all_hold(map(in_range, given))
 
 
-def usable(engine: Engine, args: PyTree) -> Any:
+def usable(engine: Engine, args: PyTree) -> Flag:
     """What `Call` checks or mends in concrete rows and parameters, as one traced boolean."""
     if not tracing():
         return True
@@ -79,15 +81,15 @@ def usable(engine: Engine, args: PyTree) -> Any:
     for reach in (length for kernel in kernels if (length := kernel._reach()) is not np.inf):
         checks.append(_mostly_within(engine, samples, stop_gradient(reach)))
     finite = all_finite([sample.points for sample in samples])
-    return functools.reduce(operator.and_, checks, total(engine, ~finite[None]) == 0)
+    return all_hold([total(engine, ~finite[None]) == 0, *checks])
 
 
-def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Any) -> Any:
+def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Real) -> Array:
     """Whether the rows that lie so far out that they round by over `reach` are few."""
     origin = frame_of(engine, samples[0]).origin
     limit = reach / np.finfo(origin.dtype).eps
 
-    def few_are_far(sample: Sample) -> Any:
+    def few_are_far(sample: Sample) -> Array:
         far, kept = (abs(sample.points - origin) > limit).any(axis=1), kept_rows(sample)
         return total(engine, far & kept) <= 1 + _FAR_SHARE * total(engine, kept)
 
@@ -96,7 +98,7 @@ def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Any) -> Any
 
 def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:
     """Change all samples of the tree together."""
-    structure: Any
+    structure: PyTreeDef
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_sample)
     changed = iter(change(list(filter(_is_sample, leaves))))
     return structure.unflatten([next(changed) if _is_sample(leaf) else leaf for leaf in leaves])
@@ -106,5 +108,5 @@ def samples_in(tree: PyTree) -> list[Sample]:
     return list(filter(_is_sample, jax.tree.leaves(tree, is_leaf=_is_sample)))
 
 
-def _is_sample(value: Any) -> bool:
+def _is_sample(value: object) -> bool:
     return isinstance(value, Sample)

@@ -1,17 +1,17 @@
 """When concrete input must and can be computed in float64."""
 
-from typing import Any
-
 import jax
 import numpy as np
+from jax import Array
 
-from jmmd._arrays import is_readable, platform, tracing
+from jmmd._arrays import for_xp, is_readable, platform, tracing
 from jmmd._formulas.interface import AbstractKernel
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._numerics import cast, working_dtype
-from jmmd._pytree import PyTree, has_tracers, is_float
+from jmmd._pytree import has_tracers, is_float
 from jmmd._samples.precision import extent_of, loses_digits
 from jmmd._samples.sample import Sample
+from jmmd._types import PyTree
 
 
 def are_readable(tree: PyTree) -> bool:
@@ -54,7 +54,7 @@ def function_needs_float64(sample: Sample) -> bool:
 def takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:
     """Whether it can be traced in float64, which a kernel of one's own need not allow."""
 
-    def tile(kernel: AbstractKernel, rows: Any) -> Any:
+    def tile(kernel: AbstractKernel, rows: Array) -> Array:
         plan = cast(kernel, rows.dtype)._plan(Frame(rows), True)
         return plan.tile(plan.embed(rows), plan.embed(rows))
 
@@ -71,13 +71,13 @@ def is_finite(result: PyTree) -> bool:
     return all(np.isfinite(np.asarray(leaf)).all() for leaf in leaves if is_readable(leaf))
 
 
-def narrowed(array: Any) -> Any:
+def narrowed(array: Array) -> Array:
     """A result in 32 bits. A value past their range is an error, or NaN if it is traced."""
     if array.dtype == np.int64:
         return array.astype(np.int32)
     if array.dtype != np.float64:
         return array
-    values = array if tracing() else np.asarray(array)
+    values = for_xp(array)
     overflows = (abs(values) > np.finfo(np.float32).max) & (abs(values) < np.inf)
     if tracing():
         return jax.numpy.where(overflows, np.nan, array).astype(np.float32)

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,14 @@ from jmmd._arrays import jax_settings
 from jmmd._call.call import Call
 from jmmd._call.cleaning import usable
 from jmmd._devices import Engine
+from jmmd._formulas.interface import AbstractKernel
+from jmmd._numerics import all_hold
 from jmmd._pytree import is_traced
-from jmmd._samples.label_arrays import DESIGNS, as_labels, columns_of, holds_labels
+from jmmd._samples.label_arrays import DESIGNS, LabelsLike, as_labels, columns_of, holds_labels
 from jmmd._samples.layout import is_tree
 from jmmd._samples.sample import Sample, SampleLike, as_array, as_sample, namespace
+from jmmd._samples.validate import Demands
+from jmmd._types import AnyArray, Flag, PyTree
 
 _MOST_CLASSES = 4096
 
@@ -31,18 +35,18 @@ class Paired(Call):
         kernels: For each, a list of one kernel, or of none if the core will choose.
         whole: Whether the rows must keep their places.
         uncentred: The samples whose distance from 0 matters to the core.
-        rules: For `validate`.
+        demands: What `validate` is to ask of the samples.
     """
 
     @jax_settings()
     def __init__(
         self,
         named: Mapping[str, SampleLike],
-        kernels: Sequence[Sequence[Any]],
+        kernels: Sequence[Sequence[AbstractKernel]],
         *,
         whole: bool = False,
         uncentred: Collection[str] = (),
-        **rules: Any,
+        **demands: Unpack[Demands],
     ) -> None:
         samples = with_one_design(named)
         self._calls = [
@@ -51,7 +55,7 @@ class Paired(Call):
                 its_kernels,
                 whole=[name],
                 centre_rows=name not in uncentred,
-                **rules,
+                **demands,
             )
             for name, sample, its_kernels in zip(named, samples, kernels, strict=True)
         ]
@@ -76,7 +80,7 @@ class Paired(Call):
             with jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext():
                 self.samples = [side_by_side(self.samples)]
 
-    def _args(self, given: Sequence[Any], samples: Sequence[Sample]) -> tuple[Any, ...]:
+    def _args(self, given: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
         if self._on_shard:
             parts = jnp.split(
                 samples[0].points, np.cumsum(list(map(math.prod, self.shapes[:-1]))), axis=1
@@ -93,10 +97,11 @@ def side_by_side(samples: Sequence[Sample]) -> Sample:
     return samples[0]._replace(points=namespace(*flat).concatenate(flat, axis=1))
 
 
-def each_usable(engine: Engine, samples: Sequence[Sample], kernels: Sequence[Any]) -> Any:
+def each_usable(
+    engine: Engine, samples: Sequence[Sample], kernels: Sequence[AbstractKernel | None]
+) -> Flag:
     """`usable`, for each sample with its own kernel, which may be None."""
-    checks = (usable(engine, pair) for pair in zip(samples, kernels, strict=True))
-    return functools.reduce(operator.and_, checks)
+    return all_hold(usable(engine, pair) for pair in zip(samples, kernels, strict=True))
 
 
 def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
@@ -134,7 +139,7 @@ def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
     return [sample._replace(**design) for sample in samples.values()]
 
 
-def _agree(field: str, ours: Any, theirs: Any) -> Any:
+def _agree(field: str, ours: AnyArray, theirs: AnyArray) -> Flag:
     """Whether two samples' weights or labels say the same. It is traced if they are."""
     if ours is theirs or ours.shape != theirs.shape:
         return ours is theirs
@@ -143,7 +148,7 @@ def _agree(field: str, ours: Any, theirs: Any) -> Any:
     return (ours == theirs).all()
 
 
-def _one_hot(rows: SampleLike, name: str, mask: Any) -> SampleLike:
+def _one_hot(rows: SampleLike, name: str, mask: AnyArray | None) -> SampleLike:
     """With a column for each class, in sorted order, in place of each column of labels."""
     if isinstance(rows, Sample | jax.Array) or is_tree(rows):
         return rows
@@ -151,7 +156,7 @@ def _one_hot(rows: SampleLike, name: str, mask: Any) -> SampleLike:
     if not any(map(holds_labels, columns.values())):
         return rows
 
-    def encoded(title: str, column: Any) -> np.ndarray:
+    def encoded(title: str, column: LabelsLike) -> AnyArray:
         if not holds_labels(column):
             return as_array(column, name)
         labels = as_labels(column, f"{name} {title}".strip(), mask)

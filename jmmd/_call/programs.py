@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jmmd._arrays import is_committed, jax_settings, on_host, platform, to_host
 from jmmd._call.cleaning import (
@@ -23,14 +24,18 @@ from jmmd._engine.meshes import PerRow, on_mesh, padded_to
 from jmmd._engine.replicas import Replica, Replicas
 from jmmd._formulas.interface import kernels_in
 from jmmd._numerics import cast, nan_unless, with_gradient_if
-from jmmd._pytree import PyTree, is_float
+from jmmd._pytree import is_float
 from jmmd._samples.buckets import bucket
 from jmmd._samples.sample import Sample
+from jmmd._types import AnyArray, Count, PyTree
 
 _SMALL_WORK = 2**32  # pairs times columns, which take a CPU about a twentieth of a second
 
 
-class Rules(NamedTuple):
+Core = Callable[..., PyTree]  # `core(engine, *args, *samples, *kernels, **options)`
+
+
+class RunOptions(NamedTuple):
     """The static part of `Call.run`."""
 
     per_row: bool
@@ -65,9 +70,7 @@ def cpu_for_small_rows(engine: Engine, args: PyTree) -> jax.Device | None:
         return None
 
 
-def in_numpy(
-    engine: Engine, core: Callable[..., Any], args: PyTree, cpu: jax.Device | None = None
-) -> PyTree:
+def in_numpy(engine: Engine, core: Core, args: PyTree, cpu: jax.Device | None = None) -> PyTree:
     """Run the core in NumPy. Its sums are compiled, and run on the `cpu` or where the input was."""
     committed = filter(is_committed, jax.tree.leaves(args))
     device = next((next(iter(array.devices())) for array in committed), None)
@@ -84,14 +87,20 @@ def in_numpy(
 
 
 @jax.jit
-def _on_device(scalar: Any) -> Any:
+def _on_device(scalar: np.ndarray) -> AnyArray:
     """Ten times as quick as `jax.device_put`, which would be a fifth of a small call."""
     return scalar
 
 
 @functools.cache
-def compiled(core: Callable[..., Any]) -> Callable[..., Any]:
-    def run(engine: Engine, options: Any, rules: Rules, replicas: Replicas, *args: PyTree) -> Any:
+def compiled(core: Core) -> Callable[..., PyTree]:
+    def run(
+        engine: Engine,
+        options: tuple[tuple[str, Hashable], ...],
+        rules: RunOptions,
+        replicas: Replicas,
+        *args: PyTree,
+    ) -> PyTree:
         inner = along(engine, axes_of(engine))
 
         def on_device(*args: PyTree) -> PyTree:
@@ -114,18 +123,18 @@ def compiled(core: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(run, static_argnums=(0, 1, 2))
 
 
-def _cleaned(engine: Engine, replica: Replica, dtype: Any) -> Replica:
+def _cleaned(engine: Engine, replica: Replica, dtype: DTypeLike) -> Replica:
     return replica._replace(sample=clean_sample(replica.engines(engine)[0], replica.sample, dtype))
 
 
-def _holds_nan(tree: PyTree) -> Any:
+def _holds_nan(tree: PyTree) -> Count:
     return sum(jax.numpy.isnan(leaf).any() for leaf in jax.tree.leaves(tree) if is_float(leaf))
 
 
 def bucketed(args: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
     """Concrete rows padded, where they lie, to one of eight lengths in each doubling."""
 
-    def padded(arg: Any, like: Sample) -> Any:
+    def padded(arg: Sample | PerRow, like: Sample) -> Sample | PerRow:
         if not are_readable(like):
             return arg
         size = bucket(len(like.points), 8, 8)

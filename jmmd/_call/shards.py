@@ -3,8 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +21,23 @@ from jmmd._devices import (
     engine_or_default,
     gathered,
     largest,
+    local_share,
     num_devices,
-    own_share,
     total,
 )
 from jmmd._engine.meshes import PerRow, divisible
 from jmmd._engine.replicas import Replica
-from jmmd._pytree import PyTree, is_float, is_traced
+from jmmd._numerics import all_hold
+from jmmd._pytree import is_float, is_traced
 from jmmd._samples.sample import Sample, mask_of
-
-Axes = tuple[Any, ...]
+from jmmd._types import AxisNames, Flag, PyTree
 
 
 class Shards(NamedTuple):
     """How one sample lies on the devices."""
 
-    split: Axes  # along which they hold different rows
-    declared: Axes | None  # along which the caller says that they hold the same
+    split: AxisNames  # along which they hold different rows
+    declared: AxisNames | None  # along which the caller says that they hold the same
 
 
 def shards_of(engine: Engine, named: Mapping[str, Sample]) -> tuple[Engine, list[Shards]]:
@@ -66,7 +66,7 @@ def takes_shards(engine: Engine) -> bool:
     return engine.mesh is None and engine.axis_name is not None
 
 
-def is_tracked(axis: Any) -> bool:
+def is_tracked(axis: Hashable) -> bool:
     """Whether JAX's types say what varies along it: not in `pmap`, or with `check_vma=False`."""
     try:
         return axis in jax.typeof(jax.lax.axis_index(axis)).mat.varying
@@ -77,22 +77,24 @@ def is_tracked(axis: Any) -> bool:
         ) from None
 
 
-def _may_vary(tree: PyTree, axis: Any) -> bool:
+def _may_vary(tree: PyTree, axis: Hashable) -> bool:
     tracked, traced = is_tracked(axis), filter(is_traced, jax.tree.leaves(tree))
     return any(not tracked or axis in jax.typeof(leaf).mat.varying for leaf in traced)
 
 
-def dealt(engine: Engine, shards: Shards, rows: Any) -> tuple[Any, Replica | None]:
+def dealt(engine: Engine, shards: Shards, rows: Sample | PerRow) -> tuple[PyTree, Replica | None]:
     """This device's share of a `Sample` or `PerRow`, in the rows' order, and all that it holds."""
     return (rows, None) if shards.split == axes_of(engine) else _dealt(engine, shards.split, rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _dealt(engine: Engine, split: Axes, rows: Any) -> tuple[Any, Replica | None]:
+def _dealt(
+    engine: Engine, split: AxisNames, rows: Sample | PerRow
+) -> tuple[PyTree, Replica | None]:
     fetched, alike = _plan(engine, split, len(jax.tree.leaves(rows)[0]))
     rows = divisible(jax.tree.map(functools.partial(gathered, fetched), rows), num_devices(alike))
     replica = Replica(rows, len(axes_of(engine)) - len(axes_of(alike)))
-    share = jax.tree.map(functools.partial(own_share, alike), rows)
+    share = jax.tree.map(functools.partial(local_share, alike), rows)
     return share, replica if num_devices(alike) > 1 else None
 
 
@@ -102,10 +104,12 @@ def returned(engine: Engine, shards: Shards, rows: int, per_row: PerRow) -> PerR
         return per_row
     fetched, alike = _plan(engine, shards.split, rows)
     size = rows * num_devices(fetched)
-    return jax.tree.map(lambda values: own_share(fetched, gathered(alike, values)[:size]), per_row)
+    return jax.tree.map(
+        lambda values: local_share(fetched, gathered(alike, values)[:size]), per_row
+    )
 
 
-def _plan(engine: Engine, split: Axes, rows: int) -> tuple[Engine, Engine]:
+def _plan(engine: Engine, split: AxisNames, rows: int) -> tuple[Engine, Engine]:
     """The devices whose rows are first gathered, and those that then hold the same.
 
     Shares follow the order of the axes, so only leading axes can stay split, and only if no
@@ -117,7 +121,7 @@ def _plan(engine: Engine, split: Axes, rows: int) -> tuple[Engine, Engine]:
     return along(engine, split[kept:]), along(engine, axes_of(engine)[kept:])
 
 
-def with_one_key(engine: Engine, arg: Any) -> Any:
+def with_one_key(engine: Engine, arg: PyTree) -> PyTree:
     """In place of a key, the first device's: all must make the same random choices."""
     if not is_key(arg) or not any(_may_vary(arg, axis) for axis in axes_of(engine)):
         return arg
@@ -128,7 +132,7 @@ def with_one_key(engine: Engine, arg: Any) -> Any:
 
 def lie_as_said(
     engine: Engine, shards: Sequence[Shards], samples: Sequence[Sample], copies_matter: bool
-) -> Any:
+) -> Flag:
     """Whether declared copies are equal and, if that matters, no others are."""
     checks = []
     for (split, declared), sample in zip(shards, samples, strict=True):
@@ -137,11 +141,11 @@ def lie_as_said(
         unequal = tuple(axis for axis in unequal if jax.lax.axis_size(axis) > 1)
         if equal or unequal:
             checks.append(_compared(engine, equal, unequal, jax.lax.stop_gradient(sample)))
-    return functools.reduce(operator.and_, checks, True)
+    return all_hold(checks)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compared(engine: Engine, equal: Axes, unequal: Axes, sample: Sample) -> Array:
+def _compared(engine: Engine, equal: AxisNames, unequal: AxisNames, sample: Sample) -> Array:
     """Whether the shards are all equal along some axes, and along none of the others.
 
     Constant rows are equal by nature, and pass.
@@ -151,12 +155,12 @@ def _compared(engine: Engine, equal: Axes, unequal: Axes, sample: Sample) -> Arr
     rows = sum(hashed(_hashed_rows(leaf) + places) for leaf in jax.tree.leaves(sample))
     shard = jnp.sum(rows, where=kept, dtype=np.uint32, keepdims=True)
 
-    def same(devices: Engine, values: Array, counted: Any) -> Array:
+    def same(devices: Engine, values: Array, counted: Flag) -> Array:
         both = jnp.where(counted, jnp.stack([values, ~values]), 0)
         high, low = largest(devices, both.T)
         return high <= ~low
 
-    def all_same(axis: Any) -> Array:
+    def all_same(axis: Hashable) -> Array:
         return total(engine, ~same(along(engine, [axis]), shard, True)[None]) == 0
 
     checks = [all_same(axis) for axis in equal]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-MAX_BYTES = 2**28
+MAX_CACHE_BYTES = 2**28
 _COMPLAINT = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'")
 
 
@@ -63,5 +63,5 @@ def _tidy(folder: Path, damaged: set[str], bounded: bool) -> None:
     total = 0
     for entry in sorted(folder.glob("*-cache"), key=lambda entry: -entry.stat().st_mtime):
         total += entry.stat().st_size
-        if entry.name.rsplit("-", 2)[0] in damaged or (bounded and total > MAX_BYTES):
+        if entry.name.rsplit("-", 2)[0] in damaged or (bounded and total > MAX_CACHE_BYTES):
             entry.unlink()

@@ -15,12 +15,13 @@ from jmmd._tables.frames import Table, by_folded_name
 from jmmd._tables.identifiers import IDENTIFIERS, is_id_name
 from jmmd._tables.recipes import MAX_LEVELS
 from jmmd._text import listed
+from jmmd._types import AnyArray
 
 _LEAST_REPEATED = 0.05  # a share of rows that repeat an identifier, and not by accident
 
 
 def about_dependence(
-    a: Table, b: Table, tables: EncodedTables, samples: list[np.ndarray], remedy: str
+    a: Table, b: Table, tables: EncodedTables, samples: Sequence[AnyArray], remedy: str
 ) -> Iterator[str]:
     """Signs that rows are not independent, which a test without a design takes them to be."""
     names_b = by_folded_name(b)

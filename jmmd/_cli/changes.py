@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jmmd._tables.readings import Reading
 from jmmd._text import percent
 
 Both = Sequence[np.ndarray]  # one array for each of the two samples
-VALUE = "the value "
+VALUE_PREFIX = "the value "
 FEW_VALUES = 12  # a numeric column with no more is described value by value
 _ITEMS = 16  # of a list or a record, which are looked at
 _TOLD = 3  # changes of one column
@@ -28,8 +28,8 @@ _KINDS = {
 
 class Change(NamedTuple):
     what: str
-    before: Any  # a share, a value or a range
-    after: Any
+    before: float | list[float]  # a share, a value or a range
+    after: float | list[float]
     text: str
     size: float  # as a share of the rows
     noise: float = 2.0  # a size that chance seldom gives, in units of sqrt(1/m + 1/n)
@@ -112,7 +112,7 @@ def _described(
         values = np.union1d(numbers[0].values, numbers[1].values)
         at = np.array([np.bincount(values.searchsorted(v), s, len(values)) for v, s in numbers])
         if len(values) <= FEW_VALUES:
-            texts = (VALUE + recipe.typed.get(t, t) for t in _texts(recipe.reading, values))
+            texts = (VALUE_PREFIX + recipe.typed.get(t, t) for t in _texts(recipe.reading, values))
             levels, numbers = dict(zip(texts, at.T * rest, strict=True)) | levels, None
         elif all(len(sample.values) for sample in numbers):
             shifts = _of_numbers(recipe.reading, numbers, values, at)
@@ -163,7 +163,7 @@ def _of_numbers(
     at_medians = abs(gap[np.searchsorted(values, medians).clip(max=len(gap) - 1)]).max()
     if atom.max() > 0.6 * whole:
         yield _of_shares(
-            f"{VALUE}{_texts(reading, [values[atom.argmax()]])[0]}", *at[:, atom.argmax()]
+            f"{VALUE_PREFIX}{_texts(reading, [values[atom.argmax()]])[0]}", *at[:, atom.argmax()]
         )
     elif whole > 1.6 * tail:
         ranges = [[sample.quantile(share) for share in (0.1, 0.9)] for sample in samples]
@@ -206,7 +206,7 @@ def _of_shares(what: str, before: float, after: float) -> Change:
     return Change(what, float(before), float(after), text, size, 3 * (share * (1 - share)) ** 0.5)
 
 
-def _texts(reading: Reading, values: Any) -> list[str]:
+def _texts(reading: Reading, values: Sequence[float] | np.ndarray) -> list[str]:
     """With three digits, or more if it takes them to show the differences."""
     if reading.dates:
         with contextlib.suppress(OverflowError, ValueError, OSError):

@@ -49,14 +49,14 @@ def _tune(arguments: Namespace) -> None:
     options: dict[str, Any] = {"ard": True, "num_steps": _ARD_STEPS} if arguments.ard else {}
     result = computed("Learning and testing", lambda: jmmd.tuned_test(key, x, y, **options))
     unit = "standard deviations" if arguments.standardize else "the columns' own units"
-    sigma: Any
+    sigma: float | dict[str, float]
     if arguments.ard:
         sigma = dict(zip(tables.names, map(number, result.kernel.sigma), strict=True))
         lines = [f"sigma         {'by column':<10} learned on 60% of the rows, in {unit}"]
     else:
         sigma = number(result.kernel.sigma)
         lines = [f"sigma         {sigma:<10.4g} learned on half of the rows, in {unit}"]
-    report = {
+    report: wording.Report = {
         "sigma": sigma,
         "mmd2": number(result.mmd2),
         "pvalue": number(result.pvalue),
@@ -109,7 +109,7 @@ def _evaluate(arguments: Namespace) -> None:
             say(f"{place:3}. {entry['mmd2']:10.4g} +- {entry['stderr']:<8.2g} {entry['file']}")
         say(*notes)
     if arguments.plot:
-        pictures.save(pictures.of_ranking(result, files), arguments.plot)
+        pictures.save_figure(pictures.of_ranking(result, files), arguments.plot)
 
 
 def _demo(arguments: Namespace) -> None:
@@ -119,7 +119,7 @@ def _demo(arguments: Namespace) -> None:
     x, y = (rows + 10 * rng.integers(0, 5, rows.shape) for rows in (x, y))
     say("Two samples of 1,000 points on one 5 x 5 grid of blobs: round in x, slanted in y.", "")
 
-    def show(label: str, test: Callable[..., Any]) -> None:
+    def show(label: str, test: Callable[..., jmmd.TestResult]) -> None:
         result = computed(f"Testing with the {label} bandwidth", lambda: test(key, x, y))
         verdict = "finds the difference" if result.reject() else "sees no difference"
         figures = f"sigma = {result.kernel.sigma:5.2f}  p = {result.pvalue:.3f}"

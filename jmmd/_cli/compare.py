@@ -69,13 +69,13 @@ def run(arguments: Namespace) -> int:
             f"Pass --permutations {round(20 / alpha)}."
         )
     sources, notes = inputs.samples_of(arguments, min_rows=2)
-    failed = with_progress("Checking", lambda: list(feed.failures(arguments, sources, alpha)))
-    given, tested, size = feed.encoded(arguments, sources, notes, failed), None, Measured()
+    failed = with_progress("Checking", lambda: list(feed.failed_checks(arguments, sources, alpha)))
+    given, tested, size = feed.left_to_test(arguments, sources, notes, failed), None, Measured()
     report = UNTESTED | {"alpha": alpha, "permutations": permutations, "linear_time": False}
     if given:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", StrataWarning)  # a caution says it
-            tested = (_many if len(given.samples) > 2 else two)(arguments, given)
+            tested = (_test_many if len(given.samples) > 2 else test_two)(arguments, given)
             size = measured(arguments, given, tested)
         report |= finding(arguments, given, tested, size)
         report["linear_time"] = bool(given.design.numbers or num_features(int(given.ends[-1])))
@@ -103,14 +103,18 @@ def _save(
     changed = [column for column in size.columns if column.name in report["changed"]]
     shown, labels = (changed or size.columns)[: pictures.COLUMNS], [s.label for s in pair]
     maps = []
-    if tested and "pairs" in report and (arguments.plot or arguments.report):
+    if (
+        tested
+        and isinstance(tested.result, jmmd.KSampleTestResult)
+        and (arguments.plot or arguments.report)
+    ):
         maps.append(pictures.of_pairs(tested.result, report["samples"], arguments.alpha))
     if arguments.report:
         panels = {column.name: pictures.of_columns([column], labels) for column in shown}
         saving.save_page(arguments.report, section, maps, panels)
     if arguments.plot:
         figure = maps[0] if maps else pictures.of_columns(shown, labels, wording.headline(report))
-        pictures.save(pictures.with_warnings(figure, section.warnings), arguments.plot)
+        pictures.save_figure(pictures.with_warnings(figure, section.warnings), arguments.plot)
 
 
 def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
@@ -150,7 +154,7 @@ def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measure
     return report | {"drift": wording.differs(report)}
 
 
-def two(arguments: Namespace, given: Compared) -> Tested:
+def test_two(arguments: Namespace, given: Compared) -> Tested:
     key, (x, y) = jax.random.key(arguments.seed), given.samples
     options: dict[str, Any] = {"num_permutations": arguments.permutations}
     if numbers := given.design.numbers:
@@ -170,7 +174,7 @@ def two(arguments: Namespace, given: Compared) -> Tested:
     return Tested(result, (0, 1), by_column, {})
 
 
-def _many(arguments: Namespace, given: Compared) -> Tested:
+def _test_many(arguments: Namespace, given: Compared) -> Tested:
     if given.design.given:
         raise ValueError(
             f"--{'given' if arguments.given else 'strata'} compares two samples, and "
@@ -185,7 +189,7 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
     places = sorted(
         itertools.combinations(range(len(samples)), 2), key=lambda pair: -result.pairwise_mmd2[pair]
     )
-    pairs: list[dict[str, Any]] = [
+    pairs: list[Report] = [
         {
             "samples": [given.labels[i], given.labels[j]],
             "mmd2": number(result.pairwise_mmd2[i, j]),
@@ -199,7 +203,11 @@ def _many(arguments: Namespace, given: Compared) -> Tested:
 def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
     x, y = (given.samples[i] for i in tested.pair)
     tables, pvalues, key = given.tables, tested.by_column, jax.random.key(arguments.seed)
-    rows, size, bounds = [x.points, y.points], Measured(), np.zeros(len(tables.names))
+    rows, size, bounds = (
+        [np.asarray(s.points) for s in (x, y)],
+        Measured(),
+        np.zeros(len(tables.names)),
+    )
     alike, moves = digits.at_one_precision(*rows)
     if given.design.numbers:  # no share is bounded, and columns are described at like contexts
         bands = given.cut(designs.bands(given.design))
@@ -211,7 +219,7 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
         effect = computed(
             "Measuring the change", lambda: jmmd.effect_size(key, *pair, confidence=confidence)
         )
-        bounds, scores = effect.feature_shares, [effect.scores_x, effect.scores_y]
+        bounds, *scores = map(np.asarray, (effect.feature_shares, effect.scores_x, effect.scores_y))
         size = Measured(number(effect.changed_share), number(effect.auc), scores=scores)
     weights = [np.ones(len(points)) for points in rows]
     if arguments.groups is not None or x.strata is not None:
@@ -242,6 +250,6 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
     return size._replace(share=share, columns=columns, relations=related, cautions=notices)
 
 
-def _as_json(column: Column) -> dict[str, Any]:
+def _as_json(column: Column) -> Report:
     told = [dict(zip(Change._fields[:4], change, strict=False)) for change in column.changes]
     return {"name": column.name, "share": number(column.share), "changes": told}

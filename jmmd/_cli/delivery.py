@@ -11,14 +11,14 @@ from jmmd._cli.job import Job, Setup
 from jmmd._cli.wording import Report
 from jmmd._tables import arrivals, checks
 from jmmd._tables.columns import fold
-from jmmd._tables.frames import Table, rows_of
-from jmmd._tables.rates import Rules
+from jmmd._tables.frames import Table, select_rows
+from jmmd._tables.rates import Allowances
 from jmmd._text import counted
 
 _REMEMBERED_ROWS, _REMEMBERED_FILES = 2**22, 8  # the latest; whichever is more
 
 
-def taken(job: Job, setup: Setup, entry: Report) -> Job:
+def with_file(job: Job, setup: Setup, entry: Report) -> Job:
     """The job with an entry for each period of a file's new rows, or else with one for the file."""
     name, path, known, options = entry["file"], entry["path"], job["fingerprints"], setup.options
     if not setup.period and os.path.samefile(name, setup.source.path):
@@ -43,8 +43,8 @@ def taken(job: Job, setup: Setup, entry: Report) -> Job:
     elif 2 * before.sum() > len(rows):  # the running monitor may not count them twice
         job = jobs.afresh(job)
     job = job | {"fingerprints": _remembered(known, path, rows)}
-    level = feed.LEVEL_SHARE * jobs.level_of(options, len(new))
-    rules = Rules((setup.source.label, name), level, options.tolerance or 0)
+    level = feed.LEVEL_SHARE * jobs.alpha_for(options, len(new))
+    rules = Allowances((setup.source.label, name), level, options.tolerance or 0)
     failed = checks.came_before(rows[new], reference, sound, rules) if len(new) else []
     try:
         pieces = _pieces(setup, name, table, new) if len(rows) else {None: new}
@@ -53,8 +53,11 @@ def taken(job: Job, setup: Setup, entry: Report) -> Job:
                 period: places for period, places in pieces.items() if not before[places].all()
             }
         for period, places in pieces.items():
-            source = inputs.whole(name, rows_of(table, places))._replace(label=period or name)
-            job, failed = jobs.taken(job, setup, source, entry | {"period": period}, failed), []
+            source = inputs.whole(name, select_rows(table, places))._replace(label=period or name)
+            job, failed = (
+                jobs.with_table(job, setup, source, entry | {"period": period}, failed),
+                [],
+            )
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
     return (
@@ -72,12 +75,15 @@ def _remembered(known: dict[str, np.ndarray], path: str, rows: np.ndarray) -> di
 
 def _pieces(setup: Setup, name: str, table: Table, new: np.ndarray) -> dict[str | None, np.ndarray]:
     """The places of the `new` rows, by period. A file whose dates fail a check is not cut."""
-    options, table = setup.options, rows_of(table, new)
+    options, table = setup.options, select_rows(table, new)
     if not (options.period and len(new)):
         return {None: new} if len(new) else {}
     if not setup.period:
-        sources, level = [setup.source, inputs.whole(name, table)], jobs.level_of(options, len(new))
-        failed = feed.failures(options, sources, level)
+        sources, level = (
+            [setup.source, inputs.whole(name, table)],
+            jobs.alpha_for(options, len(new)),
+        )
+        failed = feed.failed_checks(options, sources, level)
         if any(fold(failure.column or "") == fold(options.period) for failure in failed):
             return {None: new}
     return {k: new[v] for k, v in periods(options, table, setup.notes).items() if k != setup.period}

@@ -8,7 +8,7 @@ import numpy as np
 
 from jmmd._samples import Sample
 from jmmd._tables.columns import as_typed, read_cells
-from jmmd._tables.frames import Table, by_folded_name, select
+from jmmd._tables.frames import Table, by_folded_name, select_names
 from jmmd._tables.readings import read_pooled
 from jmmd._tables.recipes import holds_numbers
 from jmmd._text import counted
@@ -16,7 +16,7 @@ from jmmd._text import counted
 _FEW_NUMBERS = 12  # a context with no more distinct values is compared value by value
 
 
-class Design(NamedTuple):
+class DesignColumns(NamedTuple):
     """Of the rows of both tables, end to end."""
 
     labels: dict[str, np.ndarray]  # the `groups` and the `strata` of a `Sample`, if there are any
@@ -24,7 +24,7 @@ class Design(NamedTuple):
     given: dict[str, str]  # how each column of the context is allowed for
 
 
-def taken(arguments: Namespace, given: list[str], a: Table, b: Table) -> Design:
+def take_design(arguments: Namespace, given: list[str], a: Table, b: Table) -> DesignColumns:
     """The design, whose columns are removed from both tables."""
     labels, numbers, kinds, strata = {}, [], {}, []
     if arguments.groups is not None:
@@ -48,10 +48,10 @@ def taken(arguments: Namespace, given: list[str], a: Table, b: Table) -> Design:
             kinds[name] = "categories"
     if strata:
         labels["strata"] = np.array([", ".join(row) for row in zip(*strata, strict=True)])
-    return Design(labels, numbers, kinds)
+    return DesignColumns(labels, numbers, kinds)
 
 
-def bands(design: Design) -> np.ndarray:
+def bands(design: DesignColumns) -> np.ndarray:
     """Strata of rows with like contexts. They are too wide for a test, but describe a change."""
     size, columns = len(design.numbers[0]), len(design.numbers)
     shares = np.linspace(0, 1, max(2, int((size**0.5 / 2) ** (1 / columns))) + 1)[1:-1]
@@ -75,7 +75,9 @@ def notes(arguments: Namespace, samples: list[Sample]) -> Iterator[str]:
 
 
 def _popped(column: str, a: Table, b: Table) -> tuple[str, tuple[np.ndarray, np.ndarray]]:
-    first, second = (names[select(names, column).pop()] for names in map(by_folded_name, (a, b)))
+    first, second = (
+        names[select_names(names, column).pop()] for names in map(by_folded_name, (a, b))
+    )
     return first, (a.pop(first), b.pop(second))
 
 

@@ -12,14 +12,14 @@ from jmmd._cli.inputs import Compared, Source
 from jmmd._tables import checks
 from jmmd._tables.arrivals import earlier_copies, fingerprints
 from jmmd._tables.columns import fold, read_cells
-from jmmd._tables.frames import length, rows_of
-from jmmd._tables.rates import PLAINLY, Failure, Rules
+from jmmd._tables.frames import row_count, select_rows
+from jmmd._tables.rates import PLAINLY, Allowances, Failure
 from jmmd._tables.recipes import kind_of
 
 LEVEL_SHARE = 0.2  # the checks' level, as a share of the test's
 
 
-def failures(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
+def failed_checks(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
     """Of the second file against the first. A split has no first, so its samples go in a ring."""
     pairs = list(zip(sources, [*sources[1:], *sources[: bool(arguments.split)]], strict=False))
     tables = [source.table for source in sources]
@@ -29,7 +29,7 @@ def failures(arguments: Namespace, sources: list[Source], alpha: float) -> Itera
         keys = keys | {dates} if dates in map(fold, tables[0]) else keys - {dates}
     for pair in pairs:
         a, b = ({k: v for k, v in s.table.items() if fold(k) not in ignored} for s in pair)
-        rules = Rules(
+        rules = Allowances(
             (pair[0].label, pair[1].label),
             LEVEL_SHARE * alpha / len(pairs),
             arguments.tolerance or 0,
@@ -45,7 +45,7 @@ def failures(arguments: Namespace, sources: list[Source], alpha: float) -> Itera
 
 def _units(arguments: Namespace, pair: tuple[Source, Source]) -> list[np.ndarray]:
     """Each row's unit, if rows are not independent."""
-    sizes, key = [length(source.table) for source in pair], fold(arguments.groups or "")
+    sizes, key = [row_count(source.table) for source in pair], fold(arguments.groups or "")
     if arguments.ordered:
         return [np.arange(size) // math.isqrt(min(sizes) + 1) for size in sizes]
     columns = (v for source in pair for k, v in source.table.items() if key and fold(k) == key)
@@ -54,14 +54,14 @@ def _units(arguments: Namespace, pair: tuple[Source, Source]) -> list[np.ndarray
     return [np.where(c < 0, -1 - np.arange(len(c)), c) for c in codes] if len(codes) == 2 else []
 
 
-def encoded(
+def left_to_test(
     arguments: Namespace, sources: list[Source], notes: list[str], failed: list[Failure]
 ) -> Compared | None:
     """What is left to test in tables that may have failed, or None. `notes` gains what was done.
 
     Copies, and labels that only their fault makes look like values, would give false findings.
     """
-    if not length(sources[1].table):
+    if not row_count(sources[1].table):
         return None
     reference = sources[0].table
     for check in {failure.check for failure in failed} & {checks.COPIES, checks.RELABELLED}:
@@ -69,7 +69,7 @@ def encoded(
         keys = {*map(fold, checks.copied_columns(reference, check))} - ignored
         firsts = (earlier_copies(fingerprints(source.table, keys)) == 0 for source in sources)
         sources = [
-            source._replace(table=rows_of(source.table, kept), rows=source.rows[kept])
+            source._replace(table=select_rows(source.table, kept), rows=source.rows[kept])
             for source, kept in zip(sources, firsts, strict=True)
         ]
         notes.append("The test takes equal rows once, in each table.")

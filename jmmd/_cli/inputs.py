@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,11 @@ from jmmd._series import in_blocks
 from jmmd._tables.columns import as_typed, fold, read_cells
 from jmmd._tables.encode import EncodedTables, encode_quietly
 from jmmd._tables.files import read_array, read_table
-from jmmd._tables.frames import Table, by_folded_name, length, rows_of, select
+from jmmd._tables.frames import Table, by_folded_name, row_count, select_names, select_rows
 from jmmd._tables.identifiers import DATES, is_index
 from jmmd._tables.layout import NoRowsError
-from jmmd._tables.nested import parts_of
-from jmmd._tables.rates import Labels
+from jmmd._tables.nested import items_of
+from jmmd._tables.rates import TableNames
 from jmmd._tables.readings import long_integers
 from jmmd._tables.workbooks import SheetWarning
 from jmmd._text import counted, listed
@@ -42,7 +42,7 @@ class Compared(NamedTuple):
     samples: list[Sample]  # each with the design that was asked for
     sources: list[Source]
     cautions: list[str]
-    design: designs.Design
+    design: designs.DesignColumns
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ def chosen(arguments: Namespace, *tables: Table) -> Chosen:
     if arguments.command == "monitor":  # which may ignore a column that only some files have
         ignore = [name for name in ignore if fold(name) in names]
     asked, ignored = (
-        select(names, [name for name in wanted if fold(name) not in labels])
+        select_names(names, [name for name in wanted if fold(name) not in labels])
         for wanted in (columns, ignore)
     )
     return Chosen(asked if columns else None, ignored, given, set(labels))
@@ -97,7 +97,7 @@ def encoded(
             f"{labels[0]} has {len(a)} columns and {labels[1]} has {len(b)}, and neither names "
             "them. Give both the same columns, or a header."
         )
-    design = designs.taken(arguments, chosen(arguments, a, b).given, a, b)
+    design = designs.take_design(arguments, chosen(arguments, a, b).given, a, b)
     tables = with_progress("Encoding the columns", lambda: _tables(arguments, a, b, labels, spared))
     roles = {name: f"allowed for, as {kind}" for name, kind in design.given.items()}
     tables.left_out.update(roles | ({arguments.groups: "the units"} if arguments.groups else {}))
@@ -124,7 +124,7 @@ def halves(table: Table, arguments: Namespace) -> EncodedTables:
 
 
 def _tables(
-    arguments: Namespace, a: Table, b: Table, labels: Labels, spared: Mapping[str, str]
+    arguments: Namespace, a: Table, b: Table, labels: TableNames, spared: Mapping[str, str]
 ) -> EncodedTables:
     (columns, ignore, *_), checked = chosen(arguments, a, b), arguments.command != "tune"
     if columns and checked:  # the checks name those that one table lacks
@@ -192,7 +192,7 @@ def read_matrix(path: str, **options: Any) -> tuple[np.ndarray, list[str]]:
     columns = {
         name + ending: part
         for name, values in read_table(path, **options).items()
-        for ending, part in parts_of(name, values).items()
+        for ending, part in items_of(name, values).items()
         if ending != " length"
     }
     for name, values in columns.items():
@@ -212,7 +212,7 @@ def read_matrix(path: str, **options: Any) -> tuple[np.ndarray, list[str]]:
 def split_table(table: Table, column: str) -> tuple[str, dict[str, np.ndarray], str]:
     """The column's own name, the places of the rows with each of its values, and a note."""
     names = by_folded_name(table)
-    name = names[select(names, column).pop()]
+    name = names[select_names(names, column).pop()]
     cells = read_cells(table[name]).as_text()
     words = list(as_typed(cells, table[name], table[name]).values())
     if not 2 <= len(cells.words) <= min(MAX_SAMPLES, max(cells.counts.sum() // 2, 2)):
@@ -245,7 +245,9 @@ def samples_of(arguments: Namespace, min_rows: int) -> tuple[list[Source], list[
         name, places, note = split_table(a, arguments.split)
         del a[name]
         notes.append(note)
-        sources = [Source(k, arguments.a, rows_of(a, rows), rows + 1) for k, rows in places.items()]
+        sources = [
+            Source(k, arguments.a, select_rows(a, rows), rows + 1) for k, rows in places.items()
+        ]
     else:
         b = read(arguments.b, arguments, may_be_empty=arguments.command == "test")
         a, b = named_alike(a, b)
@@ -257,7 +259,7 @@ def samples_of(arguments: Namespace, min_rows: int) -> tuple[list[Source], list[
 
 
 def whole(path: str, table: Table) -> Source:
-    return Source(path, path, table, 1 + np.arange(length(table)))
+    return Source(path, path, table, 1 + np.arange(row_count(table)))
 
 
 def named_alike(a: Table, b: Table) -> tuple[Table, Table]:
@@ -282,7 +284,7 @@ def reading_options(arguments: Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
 
 
-def _numbered(names: Any) -> bool:
+def _numbered(names: Iterable[str]) -> bool:
     """Whether these are the names that a file without a header gets."""
     return all(name == str(i) for i, name in enumerate(names, 1))
 

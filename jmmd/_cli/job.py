@@ -18,7 +18,7 @@ from jmmd._cli.wording import Report, label
 from jmmd._streaming.monitor import started
 from jmmd._tables import watched
 from jmmd._tables.encode import EncodedTables
-from jmmd._tables.frames import Table, length
+from jmmd._tables.frames import Table, row_count
 from jmmd._tables.rates import Failure
 
 Job = dict[str, Any]  # as `save` stores it
@@ -44,7 +44,7 @@ def begun(setup: Setup) -> Job:
     """A running monitor. It gets half of the false alarms, and the files' own tests the rest."""
     options, source, reference = setup[:3]
     features, key = watched.lasting_features(reference), jax.random.key(options.seed)
-    rows = watched.features_of(reference, features, source.table)
+    rows = watched.watched_features(reference, features, source.table)
     state = computed(
         "Setting the threshold", lambda: started(key, rows, options.false_alarm_rows, sharers=2)[0]
     )
@@ -79,7 +79,7 @@ def began_in(job: Job) -> str | None:
     return next((e["began_in"] for e in job["files"][job["since"] :] if e["alarm"]), None)
 
 
-def level_of(options: Namespace, rows: int) -> float:
+def alpha_for(options: Namespace, rows: int) -> float:
     """A file's share of the false alarms."""
     return float(f"{min(rows / (2 * options.false_alarm_rows), 0.05):.2g}")
 
@@ -97,13 +97,13 @@ def recorded(job: Job, entry: Report, failed: Sequence[Failure] = ()) -> Job:
     return (afresh(job) if failed else job) | {"files": [*job["files"], entry]}
 
 
-def taken(job: Job, setup: Setup, source: Source, entry: Report, failed: list[Failure]) -> Job:
+def with_table(job: Job, setup: Setup, source: Source, entry: Report, failed: list[Failure]) -> Job:
     """The job with an entry for these rows. `failed` has what is known to be wrong with them."""
-    size, notes, sources = length(source.table), list(entry["notes"]), [setup.source, source]
-    options = Namespace(**vars(setup.options), alpha=level_of(setup.options, size))
+    size, notes, sources = row_count(source.table), list(entry["notes"]), [setup.source, source]
+    options = Namespace(**vars(setup.options), alpha=alpha_for(setup.options, size))
     entry = _BLANK_ENTRY | entry | {"rows": size, "notes": notes}
-    failed = [*failed, *feed.failures(options, sources, options.alpha)]
-    if given := feed.encoded(options, sources, notes, failed):
+    failed = [*failed, *feed.failed_checks(options, sources, options.alpha)]
+    if given := feed.left_to_test(options, sources, notes, failed):
         entry |= wording.uses(given.tables) | {"cautions": given.cautions}
         if len(given.tables.y) > 1 and options.alpha * _MOST_LABELLINGS >= 1:
             entry |= _own_test(options, given, len(job["files"]))
@@ -123,7 +123,7 @@ def _own_test(options: Namespace, given: Compared, seed: int) -> Report:
     enough = min(2000 * 2 ** max(math.ceil(math.log2(0.001 / level)), 0), _MOST_LABELLINGS)
     for labellings in sorted({200, 2000, enough}):
         options.permutations = labellings - 1
-        tested = compare.two(options, given._replace(samples=[x, y]))
+        tested = compare.test_two(options, given._replace(samples=[x, y]))
         least = min(number(tested.result.pvalue), *(tested.by_column or {}).values())
         if least > 2 * level + 4 / labellings:
             break
@@ -134,7 +134,7 @@ def _own_test(options: Namespace, given: Compared, seed: int) -> Report:
 def _watched(job: Job, setup: Setup, table: Table, entry: Report) -> tuple[Job, Report]:
     """The running monitor's turn. It starts afresh after a change, so that none is found twice."""
     options, source, reference = setup[:3]
-    rows = watched.features_of(reference, job["features"], table)
+    rows = watched.watched_features(reference, job["features"], table)
     rows = np.random.default_rng(int(entry["digest"][:8], 16)).permutation(rows)  # often sorted
     state, info = computed(f"Watching {label(entry)}", lambda: job["state"].update(rows))
     back, recent = int(state._watch.rows - info.change_row) * bool(info.alarm), None
@@ -142,12 +142,12 @@ def _watched(job: Job, setup: Setup, table: Table, entry: Report) -> tuple[Job, 
         recent = rows if job.get("recent") is None else np.concatenate([job["recent"], rows])
         recent = recent[-_WINDOWS[-1] :]
         if back:
-            before = watched.features_of(reference, job["features"], source.table)
+            before = watched.watched_features(reference, job["features"], source.table)
             share, back = max(_shares(options, before, recent, len(rows)), default=(0, 0))
             back *= share > options.tolerance
     entry = entry | {"score": number(info.score)}
     if back:
-        entries, columns = [entry, *job["files"][::-1]], watched.columns_of(reference)
+        entries, columns = [entry, *job["files"][::-1]], watched.source_columns(reference)
         sizes = np.array([each["rows"] for each in entries])
         # The earliest file that lies mostly after the change.
         first = entries[

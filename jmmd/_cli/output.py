@@ -1,19 +1,19 @@
 """What the commands share on the way from a result to their report."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from jmmd._cli.terminal import with_progress
+from jmmd._cli.terminal import T, with_progress
+from jmmd._types import Real
 
 
-def computed(label: str, work: Callable[[], Any]) -> Any:
+def computed(label: str, work: Callable[[], T]) -> T:
     return with_progress(label, lambda: jax.device_get(work()))
 
 
-def number(value: Any) -> float:
+def number(value: Real | np.floating) -> float:
     """A float32 as the short decimal it stands for, so that 0.05 is not 0.0500000007."""
     if not np.isfinite(value):
         raise ValueError("The computation overflowed. Rescale or remove the most extreme values.")

@@ -11,14 +11,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import jmmd
 from jmmd import plot
-from jmmd._cli.changes import VALUE, Column, Numbers
+from jmmd._cli.changes import VALUE_PREFIX, Column, Numbers
 from jmmd._cli.wording import Report, differs, label
-from jmmd._extras import require
-from jmmd._text import percent, printable, shortened, width
+from jmmd._extras import import_extra
+from jmmd._text import display_width, percent, printable, shortened
 
 Figure: TypeAlias = Any  # of Matplotlib, which is optional
 Axes: TypeAlias = Any
+Artist: TypeAlias = Any
 COLUMNS, _LEVELS, _BINS = 6, 8, 40
 _WATCHED, _WARNINGS = 30, 4  # columns of a monitor, and warnings, that are shown
 _NAME = 26  # the width of a name beside an axis
@@ -64,12 +66,12 @@ def of_columns(
     return figure
 
 
-def of_pairs(result: Any, names: Sequence[str], alpha: float) -> Figure:
+def of_pairs(result: jmmd.KSampleTestResult, names: Sequence[str], alpha: float) -> Figure:
     side = min(4 + 0.25 * len(names), 14)
     return plot.pairwise(result, names, alpha=alpha, ax=_figure(side + 1.5, side).subplots()).figure
 
 
-def of_ranking(result: Any, names: list[str]) -> Figure:
+def of_ranking(result: jmmd.Evaluation, names: list[str]) -> Figure:
     return plot.ranking(
         result, names, ax=_figure(8, min(1.8 + 0.3 * len(names), 60)).subplots()
     ).figure
@@ -152,9 +154,9 @@ def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
     return figure
 
 
-def save(figure: Figure, path: str) -> None:
+def save_figure(figure: Figure, path: str) -> None:
     """With any installed font that has the letters. A word that none has is given by its codes."""
-    fonts, texts = require("matplotlib.font_manager", "plot"), _texts_of(figure)
+    fonts, texts = import_extra("matplotlib.font_manager", "plot"), _texts_of(figure)
     lacking, families = set("".join(text.get_text() for text in texts)) - {"\n"}, list[str]()
     for font in sorted(fonts.fontManager.ttflist, key=lambda font: font.name != "DejaVu Sans"):
         usable = lacking and font.weight == 400 and "Last Resort" not in font.name
@@ -178,7 +180,7 @@ def address(figure: Figure) -> str:
     """A picture to put within a page. Its text stays text, which the browser has fonts for."""
     _texts_of(figure)
     with (
-        require("matplotlib", "plot").rc_context({"svg.fonttype": "none"}),
+        import_extra("matplotlib", "plot").rc_context({"svg.fonttype": "none"}),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
@@ -186,9 +188,9 @@ def address(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 
-def _texts_of(figure: Figure) -> list[Any]:
+def _texts_of(figure: Figure) -> list[Artist]:
     """Its texts, none of which is from now on read as a formula."""
-    texts = figure.findobj(require("matplotlib.text", "plot").Text)
+    texts = figure.findobj(import_extra("matplotlib.text", "plot").Text)
     for text in texts:
         text.set(**plot._AS_TEXT)
     return list(texts)
@@ -196,10 +198,12 @@ def _texts_of(figure: Figure) -> list[Any]:
 
 def _wrapped(text: str, limit: int) -> list[str]:
     text = printable(text)
-    return textwrap.wrap(text, max(10, limit * len(text) // max(1, width(text))), max_lines=3)
+    return textwrap.wrap(
+        text, max(10, limit * len(text) // max(1, display_width(text))), max_lines=3
+    )
 
 
-def _histograms(ax: Axes, samples: list[Numbers]) -> list[Any]:
+def _histograms(ax: Axes, samples: list[Numbers]) -> list[Artist]:
     """The farthest 1% of either tail is drawn in the outermost bins."""
     filled = [sample for sample in samples if len(sample.values)]
     ends = [sample.quantile(share) for sample in filled for share in (0.01, 0.99)]
@@ -220,12 +224,12 @@ def _histograms(ax: Axes, samples: list[Numbers]) -> list[Any]:
     ]
 
 
-def _bars(ax: Axes, levels: dict[str, np.ndarray]) -> list[Any]:
+def _bars(ax: Axes, levels: dict[str, np.ndarray]) -> list[Artist]:
     """The levels that changed most, in their own order."""
     largest = sorted(levels, key=lambda name: -np.ptp(levels[name]))[:_LEVELS]
     largest = [n for n in largest if np.ptp(levels[n]) >= np.ptp(levels[largest[0]]) / 20]
     shown = {
-        name.removeprefix(VALUE).strip("'"): shares
+        name.removeprefix(VALUE_PREFIX).strip("'"): shares
         for name, shares in levels.items()
         if name in largest
     }
@@ -246,4 +250,6 @@ def _as_percent(share: float, _: object) -> str:
 
 
 def _figure(across: float, down: float) -> Figure:
-    return require("matplotlib.figure", "plot").Figure((across, down), 110, layout="constrained")
+    return import_extra("matplotlib.figure", "plot").Figure(
+        (across, down), 110, layout="constrained"
+    )

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -43,7 +42,9 @@ def changed(tables: EncodedTables, rows: Both, weights: Both, least: float) -> l
     return [[names[i] for i in sorted(group)] for group in told[:_TOLD]]
 
 
-def _candidates(values: np.ndarray, bins: list[Any]) -> Iterator[tuple[list[int], list[Any]]]:
+def _candidates(
+    values: np.ndarray, bins: list[list[np.ndarray]]
+) -> Iterator[tuple[list[int], list[np.ndarray]]]:
     """Columns, and ways to sort the rows into cells by them."""
     values = np.clip(values, *np.quantile(values, [0.005, 0.995], axis=0))
     with np.errstate(all="ignore"):
@@ -58,7 +59,7 @@ def _candidates(values: np.ndarray, bins: list[Any]) -> Iterator[tuple[list[int]
 
 def _one_number(features: np.ndarray) -> np.ndarray:
     """A column's value, or a code for its level."""
-    flags: Any = np.isin(features, (0, 1)).all(axis=0)
+    flags = np.asarray(np.isin(features, (0, 1)).all(axis=0))
     return features @ (flags * np.arange(1, len(flags) + 1)) if flags[0] else features[:, 0]
 
 

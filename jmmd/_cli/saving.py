@@ -6,7 +6,6 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jmmd._cli import pictures
 from jmmd._cli.inputs import Source, reading_options
 from jmmd._cli.pictures import Figure
 from jmmd._cli.wording import Section
-from jmmd._extras import require
+from jmmd._extras import import_extra
 from jmmd._tables.columns import fold, to_number
 from jmmd._tables.files import typed_cells
 from jmmd._text import printable
@@ -51,9 +50,9 @@ def check_targets(arguments: Namespace) -> None:
                 "write. Choose another name."
             )
         if flag != "rows":
-            require("matplotlib", "plot")
+            import_extra("matplotlib", "plot")
         if flag == "report":
-            require("jinja2", "plot")
+            import_extra("jinja2", "plot")
 
 
 def save_rows(arguments: Namespace, sources: list[Source], scores: Sequence[np.ndarray]) -> None:
@@ -80,7 +79,7 @@ def save_rows(arguments: Namespace, sources: list[Source], scores: Sequence[np.n
 
 def _cells_of(
     arguments: Namespace, source: Source, places: np.ndarray
-) -> dict[int, dict[str, Any]]:
+) -> dict[int, dict[str, object]]:
     """The cells of these places in a sample, by folded name. Text is read again, as typed."""
     if not len(places := np.sort(places)):
         return {}
@@ -100,7 +99,7 @@ def save_page(
     periods: Sequence[Section] = (),
 ) -> None:
     """With the pictures inside the one file: wide `figures`, and small `panels` by their titles."""
-    jinja2 = require("jinja2", "plot")
+    jinja2 = import_extra("jinja2", "plot")
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("jmmd._cli", ""),
         autoescape=True,
@@ -119,7 +118,7 @@ def _replaceable(path: Path, opening: str, inputs: list[Path]) -> bool:
         return file.read(len(opening)) == opening.encode()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """As text that a spreadsheet will not run as a formula."""
     if isinstance(value, np.ndarray):
         value = value.tolist()

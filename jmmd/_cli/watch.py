@@ -17,7 +17,7 @@ from jmmd._cli.wording import Report
 from jmmd._tables import arrivals, watched
 from jmmd._tables.columns import fold
 from jmmd._tables.encode import IGNORED
-from jmmd._tables.frames import length, rows_of
+from jmmd._tables.frames import row_count, select_rows
 from jmmd._tables.identifiers import CONSTANT, EMPTY, ROW_NUMBERS
 from jmmd._tables.parquet import parts_in
 from jmmd._text import counted, listed
@@ -51,7 +51,7 @@ def _run_alone(arguments: Namespace) -> int:
         same = (entry for entry in job["files"] if entry["digest"] == digest)
         if not (earlier := [e for e in same if e["file"] == name or e["path"] == path]):
             arrival = {"file": name, "path": path, "digest": digest, "rows": 0, "notes": []}
-            jmmd.save(arguments.state, job := delivery.taken(job, setup, arrival))
+            jmmd.save(arguments.state, job := delivery.with_file(job, setup, arrival))
         for entry in earlier or job["files"][count:]:
             entries.append(entry | {"file": name, "seen_before": bool(earlier)})
             if not arguments.json:
@@ -80,7 +80,7 @@ def _run_alone(arguments: Namespace) -> int:
             saving.save_page(arguments.report, summary, [figure], periods=sections)
         if arguments.plot:
             warnings = [text for section in sections[::-1] for text in section.warnings]
-            pictures.save(pictures.with_warnings(figure, warnings), arguments.plot)
+            pictures.save_figure(pictures.with_warnings(figure, warnings), arguments.plot)
     return int(bool(began) and arguments.fail_on_drift)
 
 
@@ -99,8 +99,8 @@ def _opened(arguments: Namespace) -> tuple[Job, Setup]:
                 "All rows are of one period. Give a shorter --every, or files to watch."
             )
         period = min(periods, key=lambda name: name.endswith(_ZERO_PERIODS))
-        table = rows_of(table, periods[period])
-        notes.append(f"The reference is {period}, with {counted(length(table), 'row')}.")
+        table = select_rows(table, periods[period])
+        notes.append(f"The reference is {period}, with {counted(row_count(table), 'row')}.")
     path, keys = Path(arguments.state), set(map(fold, table))
     digest = _digest(arguments.reference)
     if period:  # the file may grow
@@ -111,7 +111,7 @@ def _opened(arguments: Namespace) -> tuple[Job, Setup]:
     options = Namespace(**vars(arguments) | settings)
     reference, source = inputs.halves(table, options), inputs.whole(arguments.reference, table)
     setup = Setup(options, source._replace(label=period or source.label), reference, period, notes)
-    lost = set(job.get("features", ())) - watched.columns_of(reference).keys()
+    lost = set(job.get("features", ())) - watched.source_columns(reference).keys()
     if lost := {name for name in lost if not name.endswith(watched.MOVED)}:
         notes.append(f"The running monitor starts afresh, since it no longer has {min(lost)!r}.")
     if lost or "state" not in job:

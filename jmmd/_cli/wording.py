@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jmmd._cli.inputs import Compared, Source
 from jmmd._cli.terminal import say
 from jmmd._tables.encode import EncodedTables
-from jmmd._text import counted, listed, percent, printable, width
+from jmmd._text import counted, display_width, listed, percent, printable
 
 Report = dict[str, Any]
 Told = dict[str, tuple[str, str]]  # by column: the share of rows that changed, and what happened
@@ -36,10 +36,13 @@ class Section(NamedTuple):
         for title, rows in self.listings:
             yield from [""] * spaced + [title]
             texts = [list(map(printable, row)) for row in rows]
-            widths = [min(max(map(width, cells)), _PADDED) for cells in zip(*texts, strict=True)]
+            widths = [
+                min(max(map(display_width, cells)), _PADDED) for cells in zip(*texts, strict=True)
+            ]
             for row in texts:
                 cells = (
-                    cell + " " * (n - width(cell)) for cell, n in zip(row, widths, strict=True)
+                    cell + " " * (n - display_width(cell))
+                    for cell, n in zip(row, widths, strict=True)
                 )
                 yield f"  {'  '.join(cells)}".rstrip()
 

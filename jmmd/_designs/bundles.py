@@ -11,8 +11,8 @@ and alike.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -20,7 +20,7 @@ from jax import Array
 from jmmd import _random
 from jmmd._arrays import any_in_batch, cond, xp
 from jmmd._checks import check_fits
-from jmmd._designs.restricted import Labels, restricted
+from jmmd._designs.restricted import Labels, Restricted, restricted
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute, take
 from jmmd._designs.sizes import bundle_size, rooms_for
 from jmmd._designs.units import Parts, look_up, pooled_field, pooled_kept, sides_of
@@ -29,6 +29,7 @@ from jmmd._numerics import choose
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
 from jmmd._samples.rows import Rows
+from jmmd._types import PyTree
 
 
 class Design(Frozen):
@@ -41,11 +42,11 @@ class Design(Frozen):
     bits: Array  # of each permutation; the last is a spare
     m: Array  # as floats
     n: Array
-    bundle: Any  # as integers: the rows in one
-    free_x: Any  # the bundles that are permuted
-    free: Any
-    held_x: Any  # rows
-    rows: Any
+    bundle: Array  # as integers: the rows in one
+    free_x: Array  # the bundles that are permuted
+    free: Array
+    held_x: Array  # rows
+    rows: Array
     rooms: tuple[int | None, ...] = dataclasses.field(metadata=STATIC)
 
     @property
@@ -85,7 +86,7 @@ class Design(Frozen):
     def strata(self, places: Array) -> None:
         return None
 
-    def source(self, places: Any) -> tuple[Array, Array]:
+    def source(self, places: Array) -> tuple[Array, Array]:
         """Whether the first permutation puts a row of x at each place, and which of its sample."""
         bundle, dealt = self._bundle_at(places), self.free * self.bundle
         ranks = xp.arange(max(filter(None, self.rooms))) if all(self.rooms) else bundle
@@ -108,14 +109,14 @@ class Bundled(NamedTuple):
 
     parts: Parts
     labels: Array  # `(bundles, labellings)`, from `centred`
-    strata: Any  # of each bundle
+    strata: Array | None  # of each bundle
 
 
 class Pool(NamedTuple):
     """Samples in one order that is blind to their labels, and the design that labels them."""
 
     rows: Sample
-    design: Any  # a `Design`, or a `Restricted`
+    design: Design | Restricted  # a `Design`, or a `Restricted`
     known: Bundled | None = None  # if the size of its table is known, since it often serves twice
 
     def head(self, engine: Engine, size: int) -> Sample:
@@ -133,15 +134,15 @@ class Pool(NamedTuple):
         return Bundled(parts, labels, design.strata(firsts))
 
     def summed(
-        self, engine: Engine, by_table: Callable[[Bundled], Any], by_rows: Callable[[], Any]
-    ) -> Any:
+        self, engine: Engine, by_table: Callable[[Bundled], PyTree], by_rows: Callable[[], PyTree]
+    ) -> PyTree:
         """What either finds under every labelling. It takes the smallest table that will do."""
 
-        def within(room: int | None, *larger: int | None) -> Any:
+        def within(room: int | None, *larger: int | None) -> PyTree:
             if room is None:
                 return by_rows()
 
-            def here() -> Any:
+            def here() -> PyTree:
                 return by_table(self.known or self.bundled(engine, room))
 
             if not larger:
@@ -152,22 +153,28 @@ class Pool(NamedTuple):
         return within(*self.design.rooms)
 
     @property
-    def left_out(self) -> Any:
+    def left_out(self) -> Array | None:
         """The number of rows that the design cannot use, if there are groups or strata."""
         design = self.design
-        plain = isinstance(design, Design) or (design.stratum is None and design.unit is None)
-        return None if plain else design.left_out
+        if isinstance(design, Design) or (design.stratum is None and design.unit is None):
+            return None
+        return design.left_out
 
 
 def pooled(
-    engine: Engine, key: Array, x: Sample, y: Sample, num_permutations: int, held: Any = None
+    engine: Engine,
+    key: Array,
+    x: Sample,
+    y: Sample,
+    num_permutations: int,
+    held: Sequence[Sample] | None = None,
 ) -> Pool:
     """`held` are the samples' second parts from `Holdout.parts`, which keep their labels."""
     bits, dealing = _drawn(key, num_permutations, capacity(engine, x, y))
     if x.groups is None and x.strata is None:
         pool = _plain(engine, bits, dealing, x, y, held)
     else:
-        flags = held and pooled_field(engine, held, "mask")
+        flags = pooled_field(engine, held, "mask") if held else None
         pool = _restricted(engine, bits, dealing, [x, y], sides_of(engine, [x, y]), flags)
     room, *larger = pool.design.rooms
     return pool if larger or not room else pool._replace(known=pool.bundled(engine, room))
@@ -191,7 +198,9 @@ def _drawn(key: Array, num_permutations: int, rows: int) -> tuple[Array, Array]:
     return draw_permutations(key, (num_permutations + 2,)), dealing
 
 
-def _plain(engine: Engine, bits: Array, dealing: Array, x: Sample, y: Sample, held: Any) -> Pool:
+def _plain(
+    engine: Engine, bits: Array, dealing: Array, x: Sample, y: Sample, held: Sequence[Sample] | None
+) -> Pool:
     m, n, rows = count(engine, x), count(engine, y), capacity(engine, x, y)
     free_m, free_n = (m - count(engine, held[0]), n - count(engine, held[1])) if held else (m, n)
     smaller = (min if isinstance(free_m + free_n, int) else xp.minimum)(free_m, free_n)
@@ -218,11 +227,11 @@ def _restricted(
     dealing: Array,
     samples: list[Sample],
     side: Array,
-    held: Any,
+    held: Array | None,
     cells: int = 2,
     fewest: int | None = None,
 ) -> Pool:
-    def labels(name: str) -> Any:
+    def labels(name: str) -> Array | None:
         return None if getattr(samples[0], name) is None else pooled_field(engine, samples, name)
 
     kept, dtype = pooled_kept(engine, samples), samples[0].points.dtype

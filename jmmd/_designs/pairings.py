@@ -19,7 +19,7 @@ from jmmd import _random
 from jmmd._arrays import add_by, at_most, in_turn, put_by, xp
 from jmmd._checks import check_fits, require
 from jmmd._designs.selection import arrange, capacity, count, draw_permutations, permute
-from jmmd._designs.units import kept_rows, look_up, numbers, sum_within, turns_within
+from jmmd._designs.units import kept_rows, look_up, renumbered, sum_within, turns_within
 from jmmd._devices import Engine, combine, gathered, num_devices, places_here
 from jmmd._samples import Sample
 
@@ -87,8 +87,8 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
     """A team's units are next to one another in length, and are cut to that of the shortest."""
     kept = gathered(engine, kept_rows(rows))
     n, index = len(kept), xp.arange(len(kept))
-    unit = numbers([index if rows.groups is None else gathered(engine, rows.groups)], kept)
-    stratum = numbers([] if rows.strata is None else [gathered(engine, rows.strata)], kept)
+    unit = renumbered([index if rows.groups is None else gathered(engine, rows.groups)], kept)
+    stratum = renumbered([] if rows.strata is None else [gathered(engine, rows.strata)], kept)
     sound = require(
         xp.all(stratum == put_by(stratum, unit)[unit]),
         "A group has rows in several strata. A unit is moved whole, so give it one stratum, or "
@@ -96,7 +96,7 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
     )
     turn, length = turns_within(unit, index, kept), sum_within(kept * 1, unit)
     leads, luck = kept & (turn == 0), permute(bits, unit, xp.max(kept * (unit + 1)))
-    in_line = numbers([stratum, -length, luck], kept)
+    in_line = renumbered([stratum, -length, luck], kept)
     in_stratum, lengths = turns_within(stratum, in_line, kept), put_by(length, in_line)
     peers = sum_within(leads * 1, stratum)
 
@@ -110,7 +110,7 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
     worth = in_turn(lambda s: (1 - 1 / s) * xp.sqrt(leads * team_length(s)).sum(), sizes, ROOM - 2)
     size = sizes[(worth >= 0.999 * worth.max()).argmax()]
     blocks, length = (ROOM - 1) // size, team_length(size)
-    team = numbers([-length, stratum, in_stratum // size], length > 0)
+    team = renumbered([-length, stratum, in_stratum // size], length > 0)
     require(
         xp.sum(leads & (length > 0)) >= size * look_up(xp.asarray(_FEWEST_TEAMS), size),
         "Too few units can be exchanged for a p-value to reach 0.05. It takes 4 groups or rows in "

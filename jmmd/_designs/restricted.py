@@ -8,10 +8,11 @@ gives back the observed labels.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import add_by, put_by, xp
 from jmmd._designs.selection import hashed, permute
@@ -22,7 +23,7 @@ from jmmd._designs.units import (
     depth_of,
     first_parts,
     look_up,
-    numbers,
+    renumbered,
     sum_within,
     turns_within,
 )
@@ -31,14 +32,14 @@ from jmmd._pytree import STATIC
 
 
 class Restricted(Parts):
-    """`side` is by the rank of a bundle, and the other tables by place. Sizes count parts."""
+    """`side` is by the rank of a bundle, and the other arrays by place. Sizes count parts."""
 
     bits: Array  # of each permutation; the last is a spare
     bundle: Array  # of each part
     first: Array  # for each bundle, one of its parts
     start: Array  # of each bundle's block
     free: Array  # the number of bundles that are permuted there
-    stratum: Any  # of each part; None if there are no strata
+    stratum: Array | None  # of each part; None if there are no strata
     share: Array  # of x among the parts of each one's stratum
     m: Array  # as floats
     n: Array
@@ -79,7 +80,7 @@ class Restricted(Parts):
         side = self._replace(bits=self.bits[..., :1]).labels(xp.arange(len(self.side)))[:, 0]
         return Parts(self.part, self.weight, side.astype(int), self.unit, self.cells, self.depth)
 
-    def strata(self, parts: Array) -> Any:
+    def strata(self, parts: Array) -> Array | None:
         return None if self.stratum is None else self.stratum[parts]
 
 
@@ -88,13 +89,13 @@ class Labels(NamedTuple):
 
     side: Array
     kept: Array
-    groups: Any
-    strata: Any
-    held: Any  # whether its unit keeps its label
+    groups: Array | None
+    strata: Array | None
+    held: Array | None  # whether its unit keeps its label
 
 
 def restricted(
-    bits: Array, dealing: Array, labels: Labels, cells: int, fewest: int | None, dtype: Any
+    bits: Array, dealing: Array, labels: Labels, cells: int, fewest: int | None, dtype: DTypeLike
 ) -> tuple[Restricted, Array]:
     """The design, and the row at each place.
 
@@ -103,19 +104,19 @@ def restricted(
     """
     (side, kept, groups, strata, held), size = labels, len(labels.side)
     none, no = xp.zeros(size, np.int32), xp.zeros(size, bool)
-    stratum = none if strata is None else numbers([strata], kept)
+    stratum = none if strata is None else renumbered([strata], kept)
     if strata is not None:
         kept = kept & any_by(kept & (side == 0), stratum) & any_by(kept & (side != 0), stratum)
     if groups is None:
         part = unit = xp.where(kept, xp.cumsum(kept) - 1, kept.sum()).astype(np.int32)
         shared, size_class, sound = no, none, xp.asarray(True)
     else:
-        unit = numbers([groups], labels.kept)
+        unit = renumbered([groups], labels.kept)
         sound = ~xp.any(labels.kept & (stratum != put_by(stratum, unit)[unit]))
-        unit = numbers([unit], kept)
+        unit = renumbered([unit], kept)
         shared = any_by(kept & (side != put_by(side, unit)[unit]), unit)
         kept, size_class = evened(dealing[..., 0], side, kept, unit, stratum, shared, cells)
-        part = numbers([unit, side], kept)
+        part = renumbered([unit, side], kept)
     rows_in_part = add_by(kept * 1, part, size)
     weight = (kept / xp.maximum(rows_in_part, 1)[part]).astype(dtype)
 
@@ -126,22 +127,22 @@ def restricted(
         for by_row in (side, unit, stratum, shared, held, size_class)
     )
     sides_of_unit = [] if groups is None else _signature(side, unit, shared, cells)
-    kind = numbers([stratum, held, shared, size_class, *sides_of_unit], real)
+    kind = renumbered([stratum, held, shared, size_class, *sides_of_unit], real)
     luck = permute(dealing[..., 1], unit, xp.max(unit) + 1)
     deal = _in_blocks if fewest is None else functools.partial(_in_tiers, cells, fewest)
     tier, number = deal(_lots(kind, side, real, shared, held, luck), unit)
 
-    block = numbers([kind, tier < 0, tier, shared * number], real)
-    rank = numbers([block, side, number], real)
+    block = renumbered([kind, tier < 0, tier, shared * number], real)
+    rank = renumbered([block, side, number], real)
     start, bundles = first_parts(rank, block), xp.max(real * (rank + 1))
     places = xp.arange(size)
     free = sum_within((places < bundles) * 1, start) * put_by(real & (tier >= 0), rank)
     place = (start + permute(bits[::-1, :, 0], places - start, free, start))[rank]
     # Parts are numbered anew, in an order that is blind to their labels and keeps units together.
-    new = numbers([block, xp.where(shared, luck, place), xp.where(shared, place, luck)], real)
+    new = renumbered([block, xp.where(shared, luck, place), xp.where(shared, place, luck)], real)
     first = None
     if groups is not None:
-        first = first_parts(new, numbers([block, ~shared * place, luck], real))
+        first = first_parts(new, renumbered([block, ~shared * place, luck], real))
 
     in_x = real & (side == 0)
     m, n = (add_by(flag.astype(dtype), stratum, size) for flag in (in_x, real & ~in_x))
@@ -189,7 +190,7 @@ class _Lots(NamedTuple):
 
 
 def _lots(kind: Array, side: Array, real: Array, shared: Array, held: Array, luck: Array) -> _Lots:
-    lot = numbers([kind, side], real)
+    lot = renumbered([kind, side], real)
     count, of_kind = (sum_within(real * 1, label) for label in (lot, kind))
     return _Lots(
         side, lot, count, of_kind - count, turns_within(lot, luck, real), real, shared, held

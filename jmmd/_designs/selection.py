@@ -4,7 +4,6 @@ A row's rank is its place among the unmasked rows of all devices.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,22 +16,28 @@ from jmmd._designs.units import (
     by_sample,
     first_within,
     kept_rows,
-    numbers,
     part_sizes,
     pooled_field,
     pooled_kept,
+    renumbered,
     sides_of,
 )
 from jmmd._devices import Engine, combine, device_index, num_devices, places_here, total
 from jmmd._numerics import choose
 from jmmd._samples import Sample
+from jmmd._types import AnyArray, Count
 
 _ROUNDS = 12
 
 
-def count(engine: Engine, sample: Sample) -> Any:
+def count(engine: Engine, sample: Sample) -> Count:
     """The number of unmasked rows: a Python integer if there is no mask."""
     return capacity(engine, sample) if sample.mask is None else total(engine, sample.mask)
+
+
+def float_count(engine: Engine, sample: Sample) -> Array:
+    """`count`, in the float type of the sample's points."""
+    return xp.asarray(count(engine, sample), sample.points.dtype)
 
 
 def capacity(engine: Engine, *samples: Sample) -> int:
@@ -50,7 +55,7 @@ def steady_permutation() -> Array:
     return hashed(xp.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2)
 
 
-def permute(bits: Array, places: Any, size: Any, block: Any = None) -> Array:
+def permute(bits: Array, places: AnyArray, size: Count, block: Array | None = None) -> Array:
     """Where a pseudo-random permutation of range(size) sends `places`; others stay put.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway: each round pairs up the places
@@ -92,12 +97,13 @@ def _mixed(word: Array) -> Array:
     return (word ^ (word >> 15)) * np.uint32(0x85EBCA6B)
 
 
-def take(engine: Engine, samples: Sequence[Sample], ranks: Any) -> Sample:
+def take(engine: Engine, samples: Sequence[Sample], ranks: AnyArray) -> Sample:
     """The rows of these ranks in the samples laid end to end, the same on every device.
 
     A rank past the last row gives a copy of a real row.
     """
-    taken, start = None, 0
+    taken: Sample | None = None
+    start: Count = 0
     for sample in samples:
         size = count(engine, sample)
         rows = _take_from(engine, sample, xp.minimum(xp.maximum(ranks - start, 0), size - 1))
@@ -131,16 +137,18 @@ def shuffle(engine: Engine, key: Array, sample: Sample, size: int | None = None)
     return arrange(engine, [sample], lambda at: permute(bits, at, available), size, available)
 
 
-def split(engine: Engine, sample: Sample, share: Callable[[Any], Any]) -> tuple[Sample, Sample]:
+def split_rows_off(
+    engine: Engine, sample: Sample, share: Callable[..., Count]
+) -> tuple[Sample, Sample]:
     """All rows but the last `share(number of rows)`, and those, each spread over the devices."""
     size, room = count(engine, sample), capacity(engine, sample)
-    start = size - share(size)
-    first = arrange(engine, [sample], lambda places: places, room - share(room), start)
-    return first, arrange(engine, [sample], lambda places: start + places, share(room), share(size))
+    start, last_room = size - share(size), int(share(room))
+    first = arrange(engine, [sample], lambda places: places, room - last_room, start)
+    return first, arrange(engine, [sample], lambda places: start + places, last_room, share(size))
 
 
 def split_units(
-    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[[Any], Any]
+    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[..., Count]
 ) -> tuple[list[Sample], list[Sample]]:
     """Two samples with a random `share` of the units of each masked, and with the others masked."""
     chosen, _ = _chosen_units(engine, key, samples, share)
@@ -158,7 +166,7 @@ def one_row_each(
     chosen, shared = _chosen_units(engine, unit_key, samples, lambda units: units // 2)
     side = sides_of(engine, samples)
     kept = pooled_kept(engine, samples) & (~shared | (chosen == side))
-    unit = numbers([pooled_field(engine, samples, "groups")], kept)
+    unit = renumbered([pooled_field(engine, samples, "groups")], kept)
     luck = permute(draw_permutations(row_key), xp.cumsum(kept) - 1, kept.sum())
     first = first_within(unit, luck, kept)
     fewest = add_by(first * 1, side, 2).min()
@@ -177,10 +185,10 @@ def lined_up(key: Array, labels: Array, side: Array, kept: Array) -> tuple[Array
     The line has the units of x alone, of both and of y alone, each kind in random order. Picking
     from it at even steps gives each sample its share, to within one unit.
     """
-    unit = numbers([labels], kept)
+    unit = renumbered([labels], kept)
     in_x, in_y = (any_by(kept & (side == i), unit) for i in (0, 1))
     luck = permute(draw_permutations(key), unit, xp.max(kept * (unit + 1)))
-    return numbers([in_y * 1 - in_x * 1, luck], kept), in_x & in_y
+    return renumbered([in_y * 1 - in_x * 1, luck], kept), in_x & in_y
 
 
 def unit_weights(engine: Engine, sample: Sample) -> Array:
@@ -192,9 +200,9 @@ def unit_weights(engine: Engine, sample: Sample) -> Array:
 def arrange(
     engine: Engine,
     samples: Sequence[Sample],
-    ranks_at: Callable[[Any], Array],
+    ranks_at: Callable[[Array], Array],
     size: int,
-    used: Any,
+    used: Count,
 ) -> Sample:
     """A sample spread over the devices, whose row at each of `size` places has the given rank.
 
@@ -202,10 +210,10 @@ def arrange(
     """
     share = -(-size // num_devices(engine))
 
-    def rows_for(device: Any) -> Sample:
-        return take(engine, samples, ranks_at(device * share + np.arange(share)))
+    def rows_for(device: Count) -> Sample:
+        return take(engine, samples, ranks_at(device * share + xp.arange(share)))
 
-    def keep_own(kept: Sample, device: Any) -> tuple[Sample, None]:
+    def keep_own(kept: Sample, device: Count) -> tuple[Sample, None]:
         return choose(device == device_index(engine), rows_for(device), kept), None
 
     rows = rows_for(0)
@@ -218,12 +226,12 @@ def arrange(
 
 
 def _chosen_units(
-    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[[Any], Any]
+    engine: Engine, key: Array, samples: Sequence[Sample], share: Callable[..., Count]
 ) -> tuple[Array, Array]:
     """For each pooled row, whether its unit is in the share, and whether both samples have it."""
     kept, side = pooled_kept(engine, samples), sides_of(engine, samples)
     rank, shared = lined_up(key, pooled_field(engine, samples, "groups"), side, kept)
-    return share(rank + 1) > share(rank), shared
+    return xp.asarray(share(rank + 1) > share(rank)), shared
 
 
 def _only(sample: Sample, flags: Array) -> Sample:
@@ -241,7 +249,7 @@ def _relative_weights(engine: Engine, sample: Sample) -> Array:
 
 
 def _take_from(engine: Engine, sample: Sample, ranks: Array) -> Sample:
-    held: Any = len(sample.points) if sample.mask is None else sample.mask.sum()
+    held: Count = len(sample.points) if sample.mask is None else sample.mask.sum()
     if engine.axis_name is not None:
         devices, me = xp.arange(num_devices(engine)), device_index(engine)
         ranks = ranks - xp.sum(combine(engine, held * (devices == me)) * (devices < me))

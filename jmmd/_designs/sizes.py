@@ -4,12 +4,13 @@ All of it follows from the unmasked counts, so masks, padding and meshes change 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import xp
 from jmmd._samples.buckets import padded_length
+from jmmd._types import AnyArray, Count
 
 # Bundles in all. Past the first number a test gains no power, and up to the second they cost little
 # beside the sums over so many rows.
@@ -20,7 +21,7 @@ _SMALL_TABLE, LARGEST_TABLE = 320, 1024
 _TIERS, _TIER_SPAN = 3, 4
 
 
-def bundle_size(smaller: Any, whole: Any, cells: Callable[[Any], Any]) -> Any:
+def bundle_size(smaller: Count, whole: Count, cells: Callable[[Array], Array]) -> Array:
     """For blocks whose smaller sides have so many of `whole` items. 1 if no table would do.
 
     `cells` counts the bundles that a size gives, with those of the items that are left over.
@@ -28,7 +29,7 @@ def bundle_size(smaller: Any, whole: Any, cells: Callable[[Any], Any]) -> Any:
     module = np if isinstance(whole, int) else xp
     most = whole // module.clip(whole // _ROWS_PER_WANTED, *_WANTED)
 
-    def leaving(fewest: int) -> Any:
+    def leaving(fewest: int) -> Array:
         size = module.maximum(module.minimum(most, smaller // fewest), 1)
         return module.maximum(smaller // module.maximum(smaller // size, 1), 1)  # fewer left over
 
@@ -37,7 +38,7 @@ def bundle_size(smaller: Any, whole: Any, cells: Callable[[Any], Any]) -> Any:
     return module.where(cells(fine) <= max(_SMALL_TABLE, 2 * _WANTED[1]), fine, coarse)
 
 
-def rooms_for(cells: Any, most: int) -> tuple[int | None, ...]:
+def rooms_for(cells: Count, most: int) -> tuple[int | None, ...]:
     """The sizes of table that may be needed for up to `most` cells. None stands for no table."""
     if isinstance(cells, int | np.integer):
         room = padded_length(int(cells), 4, 32)
@@ -46,7 +47,7 @@ def rooms_for(cells: Any, most: int) -> tuple[int | None, ...]:
     return (*rooms, most if most <= LARGEST_TABLE else None)
 
 
-def tiers(counts: Any, fewest: int) -> tuple[Any, Any]:
+def tiers(counts: AnyArray, fewest: int) -> tuple[AnyArray, AnyArray]:
     """For samples of so many items: each tier's size of bundle, and each sample's number of them.
 
     The first tier gives the smallest sample `fewest` bundles, and no sample more than a few times

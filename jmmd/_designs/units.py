@@ -1,24 +1,25 @@
 """Units of rows. A part is the rows that one unit has in one sample.
 
-Tables of labels are small beside the rows, so every device holds them whole.
+Arrays of labels are small beside the rows, so every device holds them whole.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import add_by, at_most, put_by, scan, xp
-from jmmd._devices import Engine, gathered, own_share, places_here, total
+from jmmd._devices import Engine, gathered, local_share, places_here, total
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended, padded_length
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import mask_of
+from jmmd._types import AnyArray, Count, MaybeNone
 
-_LEAST_TABLE = 1024
+_LEAST_LENGTH = 1024
 
 
 class Parts(Frozen):
@@ -30,7 +31,9 @@ class Parts(Frozen):
     part: Array  # for each row of all devices
     weight: Array  # likewise
     side: Array  # for each part, its cell
-    unit: Any  # for each part, the first part of its unit; None if every row is a unit
+    unit: (
+        Array | MaybeNone
+    )  # for each part, the first part of its unit; None if every row is a unit
     cells: int = dataclasses.field(metadata=STATIC)
     depth: int = dataclasses.field(metadata=STATIC)  # the most parts that a unit can have
 
@@ -39,10 +42,10 @@ class Parts(Frozen):
         at = places_here(engine, rows)
         return Rows(look_up(self.part, at), look_up(self.weight, at) * (at < len(self.weight)))
 
-    def units(self, parts: Array) -> Any:
+    def units(self, parts: Array) -> Array | None:
         return None if self.unit is None else self.unit[parts]
 
-    def mate(self, parts: Array, number: Any) -> tuple[Array, Array]:
+    def mate(self, parts: Array, number: Count) -> tuple[Array, Array]:
         """The part with this number within each one's unit, and whether there is one."""
         if self.unit is None:
             return parts, parts >= 0
@@ -55,11 +58,11 @@ class Parts(Frozen):
         values = self.weight * extended(values, len(self.weight))
         return add_by(values, self.part, len(self.side))
 
-    def own_pairs(self, left: Array, right: Array) -> Array:
+    def pairs_in_units(self, left: Array, right: Array) -> Array:
         """For each pair of cells, the sum of left * right over the pairs of parts of one unit."""
         parts, size = xp.arange(len(self.side)), self.cells
 
-        def add(table: Array, number: Any) -> tuple[Array, None]:
+        def add(table: Array, number: Count) -> tuple[Array, None]:
             mate, exists = self.mate(parts, number)
             values, cells = exists * left * right[mate], self.side * size + self.side[mate]
             return table + add_by(values, cells, size**2), None
@@ -68,25 +71,25 @@ class Parts(Frozen):
         return scan(add, start, xp.arange(self.depth), self.depth)[0].reshape(size, size)
 
     def padded(self) -> Self:
-        """With concrete tables cut or padded to a few lengths, which share their programs."""
-        rows = padded_length(len(self.part), 1, _LEAST_TABLE)
-        parts = padded_length(at_most(self.part.max() + 1, len(self.side)), 1, _LEAST_TABLE)
-        tables = {
-            name: extended(table, rows)
+        """With concrete arrays cut or padded to a few lengths, which share their programs."""
+        rows = padded_length(len(self.part), 1, _LEAST_LENGTH)
+        parts = padded_length(at_most(self.part.max() + 1, len(self.side)), 1, _LEAST_LENGTH)
+        arrays = {
+            name: extended(array, rows)
             if name in ("part", "weight")
-            else extended(table[:parts], parts)
-            for name, table in vars(self).items()
-            if getattr(table, "ndim", 0) == 1
+            else extended(array[:parts], parts)
+            for name, array in vars(self).items()
+            if getattr(array, "ndim", 0) == 1
         }
-        return self._replace(**tables)
+        return self._replace(**arrays)
 
 
-def parts_of(side: Array, weight: Array, unit: Any, sides: int) -> Parts:
-    """From an entry for each row of all devices. `unit` is from `numbers`, or None."""
+def parts_of(side: Array, weight: Array, unit: Array | None, sides: int) -> Parts:
+    """From an entry for each row of all devices. `unit` is from `renumbered`, or None."""
     if unit is None:
         return Parts(xp.arange(len(side)), weight, side, None, sides, 1).padded()
-    part = numbers([unit, side], weight != 0)
-    units = numbers([unit], weight != 0)
+    part = renumbered([unit, side], weight != 0)
+    units = renumbered([unit], weight != 0)
     first = first_parts(part, units)
     return Parts(
         part, weight, put_by(side, part), first, sides, depth_of(first, part, sides)
@@ -102,7 +105,7 @@ def depth_of(first: Array, part: Array, sides: int) -> int:
     return at_most((part - first[part]).max() + 1, sides)
 
 
-def numbers(keys: Sequence[Any], kept: Array) -> Array:
+def renumbered(keys: Sequence[Array], kept: Array) -> Array:
     """0, 1, ... for the distinct rows of these columns, in their order. Kept rows come first."""
     keys = [~kept, *(xp.where(kept, key, 0) for key in keys)]
     order = xp.lexsort(keys[::-1])
@@ -112,7 +115,7 @@ def numbers(keys: Sequence[Any], kept: Array) -> Array:
 
 def turns_within(label: Array, order: Array, kept: Array) -> Array:
     """0, 1, ... in this order, among the kept entries with each label. Labels count from 0."""
-    rank = numbers([label, order], kept)
+    rank = renumbered([label, order], kept)
     return rank - first_parts(rank, label)[rank]
 
 
@@ -123,7 +126,7 @@ def sum_within(values: Array, index: Array) -> Array:
 
 def first_within(label: Array, order: Array, kept: Array) -> Array:
     """Whether each entry is the first kept one with its label, in this order."""
-    rank = numbers([label, order], kept)
+    rank = renumbered([label, order], kept)
     return kept & (xp.searchsorted(put_by(label, rank, len(label)), label) == rank)
 
 
@@ -137,7 +140,7 @@ def kept_rows(sample: Sample) -> Array:
     return mask_of(sample) if sample.weights is None else sample.weights != 0
 
 
-def pooled_labels(engine: Engine, arrays: Sequence[Any]) -> Array:
+def pooled_labels(engine: Engine, arrays: Sequence[AnyArray]) -> Array:
     """An entry for each row of each sample in turn, from all devices."""
     return xp.concatenate([gathered(engine, array) for array in arrays])
 
@@ -155,14 +158,14 @@ def pooled_kept(engine: Engine, samples: Sequence[Sample]) -> Array:
 def unit_numbers(engine: Engine, sample: Sample) -> tuple[Array, Array]:
     """For each row of all devices: the number of its unit, from 0, and whether the row counts."""
     kept = gathered(engine, kept_rows(sample))
-    return numbers([gathered(engine, sample.groups)], kept), kept
+    return renumbered([gathered(engine, sample.groups)], kept), kept
 
 
 def by_sample(engine: Engine, values: Array, samples: Sequence[Sample]) -> list[Array]:
     """The inverse of `pooled_labels`."""
     lengths = np.array([len(sample.points) for sample in samples])
     ends = np.cumsum(lengths) * (len(values) // lengths.sum())
-    return [own_share(engine, piece) for piece in xp.split(values, ends[:-1])]
+    return [local_share(engine, piece) for piece in xp.split(values, ends[:-1])]
 
 
 def sides_of(engine: Engine, samples: Sequence[Sample]) -> Array:
@@ -176,7 +179,7 @@ def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
     kept = pooled_kept(engine, samples)
     alone = pooled_labels(engine, [np.full(len(s.points), s.groups is None) for s in samples])
     labels = [np.zeros(len(s.points), np.int32) if s.groups is None else s.groups for s in samples]
-    units = numbers([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
+    units = renumbered([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
     each_samples = by_sample(engine, units, samples)
     return [
         sample._replace(groups=groups) for sample, groups in zip(samples, each_samples, strict=True)
@@ -187,7 +190,7 @@ def part_sizes(engine: Engine, sample: Sample) -> Array:
     """For each row, how many rows of its unit the sample has, as a float of 1 or more."""
     unit, kept = unit_numbers(engine, sample)
     sizes = sum_within(kept.astype(np.int32), unit)
-    return own_share(engine, xp.maximum(sizes, 1)).astype(sample.points.dtype)
+    return local_share(engine, xp.maximum(sizes, 1)).astype(sample.points.dtype)
 
 
 def count_units(engine: Engine, sample: Sample) -> Array:
@@ -197,5 +200,5 @@ def count_units(engine: Engine, sample: Sample) -> Array:
     return xp.max(kept * (unit + 1))
 
 
-def look_up(table: Array, index: Any) -> Array:
-    return xp.take(table, index, axis=0, mode="clip")
+def look_up(entries: Array, index: Count) -> Array:
+    return xp.take(entries, index, axis=0, mode="clip")

@@ -11,7 +11,7 @@ from jax import Array
 
 from jmmd._arrays import add_by, put_by, xp
 from jmmd._designs.selection import permute
-from jmmd._designs.units import first_within, numbers
+from jmmd._designs.units import first_within, renumbered
 from jmmd._numerics import mid_ranks, quotient
 
 _CHANCE = 2.3  # standard errors, for one comparison
@@ -26,12 +26,12 @@ def evened(
     bits: Array, side: Array, kept: Array, unit: Array, stratum: Array, shared: Array, sides: int
 ) -> tuple[Array, Array]:
     """For each pooled row, whether it is still kept, and its unit's class of size."""
-    rows, part = len(side), numbers([unit, side], kept)
+    rows, part = len(side), renumbered([unit, side], kept)
     size = add_by(kept * 1, part, rows)
     # From here on, arrays have an entry for each part.
     side, unit, stratum, shared = (put_by(v, part) for v in (side, unit, stratum, shared))
     real, size = size > 0, xp.maximum(size, 1).astype(np.float32)
-    block, lot = numbers([stratum, shared * (unit + 1)], real), numbers([stratum, side], real)
+    block, lot = renumbered([stratum, shared * (unit + 1)], real), renumbered([stratum, side], real)
     kinds = []
     for counted in (real & ~shared, real & shared):
         verdicts = [
@@ -66,7 +66,7 @@ def _unlike(value: Array, counted: Array, block: Array, label: Array, sides: int
     ones = xp.ones_like(value)
     parts = summed(ones, block)[block]
     mean = quotient(summed(value, block)[block], parts)
-    cell = numbers([block, label], counted)
+    cell = renumbered([block, label], counted)
     rest = parts - summed(ones, cell)[cell]  # of its block, with other labels
     spread = quotient(summed((value - mean) ** 2, block)[block], parts - 1)
     excess, variance = summed(value - mean, label), summed(spread * quotient(rest, parts), label)

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jmmd._arrays import each, xp
-from jmmd._hypothesis.columns import Head, closest_pairs, regression
+from jmmd._hypothesis.columns import Subsample, closest_pairs, regression
 from jmmd._samples.buckets import extended
 
 _STEPS, _STEP_BUDGET = 24, 8192  # for each column, and for all of them
@@ -36,7 +36,7 @@ class Dictionary(NamedTuple):
         return self.knots.size + 2 * len(self.knots) + self.pairs.shape[1]
 
 
-def dictionary(head: Head, width: int) -> Dictionary:
+def dictionary(head: Subsample, width: int) -> Dictionary:
     """For rows padded to `width`. Two knots in three are quantiles, and the rest evenly spaced."""
     columns, size = head.rows.shape[1], head.size
     third = max(min(_STEPS, _STEP_BUDGET // columns) // 3, 1)

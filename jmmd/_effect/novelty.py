@@ -30,7 +30,7 @@ _TIED = 1e-4  # as a share of the first sign, and also in standard errors of the
 _MOST = 0.2  # the weight with which the newest row gains about 1
 
 
-class Signs(NamedTuple):
+class NoveltyCues(NamedTuple):
     """A map from rows and their slices to the two signs that they are new."""
 
     ranges: Array
@@ -46,7 +46,9 @@ class Signs(NamedTuple):
         return xp.concatenate([-closeness, quotient(votes, xp.sqrt(noise))], axis=1)
 
 
-def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int) -> Signs:
+def novelty_cues(
+    engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
+) -> NoveltyCues:
     """For rows padded to `width`. `anchors` have weights, and their slices as `strata`."""
     ranges = xp.ptp(anchors.points, axis=0)
     ranges = xp.where(ranges > 0, ranges, 1)
@@ -58,7 +60,7 @@ def signs(engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
         for votes in (others * ~in_y[:, None], others * in_y[:, None])
     )
     soft = RationalQuadratic(median * (_REACH / 2 / _POWER) ** 0.5, alpha=_POWER)
-    return Signs(
+    return NoveltyCues(
         extended(ranges, width, fill=1),
         bind_anchors(engine, soft, points, len(points) * x),
         bind_anchors(engine, RBF(_VOTE_WIDTH * near), points, y - x),

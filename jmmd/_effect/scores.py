@@ -8,7 +8,7 @@ is past its cut owes nothing to its label. The score that is reported also has t
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -19,8 +19,8 @@ from jmmd._arrays import add_by, in_turn, joined, scan, top, xp
 from jmmd._designs.selection import random_rows, subsample, take
 from jmmd._devices import Engine, local
 from jmmd._effect.dictionary import Dictionary, dictionary
-from jmmd._effect.novelty import Signs, novelty, novelty_share, signs
-from jmmd._effect.shares import Sides, least_gap
+from jmmd._effect.novelty import NoveltyCues, novelty, novelty_cues, novelty_share
+from jmmd._effect.shares import SampleWeights, least_gap
 from jmmd._engine.choose import bind_anchors
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
@@ -49,7 +49,7 @@ _CUTS = 64
 _ROUNDING = 2.0**-20  # of a score
 
 
-class Fit(NamedTuple):
+class TrainingRows(NamedTuple):
     """Rows that models are fitted to, the same on every device."""
 
     points: Array
@@ -61,7 +61,7 @@ class Fit(NamedTuple):
     def fold(self) -> Array:
         return self.slice % FOLDS
 
-    def balanced(self, folds: Any) -> Array:
+    def balanced(self, folds: Array) -> Array:
         """Weights for the rows of some folds, which add up to 1/2 in either sample."""
         weight = self.weight * xp.asarray(folds)[self.fold]
         x, y = (
@@ -94,7 +94,9 @@ class Witnesses(NamedTuple):
         return xp.concatenate(kinds, axis=2)
 
 
-def scored(engine: Engine, key: Array, x: Sample, y: Sample, rows: int) -> tuple[Array, Array]:
+def cross_fitted_scores(
+    engine: Engine, key: Array, x: Sample, y: Sample, rows: int
+) -> tuple[Array, Array]:
     """For this device's rows of x and then y: the score, and whether it is past its fold's cut.
 
     The samples have weights, and their slices as `strata`. `rows` is their length before padding.
@@ -117,7 +119,7 @@ def scored(engine: Engine, key: Array, x: Sample, y: Sample, rows: int) -> tuple
         features, *_ridges(fit, features(wide)), *_embeddings(here, anchors, sigmas)
     )
     placed = Sample(anchors.points)._replace(weights=anchors.weight, strata=anchors.slice)
-    marks = signs(here, near, placed, anchors.in_y, width)
+    marks = novelty_cues(here, near, placed, anchors.in_y, width)
     visit = Partial(_each_model, witnesses, marks)
     inner, usual = over_rows(here, visit, Rows((wide, fit.slice), None)).a
     blends, offsets, cuts = in_turn(lambda fold: _blend(fit, inner, fold), xp.arange(FOLDS), FOLDS)
@@ -134,28 +136,28 @@ def _rounded(scores: Array) -> Array:
     return xp.round(scores / _ROUNDING) * _ROUNDING
 
 
-def _each_model(witnesses: Witnesses, marks: Signs, rows: Rows) -> Sums:
+def _each_model(witnesses: Witnesses, marks: NoveltyCues, rows: Rows) -> Sums:
     return Sums(None, (witnesses(rows.data[0]), marks(*rows.data)))
 
 
-def _blended(witnesses: Witnesses, marks: Signs, shares: Array, rows: Rows) -> Sums:
+def _blended(witnesses: Witnesses, marks: NoveltyCues, shares: Array, rows: Rows) -> Sums:
     each, marked = _each_model(witnesses, marks, rows).a
     return Sums(None, (xp.sum(each * shares[rows.data[1] % FOLDS], axis=(1, 2)), marked))
 
 
-def _drawn(engine: Engine, keys: Sequence[Array], x: Sample, y: Sample, size: int) -> Fit:
+def _drawn(engine: Engine, keys: Sequence[Array], x: Sample, y: Sample, size: int) -> TrainingRows:
     """At most `size` random rows of each sample."""
 
-    def of(key: Array, sample: Sample, in_y: bool) -> Fit:
+    def of(key: Array, sample: Sample, in_y: bool) -> TrainingRows:
         rows = random_rows(engine, key, [sample], size)
-        return Fit(
+        return TrainingRows(
             rows.points, rows.weights * rows.mask, xp.full(len(rows.mask), in_y), rows.strata
         )
 
     return joined([of(keys[0], x, False), of(keys[1], y, True)])
 
 
-def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
+def _ridges(fit: TrainingRows, features: Array) -> tuple[Array, Array]:
     """Least squares on the features that differ most, each shrunk by how clearly it does."""
     real = (fit.weight > 0)[:, None]
     varies = xp.any(real & (features != features[fit.weight.argmax()]), axis=0)
@@ -182,14 +184,16 @@ def _ridges(fit: Fit, features: Array) -> tuple[Array, Array]:
     return slopes.reshape(-1, len(mean)).T, intercepts.ravel()
 
 
-def _embeddings(engine: Engine, anchors: Fit, sigmas: Array) -> tuple[list[Partial], Array]:
+def _embeddings(
+    engine: Engine, anchors: TrainingRows, sigmas: Array
+) -> tuple[list[Partial], Array]:
     weights = xp.stack([anchors.balanced(folds) for folds in _FITTED], axis=1)
     columns = xp.concatenate([weights * anchors.target[:, None], weights], axis=1)
     embeddings = [bind_anchors(engine, RBF(sigma), anchors.points, columns) for sigma in sigmas]
     return embeddings, _PRIOR_ROWS * xp.sum(weights**2, axis=0)
 
 
-def _blend(fit: Fit, witnesses: Array, fold: Array) -> tuple[Array, Array, Array]:
+def _blend(fit: TrainingRows, witnesses: Array, fold: Array) -> tuple[Array, Array, Array]:
     """For one fold: non-negative least squares weights for the kinds, an offset, and the cut."""
     lacks = xp.asarray(~_FITTED.T)
     held_out = xp.sum(witnesses * (lacks[fold] & lacks[fit.fold])[..., None], axis=1)
@@ -210,5 +214,5 @@ def _blend(fit: Fit, witnesses: Array, fold: Array) -> tuple[Array, Array, Array
     # Soft edges favour a cut in the middle of a gap.
     flags = xp.clip(0.5 + quotient(scores[:, None] - cuts, (high - low) * (8 / _CUTS)), 0, 1)
     x, y = 2 * weight * ~fit.in_y, 2 * weight * fit.in_y
-    sides = Sides(x, y, 1 / (x @ x), 1 / (y @ y))
+    sides = SampleWeights(x, y, 1 / (x @ x), 1 / (y @ y))
     return blend, -centre @ blend, cuts[xp.argmax(least_gap(sides, x @ flags, y @ flags, 2))]

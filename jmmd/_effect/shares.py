@@ -1,28 +1,29 @@
 """Lower confidence bounds on the share of rows that changed, from rules that flag rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import normal_quantile, xp
+from jmmd._types import Real
 
 _CUTS = 128  # places at which a column may be cut
 
 
-class Sides(NamedTuple):
+class SampleWeights(NamedTuple):
     """The pooled rows of all devices. Each sample's weights add up to 1, and are 0 on the other."""
 
     x: Array
     y: Array
-    units_x: Any  # as many independent rows of equal weight would be as informative
-    units_y: Any
+    units_x: Array  # as many independent rows of equal weight would be as informative
+    units_y: Array
 
 
-def least_gap(sides: Sides, in_x: Array, in_y: Array, z: Any) -> Array:
+def least_gap(sides: SampleWeights, in_x: Array, in_y: Array, z: Real) -> Array:
     """A lower bound on y's share less x's: Newcombe's, from Wilson's bound on each."""
 
-    def margin(share: Array, size: Any) -> Array:
+    def margin(share: Array, size: Array) -> Array:
         share, pull = xp.clip(share, 0, 1), z**2 / size
         spread = xp.sqrt(pull * (share * (1 - share) + pull / 4))
         return (pull * (share - 0.5) + spread) / (1 + pull)
@@ -36,7 +37,7 @@ class Ordered(NamedTuple):
     values: Array
     x: Array
     y: Array
-    size: Any
+    size: Array
 
     def shift(self) -> Array:
         """P(y > x) - P(y < x)."""
@@ -46,7 +47,7 @@ class Ordered(NamedTuple):
         return xp.sum(xp.diff(self.y) * (below + upto - 1))
 
 
-def ordered(sides: Sides, values: Array) -> Ordered:
+def in_order(sides: SampleWeights, values: Array) -> Ordered:
     kept = sides.x + sides.y > 0
     values = xp.where(kept, values, np.inf)
     order = xp.argsort(values)
@@ -54,7 +55,7 @@ def ordered(sides: Sides, values: Array) -> Ordered:
     return Ordered(values[order], x / x[-1], y / y[-1], kept.sum())
 
 
-def column_share(sides: Sides, column: Ordered, alpha: float) -> Array:
+def column_share(sides: SampleWeights, column: Ordered, alpha: float) -> Array:
     """The best bound from any tail or interval of a column. Each kind gets half of `alpha`."""
     odds = column.size ** np.linspace(-1, 1, _CUTS)
     cuts = column.values[((column.size - 1) * (odds / (1 + odds))).astype(int)]
@@ -63,7 +64,7 @@ def column_share(sides: Sides, column: Ordered, alpha: float) -> Array:
     x, y = column.x[places], column.y[places]
     x_within, y_within = (xp.maximum(side[:, None] - side, 0) for side in (x, y))
 
-    def best(in_x: Array, in_y: Array, rules: Any) -> Array:
+    def best(in_x: Array, in_y: Array, rules: Array) -> Array:
         z = -normal_quantile(xp.asarray(alpha / 4 / rules, x.dtype))
         gaps = least_gap(sides, in_x, in_y, z), least_gap(sides, 1 - in_x, 1 - in_y, z)
         return xp.maximum(*gaps).max()

@@ -1,7 +1,6 @@
 """`effect_size`, and the weights and folds that a design gives it."""
 
 import statistics
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -15,16 +14,16 @@ from jmmd._designs.units import (
     by_sample,
     count_units,
     kept_rows,
-    numbers,
     pooled_field,
     pooled_labels,
+    renumbered,
     sides_of,
     sum_within,
 )
 from jmmd._devices import Engine
 from jmmd._effect.novelty import SLICES
-from jmmd._effect.scores import FOLDS, scored
-from jmmd._effect.shares import Sides, column_share, least_gap, ordered
+from jmmd._effect.scores import FOLDS, cross_fitted_scores
+from jmmd._effect.shares import SampleWeights, column_share, in_order, least_gap
 from jmmd._engine.meshes import PerRow
 from jmmd._hypothesis.members import check_columns
 from jmmd._numerics import quotient
@@ -105,8 +104,8 @@ def row_weights(x: SampleLike, y: SampleLike) -> list[Array]:
     return _call(x, y).run(_row_weights, None)
 
 
-def _call(x: SampleLike, y: SampleLike, **rules: Any) -> Call:
-    return Call({"x": x, "y": y}, whole=("x", "y"), designs=DESIGNS, **rules)
+def _call(x: SampleLike, y: SampleLike, min_rows: int = 1) -> Call:
+    return Call({"x": x, "y": y}, whole=("x", "y"), designs=DESIGNS, min_rows=min_rows)
 
 
 def _row_weights(engine: Engine, x: Sample, y: Sample) -> list[Array]:
@@ -123,13 +122,15 @@ def _effect_size(
     rank, _ = lined_up(fold_key, together, sides_of(engine, [x, y]), weight > 0)
     per_row = (by_sample(engine, values, [x, y]) for values in (weight, rank % SLICES))
     a, b = (
-        sample._replace(mask=per_sample > 0, weights=per_sample, strata=fold)
-        for sample, per_sample, fold in zip((x, y), *per_row, strict=True)
+        sample._replace(mask=weights > 0, weights=weights, strata=fold)
+        for sample, weights, fold in zip((x, y), *per_row, strict=True)
     )
-    scores, flags = (xp.split(v, [len(x.points)]) for v in scored(engine, score_key, a, b, rows))
+    scores, flags = (
+        xp.split(v, [len(x.points)]) for v in cross_fitted_scores(engine, score_key, a, b, rows)
+    )
 
     def of_column(values: list[Array]) -> tuple[Array, Array]:
-        column = ordered(sides, pooled_labels(engine, values))
+        column = in_order(sides, pooled_labels(engine, values))
         return column_share(sides, column, alpha / 2 / len(x.points.T)), column.shift()
 
     shares, shifts = in_turn(of_column, [x.points.T, y.points.T], len(x.points.T))
@@ -137,42 +138,35 @@ def _effect_size(
     halved = sides._replace(units_x=sides.units_x / 2, units_y=sides.units_y / 2)
     flagged, z = pooled_labels(engine, flags), -statistics.NormalDist().inv_cdf(alpha / 2)
     share = least_gap(halved, xp.sum(sides.x * flagged), xp.sum(sides.y * flagged), z)
-    auc = (1 + ordered(sides, pooled_labels(engine, scores)).shift()) / 2
+    auc = (1 + in_order(sides, pooled_labels(engine, scores)).shift()) / 2
     enough = xp.minimum(count_units(engine, a), count_units(engine, b)) > 0
     bounds = auc, xp.maximum(share, shares.max()), shares, shifts
     return (
         tuple(xp.where(enough, value, np.nan).astype(weight.dtype) for value in bounds),
-        [
-            PerRow(per_sample * sample.mask)
-            for per_sample, sample in zip(scores, (a, b), strict=True)
-        ],
+        [PerRow(score * sample.mask) for score, sample in zip(scores, (a, b), strict=True)],
     )
 
 
-def _design(engine: Engine, x: Sample, y: Sample) -> tuple[Sides, Array]:
+def _design(engine: Engine, x: Sample, y: Sample) -> tuple[SampleWeights, Array]:
     """The rows' weights, and for each row a label of those that must share its fold."""
     given = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
-    weight = pooled_labels(engine, [per_sample.astype(x.points.dtype) for per_sample in given])
+    weight = pooled_labels(engine, [weights.astype(x.points.dtype) for weights in given])
     side, kept = sides_of(engine, [x, y]), weight > 0
     unit = (
         xp.arange(len(side))
         if x.groups is None
-        else numbers([pooled_field(engine, [x, y], "groups")], kept)
+        else renumbered([pooled_field(engine, [x, y], "groups")], kept)
     )
     together = unit
     if x.groups is not None:
-        weight = quotient(weight, sum_within(xp.sign(weight), numbers([unit, side], kept)))
+        weight = quotient(weight, sum_within(xp.sign(weight), renumbered([unit, side], kept)))
     if x.strata is not None:
-        stratum = numbers([pooled_field(engine, [x, y], "strata")], kept)
+        stratum = renumbered([pooled_field(engine, [x, y], "strata")], kept)
         m, n = (sum_within(weight * (side == i), stratum) for i in (0, 1))
         # A small stratum, such as a pair, is alike in the way that a unit is.
         small = m + n < 2 * FOLDS
         together = xp.where(sum_within(kept * ~small * 1, unit) == 0, -1 - stratum, unit)
         weight = weight * quotient(xp.where(side == 0, n, m), m + n)
-    shares = [
-        quotient(per_sample, per_sample.sum())
-        for per_sample in (weight * (side == i) for i in (0, 1))
-    ]
-    return Sides(
-        *shares, *(1 / xp.sum(per_sample * sum_within(per_sample, unit)) for per_sample in shares)
-    ), together
+    shares = [quotient(weight * (side == i), xp.sum(weight * (side == i))) for i in (0, 1)]
+    units = [1 / xp.sum(share * sum_within(share, unit)) for share in shares]
+    return SampleWeights(*shares, *units), together

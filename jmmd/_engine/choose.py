@@ -1,8 +1,8 @@
 """The one place that chooses how a kernel is summed: over its pairs, or by a shortcut."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from jmmd._devices import Engine, num_devices
 from jmmd._engine.gram import Gram, unserved
 from jmmd._engine.labellings import Grams, Labelling, Quadratic, Tables
 from jmmd._engine.members import Members
-from jmmd._engine.ops import cpu, padded_count
+from jmmd._engine.ops import cpu, operand_length
 from jmmd._engine.projection import Features, features_of
 from jmmd._engine.shortcuts.features import FeatureGram, FeatureMaps, FeatureSummand
 from jmmd._engine.shortcuts.sorted import Line, SortedGram, line_of
@@ -30,6 +30,7 @@ from jmmd._numerics import cast
 from jmmd._samples.buckets import bucket, extended, padded_length, padded_width
 from jmmd._samples.rows import Rows, length, lengthened
 from jmmd._samples.sample import Sample
+from jmmd._types import PyTree
 
 # Pooled rows from which sorting and waves repay their compilation. Beside native code, that takes
 # two calls on concrete rows, and a few more under a transformation, where they compile for longer.
@@ -51,27 +52,19 @@ def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame
     return Frame(probe, rows, capacity(engine, *samples) if all_pairs else 0, equal_weights=equal)
 
 
-@overload
 def bind(
     engine: Engine,
     kernel: AbstractKernel,
     frame: Frame,
     levelled: bool = True,
     checks_input: bool = False,
-) -> Gram: ...
-@overload
-def bind(engine: Engine, kernel: Sequence[AbstractKernel], frame: Frame) -> "_Family": ...
-def bind(
-    engine: Engine, kernel: Any, frame: Frame, levelled: bool = True, checks_input: bool = False
-) -> Any:
-    """The way to sum a kernel, or a family of them under permutations, over the rows of `frame`.
+) -> Gram:
+    """The way to sum a kernel over the rows of `frame`.
 
     Unless `levelled`, sums are of the kernel's own values. `checks_input` asks that the sums check
     traced rows and parameters in their own pass, and the summand says whether they will.
     """
     kernel = cast(kernel, frame.probe.dtype)
-    if isinstance(kernel, Sequence):
-        return _Family(engine, kernel, frame)
     if engine.backend == "native" and kernel._formulas() is None:
         raise unserved(f"this {type(kernel).__name__} kernel")
     kernel, frame, width = _widened(kernel, frame)
@@ -80,10 +73,15 @@ def bind(
         return FeatureGram(FeatureSummand(*fields, features=features_of(kernel, frame)))
     if line := _line(engine, kernel, frame, _fewest(engine, "sorted")):
         return SortedGram(Summand(*fields), line)
-    if _takes_waves(engine, kernel, frame, _fewest(engine, "waves")):
-        return WaveGram(Summand(*fields), kernel._terms()[0].scale)
+    if term := _wave_term(engine, kernel, frame, _fewest(engine, "waves")):
+        return WaveGram(Summand(*fields), term.scale)
     checks = checks_input and tracing() and num_devices(engine) == 1 and bool(kernel._terms())
     return Gram(Summand(*fields, checks_input=checks))
+
+
+def bind_many(engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame) -> "KernelSets":
+    """The way to sum several kernels under the labellings of one test."""
+    return KernelSets(engine, cast(kernels, frame.probe.dtype), frame)
 
 
 def bind_widths(engine: Engine, term: Term, sigmas: Array, frame: Frame) -> Members:
@@ -109,12 +107,14 @@ def for_batches(engine: Engine, rows: int) -> Engine:
     return dataclasses.replace(engine, backend="jax") if tiny else engine
 
 
-def padded(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
+def padded_for_sums(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
     """Concrete rows in one of a few lengths, for a program that will bind `kernel` to them."""
     if tracing():
         return rows
     if not kernel._has_features() and rows.unit is None:  # the operations skip the padding
-        return lengthened(rows, padded_count(length(rows)))._replace(filled=np.int32(length(rows)))
+        return lengthened(rows, operand_length(length(rows)))._replace(
+            filled=np.int32(length(rows))
+        )
     return lengthened(rows, bucket(length(rows), 8, 32))
 
 
@@ -124,7 +124,7 @@ def skipped_if(flag: Array, rows: Rows) -> Rows:
     return rows._replace(filled=xp.where(flag, 1, filled))
 
 
-class _Family(NamedTuple):
+class KernelSets(NamedTuple):
     """Kernels, which are summed in sets that share their work."""
 
     engine: Engine
@@ -145,7 +145,7 @@ class _Family(NamedTuple):
         sets = _sets(self.engine, self.kernels, self.frame)
         return not all(isinstance(grams, quick) for _, grams in sets)
 
-    def _by_sets(self, engine: Engine, sums: Callable[[Grams], Any]) -> Any:
+    def _by_sets(self, engine: Engine, sums: Callable[[Grams], PyTree]) -> PyTree:
         sets = _sets(engine, self.kernels, self.frame)
         order = np.argsort([i for places, _ in sets for i in places])
         by_set = joined([sums(grams) for _, grams in sets])
@@ -156,8 +156,8 @@ def _sets(
     engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame
 ) -> list[tuple[list[int], Grams]]:
     """Each with its members' places in the family."""
-    by_metric: dict[Any, dict[str, dict[int, Term]]] = {}
-    by_form: dict[Any, dict[int, Features]] = {}
+    by_metric: dict[Hashable, dict[str, dict[int, Term]]] = {}
+    by_form: dict[tuple[PyTree, ...], dict[int, Features]] = {}
     sets: list[tuple[list[int], Grams]] = []
     for i, kernel in enumerate(kernels):
         if len(kernels) > 1 and (term := only_term(kernel)) and term.shares_distances:
@@ -173,8 +173,8 @@ def _sets(
         wide = _wide_frame(frame, padded_width(frame.probe.shape[1]))
         stacks = [[levelled(stacked(terms.values()), wide) for terms in group] for group in groups]
         sets.append((places, Members(engine, wide, stacks)))
-    for form, maps in by_form.items():
-        sets.append((list(maps), FeatureMaps(engine, form[0], list(maps.values()))))
+    for (width, *_), maps in by_form.items():
+        sets.append((list(maps), FeatureMaps(engine, width, list(maps.values()))))
     return sets
 
 
@@ -184,7 +184,9 @@ def _fewest(engine: Engine, shortcut: str) -> int:
     return _FEWEST_WHEN_TRACED if tracing() else _FEWEST_BESIDE_NATIVE
 
 
-def _few_columns(engine: Engine, kernel: Any, frame: Frame, most: int, rows: int) -> Term | None:
+def _few_columns(
+    engine: Engine, kernel: AbstractKernel, frame: Frame, most: int, rows: int
+) -> Term | None:
     """The kernel's one term, if its rows are many, narrow and on one device."""
     if engine.axis_name is not None or engine.backend == "native" or frame.size < rows:
         return None
@@ -196,14 +198,15 @@ def _line(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> 
     return None if term is None else line_of(term)
 
 
-def _takes_waves(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> bool:
+def _wave_term(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> Term | None:
+    """The kernel's one term, if waves can sum it more quickly than its pairs."""
     term = _few_columns(engine, kernel, frame, 3, fewest)
     if term is None or term.profile != "gaussian" or frame.probe.dtype != np.float32:
-        return False
-    return bool(affordable(frame.size, frame.probe.shape[1]))
+        return None
+    return term if affordable(frame.size, frame.probe.shape[1]) else None
 
 
-def _widened(kernel: AbstractKernel, frame: Frame) -> tuple[Any, Frame, int | None]:
+def _widened(kernel: AbstractKernel, frame: Frame) -> tuple[AbstractKernel, Frame, int | None]:
     """Kernel and frame for rows that are padded with columns of zeros, if the kernel allows it."""
     columns = frame.probe.shape[-1]
     wide = kernel._widened(columns, width := padded_width(columns))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jmmd._arrays import may_be, stop_gradient, xp
 from jmmd._designs.selection import count, unit_weights
 from jmmd._designs.units import Parts
-from jmmd._devices import Engine, combine, others, total
+from jmmd._devices import Engine, combine, total, weight_of_others
 from jmmd._engine import ops
 from jmmd._engine.blocks import (
     MMD2,
@@ -25,7 +25,7 @@ from jmmd._engine.blocks import (
     hsic_from_sums,
     lost_offsets,
 )
-from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, sizes_of, unit_of
+from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, typical_sizes, unit_of
 from jmmd._engine.ops.spec import PairKernel, Side
 from jmmd._engine.ring import are_at_hand, over_blocks
 from jmmd._engine.rows import over_rows
@@ -34,9 +34,9 @@ from jmmd._engine.sums import Sums
 from jmmd._formulas.family import alone
 from jmmd._formulas.plans import Plan
 from jmmd._formulas.terms import Term
-from jmmd._pytree import PyTree
 from jmmd._samples import Sample
 from jmmd._samples.rows import Rows
+from jmmd._types import MaybeNone, PyTree, Real
 
 
 class Moments(NamedTuple):
@@ -45,7 +45,7 @@ class Moments(NamedTuple):
     a: Array  # for each row of the first sample, the sum of k over the second
     b: Array  # the other way round
     square: Array  # the sum of k^2 over all pairs
-    shift: Any = 0.0  # to add to the sum within a sample, see `FeatureGram._with_excess`
+    shift: Real = 0.0  # to add to the sum within a sample, see `FeatureGram._with_excess`
 
 
 class Dependence(NamedTuple):
@@ -84,26 +84,28 @@ class Gram:
         engine, sides = self.engine, list(map(self.summand.side, (x, y)))
         weights = block_weights(engine, x, y, unbiased)
         if not are_at_hand(engine, sides):
-            return from_sums(self._totals([x, y], sides, list(MMD2), unbiased), weights)
+            return from_sums(self._totals_of_sides([x, y], sides, list(MMD2), unbiased), weights)
         # The level cancels, so the platform can choose it, and nothing else need be compiled.
-        kernel = self.summand.operand(own_levels=True)
+        kernel = self.summand.operand(chooses_levels=True)
         factors = {block: MMD2[block] / w for block, w in zip(MMD2, weights, strict=True)}
         value = combine(engine, ops.total(kernel, sides, distinct=unbiased, factors=factors).total)
         if unbiased and not self.summand.frame.equal_weights:
             return value + self._shift(x) / weights[0] + self._shift(y) / weights[1]
         return value
 
-    def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
+    def totals(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Each block's sum of k times both weights; if `distinct`, with no row against itself."""
-        return self._totals(samples, list(map(self.summand.side, samples)), pairs, distinct)
+        return self._totals_of_sides(
+            samples, list(map(self.summand.side, samples)), pairs, distinct
+        )
 
-    def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
+    def row_sums(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         """For each row of a block's first sample, the weighted sum of k over its second.
 
         Like `table`, it has k less the summand's `offsets` of both rows.
         """
         sides = list(map(self.summand.side, samples))
-        return self._row_sums(self.summand.operand(), sides, pairs, False)
+        return self._row_sums_of_sides(self.summand.operand(), sides, pairs, False)
 
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
@@ -124,7 +126,8 @@ class Gram:
         ones = PairKernel(kernel.engine, [[Term("constant", level=0.0)]])
         counted = [side._replace(points=[xp.zeros_like(side.weights)[:, None]]) for side in sides]
         both = (
-            self._row_sums(*given, pairs, distinct) for given in ((kernel, sides), (ones, counted))
+            self._row_sums_of_sides(*given, pairs, distinct)
+            for given in ((kernel, sides), (ones, counted))
         )
         return list(map(list, zip(*both, strict=True)))
 
@@ -137,7 +140,7 @@ class Gram:
             for block, (i, j) in zip(blocks, pairs, strict=True)
         ]
 
-    def dependence(self, other: "Gram", rows: Rows, size: Any, alone: bool) -> Dependence:
+    def dependence(self, other: "Gram", rows: Rows, size: Real | None, alone: bool) -> Dependence:
         """HSIC with another kernel: U for so many rows of equal weight, or V if `size` is None.
 
         The rows' `data` is a pair, with the points that each kernel takes. The other kernel is
@@ -197,7 +200,9 @@ class Gram:
         kernel, side = self.summand.operand(1 / unit), self.summand.side(Rows(points, None))
         table, square = table_of(self.engine, kernel, side, parts, True, True)
         sums = unit * table[None]
-        return Tables(sums, *sizes_of(level, square, sums.sum(axis=(1, 2)), parts.weight.sum()))
+        return Tables(
+            sums, *typical_sizes(level, square, sums.sum(axis=(1, 2)), parts.weight.sum())
+        )
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         """Sums over the pooled rows under every labelling, where a table would be too large."""
@@ -205,21 +210,21 @@ class Gram:
         return quadratic(self.engine, [alone(plan)], self.summand.embedded(points), design)
 
     def against(self, anchors: Array, weights: Array) -> Partial:
-        """`apply` as a function of one tile of `widened` rows, for few anchors and many weights."""
+        """`row_sums` over a few anchors, for many weights, as a function of `widened` rows."""
         if self.engine.backend == "native":
             raise unserved("the rows' scores")
         return Partial(_against, self.summand.plan, self.summand.embedded(anchors), weights)
 
     def columns(self, points: Array) -> Partial:
-        """The function from a row's place to k between it and each row, as `apply` takes k."""
+        """The function from a row's place to the summand between that row and each row."""
         return Partial(_column, self.summand.plan.tile, self.summand.embedded(points))
 
     def diagonal(self, points: Array) -> Array:
-        """For each row, what `apply` takes as k of that row and itself."""
+        """For each row, the summand of that row with itself."""
         rows = Rows(self.summand.embedded(points), None)
         return over_rows(self.engine, Partial(_diagonal, self.summand.plan.tile), rows).a
 
-    def _totals(
+    def _totals_of_sides(
         self, samples: Sequence[Rows], sides: Sequence[Side], pairs: Pairs, distinct: bool
     ) -> list[Array]:
         meet = functools.partial(ops.total, self.summand.operand(), distinct=distinct)
@@ -230,7 +235,7 @@ class Gram:
             )
         ]
 
-    def _row_sums(
+    def _row_sums_of_sides(
         self, kernel: PairKernel, sides: Sequence[Side], pairs: Pairs, distinct: bool
     ) -> list[Array]:
         def block(i: int, j: int) -> Array:
@@ -245,7 +250,7 @@ class Gram:
         if centred is False or not may_be(centred):
             return 0.0
         add_up, offsets = functools.partial(total, self.engine), self.summand.offsets(rows.data)
-        pairs = others(self.engine, rows.weight)
+        pairs = weight_of_others(self.engine, rows.weight)
         return 2 * add_up(lost_offsets(add_up, rows.weight, pairs, offsets))  # type: ignore[arg-type]
 
 
@@ -258,7 +263,7 @@ def moments_of(
 
 def table_of(
     engine: Engine, kernel: PairKernel, side: Side, parts: Parts, distinct: bool, square: bool
-) -> tuple[Array, Any]:
+) -> tuple[Array, Array | MaybeNone]:
     """The sums between the cells of the pooled rows and, if asked for, the sum of k²."""
     part, weight, *_ = parts.places(engine, len(jax.tree.leaves(side.points)[0]))
     cells = xp.clip(parts.side[part], 0, parts.cells - 1).astype(np.int32)

@@ -1,6 +1,6 @@
 """A kernel's sums under the labellings of a permutation test."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -17,8 +17,8 @@ from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._engine.tiles import Tiles, over_tiles, with_tiles
 from jmmd._formulas.family import Family, of_each_member
-from jmmd._pytree import PyTree
 from jmmd._samples.rows import Rows
+from jmmd._types import PyTree
 
 WITHIN_STRATA = 2.0  # pairs within one stratum count this much more, so opposite changes show too
 _FEW_ROWS = 384  # past these, three tiles or more skip a third of the pairs
@@ -54,10 +54,10 @@ class Labelling(Protocol):
     def centred(self, labels: Array, places: Array, weight: Array) -> Array:
         """The labels as weighted numbers that sum to 0, with the spare replaced by `weight`."""
 
-    def units(self, places: Array) -> Any:
+    def units(self, places: Array) -> Array | None:
         """A number for each one's unit, or None if each row is one. If not, this is a `Parts`."""
 
-    def strata(self, places: Array) -> Any:
+    def strata(self, places: Array) -> Array | None:
         """A number for each one's stratum, or None if there are no strata."""
 
     @property
@@ -96,7 +96,7 @@ def quadratic(
     pooled = Side([embedded, labels, places.data], places.weight)
     form, linear, square = over_blocks(engine, meet, [pooled], [XX])[0].total
     levels = joined([stack.level for family in families for stack in family.profiles])
-    sizes = sizes_of(levels, square, form[:, -1], design.size)
+    sizes = typical_sizes(levels, square, form[:, -1], design.size)
     return Quadratic(form[:, :-1], linear[:, :-1], form[:, -1], *sizes)
 
 
@@ -105,7 +105,7 @@ def unit_of(level: Array) -> Array:
     return xp.maximum(xp.abs(level), 1)
 
 
-def sizes_of(level: Array, square: Array, total: Array, parts: Array) -> tuple[Array, Array]:
+def typical_sizes(level: Array, square: Array, total: Array, parts: Array) -> tuple[Array, Array]:
     """`typical` and `mean_square`, from the sums of (k - level)² in `unit_of` and of k - level."""
     pairs = parts * (parts - 1)
     typical = unit_of(level) * xp.sqrt(square / pairs)

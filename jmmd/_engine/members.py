@@ -10,7 +10,7 @@ from jmmd._designs.units import Parts
 from jmmd._devices import Engine, local
 from jmmd._engine.blocks import Pairs
 from jmmd._engine.gram import Moments, moments_of, table_of
-from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, sizes_of
+from jmmd._engine.labellings import Labelling, Quadratic, Tables, quadratic, typical_sizes
 from jmmd._engine.ops.spec import PairKernel, Side
 from jmmd._formulas.distances import lay_out
 from jmmd._formulas.family import family
@@ -40,7 +40,7 @@ class Members:
     def tables(self, points: Array, parts: Parts) -> Tables:
         side = self._side(Rows(points, None))
         sums, square = table_of(self.engine, self._operand(), side, parts, True, True)
-        sizes = sizes_of(self.levels, square, sums.sum(axis=(1, 2)), parts.weight.sum())
+        sizes = typical_sizes(self.levels, square, sums.sum(axis=(1, 2)), parts.weight.sum())
         return Tables(sums, *sizes)
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, NamedSharding
+from jax import Array
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jmmd._arrays import in_shard_map
@@ -16,26 +16,27 @@ from jmmd._devices import Engine, as_axes, axes_of
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended, pad
+from jmmd._types import AnyArray, PyTree
 
 
 class PerRow(Frozen):
     """A value or a tree of them for each row of a sample, spread over the devices as it is."""
 
-    values: Any
+    values: PyTree
 
-    def first(self, size: int) -> Any:
+    def first(self, size: int) -> PyTree:
         """The values without the padding that a mesh or an accelerator needed."""
         return jax.tree.map(lambda v: v if len(v) == size else _first(v, size), self.values)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _first(values: Any, size: int) -> Any:
+def _first(values: Array, size: int) -> Array:
     if _split_axes(values):
         values = jax.sharding.reshard(values, jax.typeof(values).sharding.update(spec=P()))
     return values[:size]
 
 
-def placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
+def placed(engine: Engine, args: PyTree) -> tuple[Engine, PyTree]:
     """Swap an Explicit mesh for its Auto twin where a gradient would ask for `jax.set_mesh`.
 
     Otherwise the result keeps the type of mesh that the input has, so that the two can be combined.
@@ -57,7 +58,7 @@ def placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
         return engine, args
     auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
-    def retyped(leaf: Any) -> Any:
+    def retyped(leaf: Array) -> Array:
         if not _explicit(leaf):
             return leaf
         return jax.device_put(leaf, NamedSharding(auto, jax.typeof(leaf).sharding.spec))
@@ -65,7 +66,7 @@ def placed(engine: Engine, args: Any) -> tuple[Engine, Any]:
     return dataclasses.replace(engine, mesh=auto), jax.tree.map(retyped, args)
 
 
-def along_stack(engine: Engine, stack: Any) -> Engine | None:
+def along_stack(engine: Engine, stack: AnyArray) -> Engine | None:
     """The engine whose axes hold the entries of a stack, if it is sharded so or may be."""
     context = jax.sharding.get_abstract_mesh()
     if not isinstance(stack, jax.Array) or context.manual_axes:
@@ -84,19 +85,19 @@ def along_stack(engine: Engine, stack: Any) -> Engine | None:
     return dataclasses.replace(engine, mesh=mesh, axis_name=axes, replicated=())
 
 
-def _size(mesh: Any, axes: Sequence[Any]) -> int:
+def _size(mesh: Mesh | AbstractMesh, axes: Sequence[Hashable]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _explicit(leaf: Any) -> bool:
+def _explicit(leaf: Array) -> bool:
     return isinstance(leaf, jax.Array) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
 
 
-def _split_axes(leaf: Any) -> bool:
+def _split_axes(leaf: Array) -> bool:
     return _explicit(leaf) and any(jax.typeof(leaf).sharding.spec)
 
 
-def on_mesh(engine: Engine, function: Callable[..., Any], args: Any, per_row: bool) -> Any:
+def on_mesh(engine: Engine, function: Callable[..., PyTree], args: PyTree, per_row: bool) -> PyTree:
     mesh, axes = engine.mesh, axes_of(engine)
     specs = tuple(P(axes) if isinstance(arg, Sample | PerRow) else P() for arg in args)
     args = tuple(divisible(arg, _size(mesh, axes)) for arg in args)
@@ -104,11 +105,15 @@ def on_mesh(engine: Engine, function: Callable[..., Any], args: Any, per_row: bo
 
 
 def mapped(
-    mesh: Any, function: Callable[..., Any], specs: Sequence[P], out_specs: Any, args: Any
-) -> Any:
+    mesh: Mesh | AbstractMesh,
+    function: Callable[..., PyTree],
+    specs: Sequence[P],
+    out_specs: PyTree,
+    args: PyTree,
+) -> PyTree:
     """`jax.shard_map`, for arguments that may lie in any way. Only their first axis is split."""
 
-    def resharded(arg: Any, spec: P) -> Any:
+    def resharded(arg: PyTree, spec: P) -> PyTree:
         explicit = tuple(axis for axis in as_axes(next(iter(spec), None)) if axis in typed)
         return jax.sharding.reshard(arg, NamedSharding(mesh, P(explicit) if explicit else P()))
 
@@ -117,13 +122,13 @@ def mapped(
     return jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)(*args)
 
 
-def divisible(arg: Any, devices: int) -> Any:
+def divisible(arg: PyTree, devices: int) -> PyTree:
     """A `Sample` or `PerRow` with padding, if so many devices could not share it evenly."""
     rows = len(jax.tree.leaves(arg)[0]) if isinstance(arg, Sample | PerRow) else 0
     return padded_to(arg, rows + -rows % devices) if rows % devices else arg
 
 
-def padded_to(arg: Sample | PerRow, size: int) -> Any:
+def padded_to(arg: Sample | PerRow, size: int) -> Sample | PerRow:
     if isinstance(arg, Sample):
         return pad(arg, size)
     return jax.tree.map(lambda values: extended(values, size), arg)

@@ -20,6 +20,7 @@ from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.plans import Frame
 from jmmd._numerics import cast, middle
 from jmmd._samples.rows import Rows
+from jmmd._types import MaybeNone
 
 
 class Features(NamedTuple):
@@ -27,9 +28,9 @@ class Features(NamedTuple):
 
     phi: Partial
     origin: Array
-    norms: Any = None  # |phi - origin|^2 for the rows of the probe
+    norms: Array | MaybeNone = None  # |phi - origin|^2 for the rows of the probe
 
-    def __call__(self, points: Array, strata: Any = None) -> Array:
+    def __call__(self, points: Array, strata: Array | None = None) -> Array:
         """With `strata`, random signs give pairs within one their added weight, on average."""
         values = self.phi(points) - self.origin
         if strata is None:
@@ -53,8 +54,8 @@ def project(
     maps: list[Features],
     points: Array,
     design: Labelling,
-    strata: Any = None,
-    with_mates: Any = None,
+    strata: Array | None = None,
+    with_mates: Array | None = None,
 ) -> Projection:
     """One pass that makes a tile of labels and features, uses it and drops it. One row per map.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._devices import Engine, along, axes_of, combine, device_index, num_devices, own_share
+from jmmd._devices import Engine, along, axes_of, combine, device_index, local_share, num_devices
 from jmmd._engine.blocks import Pairs
 from jmmd._engine.choose import bind
 from jmmd._engine.gram import Gram, rows_of
@@ -39,39 +39,41 @@ def spare_the_ring(gram: Gram, replicas: Replicas) -> bool:
     return any(replicas) and not summand.kernel._has_features() and summand.is_centred is False
 
 
-def block_sums(
+def totals_with_replicas(
     gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs, distinct: bool
 ) -> list[Array]:
-    """`gram.mean`."""
+    """`gram.totals`."""
     if not spare_the_ring(gram, replicas):
-        return gram.mean(samples, pairs, distinct)
+        return gram.totals(samples, pairs, distinct)
 
     def block(i: int, j: int) -> Array:
         i, j = (i, j) if replicas[j] else (j, i)
         if (replica := replicas[j]) is None:
-            return gram.mean(samples, [(i, j)], distinct)[0]
+            return gram.totals(samples, [(i, j)], distinct)[0]
         here, alike, share, whole = _beside(gram, samples[i], replica)
         if i != j:
-            return combine(alike, here.mean([share, whole], [(0, 1)], distinct)[0])
+            return combine(alike, here.totals([share, whole], [(0, 1)], distinct)[0])
         rows = [share, _half_way(alike, whole)]
-        return combine(alike, sum(here.mean(rows, [(0, 0), (0, 1)], distinct)))
+        return combine(alike, sum(here.totals(rows, [(0, 0), (0, 1)], distinct)))
 
     return [block(i, j) for i, j in pairs]
 
 
-def row_sums(gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs) -> list[Array]:
-    """`gram.apply`, for blocks between two samples."""
+def row_sums_with_replicas(
+    gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs
+) -> list[Array]:
+    """`gram.row_sums`, for blocks between two samples."""
     if not spare_the_ring(gram, replicas):
-        return gram.apply(samples, pairs)
+        return gram.row_sums(samples, pairs)
 
     def block(i: int, j: int) -> Array:
         if replica := replicas[j]:
             here, _, share, whole = _beside(gram, samples[i], replica)
-            return here.apply([share, whole], [(0, 1)])[0]
+            return here.row_sums([share, whole], [(0, 1)])[0]
         if replica := replicas[i]:
             here, alike, share, whole = _beside(gram, samples[j], replica)
-            return own_share(alike, combine(alike, here.apply([whole, share], [(0, 1)])[0]))
-        return gram.apply(samples, [(i, j)])[0]
+            return local_share(alike, combine(alike, here.row_sums([whole, share], [(0, 1)])[0]))
+        return gram.row_sums(samples, [(i, j)])[0]
 
     return [block(i, j) for i, j in pairs]
 

@@ -21,7 +21,7 @@ from jmmd._engine.blocks import Pairs
 from jmmd._engine.ops import cpu
 from jmmd._engine.ops.spec import Side
 from jmmd._engine.sums import Sums, added, both_orders, checkpoint, zeros_of
-from jmmd._pytree import PyTree
+from jmmd._types import PyTree
 
 Meet = Callable[[list[Side]], Sums]  # the sums within one side, or between two
 

@@ -7,23 +7,25 @@ second condition spares a result that is merely near 0. Bounded kernels have no 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import at_most, may_be, stop_gradient, xp
 from jmmd._devices import Engine, distinct_share, largest, total
+from jmmd._engine.sums import added
 from jmmd._formulas.plans import Frame, counted_places
-from jmmd._formulas.polynomials import About, about, origin_of, own_values
+from jmmd._formulas.polynomials import CentredRows, about_origins, diagonal_values, origin_of
 from jmmd._formulas.terms import Term
 from jmmd._numerics import choose, nan_unless
 from jmmd._samples.rows import Rows
+from jmmd._types import Count, PyTree, Real
 
 _DIGITS, _TYPICAL_DIGITS = 1e-3, 1e-4
 _LOOKED_AT = 12  # rows
 _CELLS_AT_ONCE = 2**22  # of concrete rows
-_OWN_ROUNDINGS = 16  # mean features hold each row's own term, until U takes it out again
+_DIAGONAL_ROUNDINGS = 16  # mean features hold each row's own term, until U takes it out again
 
 
 class LostDigitsError(ValueError):
@@ -33,19 +35,19 @@ class LostDigitsError(ValueError):
 class Rounding(NamedTuple):
     """The sizes of the terms of an MMD²."""
 
-    pairs: Any  # of all the terms of U
-    own: Any  # of those that pair a row with itself
-    typical: Any  # of the kernel's variation between ordinary rows
-    chance: Any  # how far U strays from its mean by chance, at least
-    means: Any = None  # if only mean features are added up, of those
+    pairs: Real  # of all the terms of U
+    diagonal: Real  # of those that pair a row with itself
+    typical: Real  # of the kernel's variation between ordinary rows
+    chance: Real  # how far U strays from its mean by chance, at least
+    means: Array | None = None  # if only mean features are added up, of those
 
     def holds(self, value: Array, unbiased: bool) -> Array:
         eps, value = np.finfo(value.dtype).eps / 2, abs(value)
         if self.means is None:
-            error = eps * (self.pairs + (not unbiased) * self.own)
+            error = eps * (self.pairs + (not unbiased) * self.diagonal)
         else:
             error = eps * self.means * (2 * xp.sqrt(value) + eps * self.means)
-            error += eps * unbiased * _OWN_ROUNDINGS * self.own
+            error += eps * unbiased * _DIAGONAL_ROUNDINGS * self.diagonal
         return is_tolerable(error, value + unbiased * self.chance, self.typical)
 
 
@@ -64,7 +66,7 @@ def if_digits_hold(holds: Array, value: Array) -> Array:
     return nan_unless(holds, value)
 
 
-def is_tolerable(error: Array, value: Array, typical: Array) -> Array:
+def is_tolerable(error: Array, value: Array, typical: Real) -> Array:
     """Whether an error is small beside the value, or beside the kernel's typical variation."""
     allowed = xp.maximum(_DIGITS * abs(value), _TYPICAL_DIGITS * typical)
     return ~((error > allowed) | (abs(value) == np.inf))
@@ -100,9 +102,9 @@ def of_terms(
                 ordinary = _sizes(term, steps, 0 * steps)[0]
                 roundings.append(_additive(engine, weight, sizes, ordinary))
             else:
-                ordinary = _root_of_own(term, About(steps, 0 * steps[:, 0], bases.min()))
+                ordinary = _root_of_own(term, CentredRows(steps, 0 * steps[:, 0], bases.min()))
                 roundings.append(_multiplicative(engine, weight, sizes, ordinary))
-    return Rounding(*(sum(sizes) for sizes in list(zip(*roundings, strict=True))[:4]))
+    return functools.reduce(added, roundings)
 
 
 def _sizes(term: Term, points: Array, origins: Array) -> tuple[Array, Array]:
@@ -110,15 +112,15 @@ def _sizes(term: Term, points: Array, origins: Array) -> tuple[Array, Array]:
     if term.profile == "energy":
         sizes = term.weighted(abs(points - origins).max(axis=1))
         return sizes, sizes
-    rows = about(term, points, origins)
+    rows = about_origins(term, points, origins)
     return _root_of_own(term, rows), rows.base
 
 
-def _root_of_own(term: Term, rows: About) -> Array:
-    return xp.sqrt(term.weighted(abs(own_values(term, rows))))
+def _root_of_own(term: Term, rows: CentredRows) -> Array:
+    return xp.sqrt(term.weighted(abs(diagonal_values(term, rows))))
 
 
-def _in_chunks(function: Callable[..., Any], *samples: Sequence[Array]) -> list[Any]:
+def _in_chunks(function: Callable[..., PyTree], *samples: Sequence[Array]) -> list[PyTree]:
     """`function` of each sample's matrices. NumPy takes a few rows at a time, to spare copies."""
     results = []
     for matrices in zip(*samples, strict=True):
@@ -148,7 +150,7 @@ def of_features(
     return rounding._replace(means=total(engine, weight * lengths))
 
 
-def of_plain_values(engine: Engine, probe: Array, level: Any, samples: Sequence[Rows]) -> Rounding:
+def of_plain_values(engine: Engine, probe: Array, level: Real, samples: Sequence[Rows]) -> Rounding:
     """Of a kernel that is rounded before its level is taken off, from its matrix on the probe.
 
     Those roundings are independent, and so mostly cancel.
@@ -184,7 +186,7 @@ def _few(weight: Array, equal_weights: bool) -> Array:
     """The places of a few rows that count, at steps that no period in the rows can follow."""
     shares = (np.arange(_LOOKED_AT) * (5**0.5 - 1) / 2 % 1).astype(weight.dtype)
 
-    def ranks(count: Any) -> Array:
+    def ranks(count: Count) -> Array:
         return (shares * count).astype(int)
 
     return ranks(len(weight)) if equal_weights else counted_places(weight > 0, ranks)

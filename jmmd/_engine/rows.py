@@ -1,7 +1,6 @@
 """Work that takes one tile of rows at a time, and no sum over pairs."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from jmmd._devices import Engine, combine
 from jmmd._engine.sums import Binned, Sums, checkpoint, tile_at, zeros_of
 from jmmd._engine.tiles import Tiles, untiled, with_tiles
 from jmmd._formulas import distances
-from jmmd._pytree import PyTree
 from jmmd._samples.buckets import extended, padded_length, padded_width
 from jmmd._samples.rows import Rows, length
+from jmmd._types import PyTree
 
 _UNCOMPILED_DIFFERENCES = 2**23  # NumPy takes this many in a few hundredths of a second
 _MAX_PADDED_ENTRIES = 2**24  # a larger matrix takes longer to copy than to compile for
@@ -41,7 +40,7 @@ def _visit_tiles(visit: Partial, tiles: Rows, used: Array | None) -> tuple[PyTre
     count = length(tiles) if used is None else used
     look = jax.jit(lambda i: visit(tile_at(tiles, i)))
 
-    def step(i: Array, sums: Any) -> Any:
+    def step(i: Array, sums: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         visited = checkpoint(look)(i)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
         total = jax.tree.map(_added, sums[0], visited.total, is_leaf=_is_binned)
@@ -52,17 +51,17 @@ def _visit_tiles(visit: Partial, tiles: Rows, used: Array | None) -> tuple[PyTre
     return jax.lax.fori_loop(0, count, step, (total, zeros_of(per_row, length(tiles))))
 
 
-def _is_binned(total: Any) -> bool:
+def _is_binned(total: PyTree) -> bool:
     return isinstance(total, Binned)
 
 
-def _nothing(total: Any) -> Any:
+def _nothing(total: PyTree) -> Array | Binned:
     if _is_binned(total):
         return Binned(None, zeros_of(total.values[0], total.bins), total.bins)
     return zeros_of(total)
 
 
-def _added(total: Any, new: Any) -> Any:
+def _added(total: PyTree, new: PyTree) -> Array | Binned:
     if _is_binned(total):
         return total._replace(values=total.values.at[new.index].add(new.values))
     return total + new

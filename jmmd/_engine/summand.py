@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from jax import Array
 from jax.tree_util import Partial
@@ -18,16 +18,16 @@ from jmmd._formulas.planning import plan_of, with_levels
 from jmmd._formulas.plans import Frame, Plan, embedded_plan, sum_plan, times
 from jmmd._formulas.polynomials import origin_of
 from jmmd._formulas.terms import Formula, Term
-from jmmd._pytree import PyTree
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
+from jmmd._types import PyTree
 
 
-def _kept(compute: Callable[[Any], Any]) -> Any:
+def _cached(compute: Callable[["Summand"], PyTree]) -> PyTree:
     """A cached property that keeps no value from inside a loop or a branch, which would leak."""
 
     @functools.wraps(compute)
-    def get(self: "Summand") -> Any:
+    def get(self: "Summand") -> PyTree:
         if compute in self._cache:
             return self._cache[compute]
         value = compute(self)
@@ -53,17 +53,17 @@ class Summand:
     levelled: bool
     checks_input: bool = False  # whether sums are NaN where `usable` would be false
     by_tiles: bool = False  # whether to sum with the plan's tile, even if the kernel is built in
-    _cache: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
-    _trace: Any = dataclasses.field(default_factory=trace_state, init=False, repr=False)
+    _cache: dict[object, PyTree] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    _trace: object = dataclasses.field(default_factory=trace_state, init=False, repr=False)
 
-    def operand(self, scale: Array | None = None, own_levels: bool = False) -> PairKernel:
-        """The kernel times `scale`, for `ops`. With `own_levels` the platform may choose those."""
+    def operand(self, scale: Array | None = None, chooses_levels: bool = False) -> PairKernel:
+        """The kernel times `scale`, for `ops`. If it `chooses_levels`, the platform finds them."""
         kernel = PairKernel(local(self.engine), masked=not self.frame.equal_weights)
         if not self.by_terms:
             return kernel._replace(
                 tiles=[self.plan.tile if scale is None else Partial(times, scale, self.plan.tile)]
             )
-        sources = self._bare_sources if own_levels else self._sources
+        sources = self._bare_sources if chooses_levels else self._sources
         if scale is not None:
             sources = [[t._replace(weight=t.weighted(scale)) for t in terms] for terms in sources]
         origins = [at if at is not None and may_be(at.any()) else None for at in self._origins]
@@ -100,14 +100,18 @@ class Summand:
         return centring and centring.offsets(self.embedded(points, anchors))
 
     def checked(
-        self, value: Array, samples: Sequence[Rows], unbiased: bool, anchors: Any = None
+        self,
+        value: Array,
+        samples: Sequence[Rows],
+        unbiased: bool,
+        anchors: Sequence[Array] | None = None,
     ) -> Array:
         """An MMD² of these samples if it has three digits; if not, NaN or an error."""
         if self.kernel._is_bounded():
             return value
         return with_digits(value, self.rounding(samples, anchors), unbiased)
 
-    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+    def rounding(self, samples: Sequence[Rows], anchors: Sequence[Array] | None = None) -> Rounding:
         """How large the terms of an MMD of these samples are. `anchors` has an array for each."""
         if self.formulas is None:
             probe = self.frame.probe
@@ -143,25 +147,25 @@ class Summand:
     def has_polynomials(self) -> bool:
         return any(_has_polynomials(terms) for _, terms in self.formulas or ())
 
-    @_kept
+    @_cached
     def formulas(self) -> list[Formula] | None:
         return self.kernel._formulas()
 
-    @_kept
+    @_cached
     def by_terms(self) -> bool:
         """Whether `operand` has built-in terms. Rows that are known to need centring take tiles."""
         if self.formulas is None or self.by_tiles:
             return False
         return all(origin is None or may_be(~origin.any()) for origin in self._origins)
 
-    @_kept
+    @_cached
     def plan(self) -> Plan:
         if self.formulas is None:
             return made_for(_plan, self.kernel, self.frame, self.levelled)
         parts = zip(self.formulas, self._sources, self._frames, self._origins, strict=True)
         return sum_plan([embedded_plan(embed, plan_of(*part)) for (embed, _), *part in parts])
 
-    @_kept
+    @_cached
     def _frames(self) -> list[Frame]:
         """For each formula, where the rows that its terms take lie."""
         return [
@@ -169,7 +173,7 @@ class Summand:
             for embed, _ in self.formulas
         ]
 
-    @_kept
+    @_cached
     def _sources(self) -> list[list[Term]]:
         """The terms of each formula, with their levels."""
         pairs = zip(self.formulas, self._frames, strict=True)
@@ -183,7 +187,7 @@ class Summand:
         pairs = zip(self.formulas, self._frames, strict=True)
         return [[t.for_columns(frame.probe.shape[1]) for t in terms] for (_, terms), frame in pairs]
 
-    @_kept
+    @_cached
     def _origins(self) -> list[Array | None]:
         """For each formula with polynomials, the point that they are centred on, which may be 0."""
         centred = self.levelled and self.frame.centred

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jmmd._arrays import xp
-from jmmd._pytree import STATIC, Frozen, PyTree
+from jmmd._pytree import STATIC, Frozen
+from jmmd._types import Count, MaybeNone, PyTree
 
 _FEW_CELLS = 32  # up to here, a product with indicators beats a scatter
 
@@ -31,7 +32,7 @@ class Sums(NamedTuple):
 class Binned(Frozen):
     """A total of `over_rows` that is a long table, to whose rows at `index` a visit adds."""
 
-    index: Any  # None in the finished total, whose `values` are the table
+    index: Array | MaybeNone  # None in the finished total, whose `values` are the table
     values: Array
     bins: int = dataclasses.field(metadata=STATIC)
 
@@ -42,7 +43,7 @@ def both_orders(sums: Sums) -> Sums:
     return Sums(added(sums.total, sums.total), per_row, per_row)
 
 
-def tile_at(tiles: PyTree, index: Any) -> PyTree:
+def tile_at(tiles: PyTree, index: Count) -> PyTree:
     take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda t: take(t, index, keepdims=False), tiles)
 

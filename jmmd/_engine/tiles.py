@@ -7,7 +7,7 @@ says little about their number. A loop learns at run time how many to visit, so 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jmmd._arrays import stage, tracing
 from jmmd._checks import check_fits
 from jmmd._devices import Engine
 from jmmd._engine.sums import Sums, both_orders, checkpoint, tile_at, zeros_of
-from jmmd._pytree import PyTree
 from jmmd._samples.buckets import bucket
 from jmmd._samples.rows import Rows, length, lengthened
+from jmmd._types import Count, PyTree
 
 # On a CPU, tiles of 512 to 1024 rows are equally quick at any width, and others are slower.
 _CPU_TILE, _ACCELERATOR_TILE = 1024, 4096
@@ -168,7 +168,7 @@ def untiled(tiles: PyTree, size: int | None = None) -> PyTree:
     return jax.tree.map(lambda t: t.reshape(-1, *t.shape[2:])[:size], tiles)
 
 
-def _add_at(tiles: PyTree, sums: PyTree, index: Any) -> PyTree:
+def _add_at(tiles: PyTree, sums: PyTree, index: Count) -> PyTree:
     put = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda t, new: put(t, tile_at(t, index) + new, index, 0), tiles, sums)
 

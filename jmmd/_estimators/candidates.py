@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jax import Array
 
 from jmmd._arrays import jax_settings, platform
 from jmmd._call import Call
@@ -14,8 +14,8 @@ from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow, along_stack, mapped, placed
 from jmmd._engine.rounding import LostDigitsError
-from jmmd._estimators.embedded import after_networks, embedded
-from jmmd._estimators.reference import against, own_sums
+from jmmd._estimators.embedded import after_networks, through_networks
+from jmmd._estimators.reference import against, sums_within
 from jmmd._estimators.variance import Block, Estimate, blocks, with_stderr
 from jmmd._kernels.base import Kernel
 from jmmd._pytree import is_float
@@ -23,6 +23,7 @@ from jmmd._samples.labels import coded
 from jmmd._samples.precision import without_masked
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import form_of
+from jmmd._types import PyTree
 
 _PAIRS_AT_ONCE = 2**22  # an accelerator scores small candidates together, up to so many pairs
 
@@ -32,16 +33,16 @@ def scorer(
 ) -> Callable[[str, SampleLike], Estimate]:
     """A function of a candidate's name and rows. What the reference alone decides is done here."""
     form, rest = form_of(reference), after_networks(kernel)
-    rows = embedded("reference", reference, kernel, engine)
+    rows = through_networks("reference", reference, kernel, engine)
     reference_block, means = Call({"reference": rows}, [rest], min_rows=2).run(
-        _own_block, engine, per_row=True
+        _reference_block, engine, per_row=True
     )
     rows = without_masked(rows)
     means = PerRow(means.first(len(rows.points)))
-    sums = None if unbiased else own_sums("reference", rows, rest, engine)
+    sums = None if unbiased else sums_within("reference", rows, rest, engine)
 
     def score(name: str, candidate: SampleLike) -> Estimate:
-        named = {"reference": rows, name: embedded(name, candidate, kernel, engine, form)}
+        named = {"reference": rows, name: through_networks(name, candidate, kernel, engine, form)}
         call = Call(named, [rest], min_rows=2)
         try:
             estimate = call.run_as_stored(_score, engine, reference_block, means)
@@ -67,8 +68,8 @@ def score_stack(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _score_on_mesh(engine: Engine, unbiased: bool, *args: Any) -> Estimate:
-    def varying(leaf: Any) -> Any:
+def _score_on_mesh(engine: Engine, unbiased: bool, *args: PyTree) -> Estimate:
+    def varying(leaf: Array) -> Array:
         return jax.lax.pcast(leaf, axes_of(engine), to="varying") if is_float(leaf) else leaf
 
     def on_device(reference: Sample, stack: Sample, kernel: Kernel) -> Estimate:
@@ -94,7 +95,7 @@ def _score_each(
     return jax.lax.map(score, stack, batch_size=None if alone or together == 1 else together)
 
 
-def _own_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block, PerRow]:
+def _reference_block(engine: Engine, reference: Sample, kernel: Kernel) -> tuple[Block, PerRow]:
     gram = bind(engine, kernel, frame_of(engine, reference))
     (block,) = blocks(gram, rows_of(engine, reference), [XX])
     return block._replace(first=None, second=None), PerRow(block.first)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
 from jax import Array
 from jax.tree_util import Partial
@@ -18,13 +17,13 @@ from jmmd._kernels.base import Kernel, Product, Scaled, Sum
 from jmmd._kernels.deep import Deep
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike, as_sample
-from jmmd._samples.validate import Form, check_forms, form_of
+from jmmd._samples.validate import RowForm, check_forms, form_of
 
 _RAW = -1  # the entry that holds the rows themselves
 
 
-def embedded(
-    name: str, given: SampleLike, kernel: Kernel, engine: Engine | None, like: Form | None = None
+def through_networks(
+    name: str, given: SampleLike, kernel: Kernel, engine: Engine | None, like: RowForm | None = None
 ) -> Sample:
     """The sample as a dict of each network's outputs, for `after_networks(kernel)`.
 
@@ -78,7 +77,9 @@ def _has_networks(kernel: Kernel) -> bool:
     return {isinstance(term, Deep) for term in _terms(kernel) if term._any_shape()} == {True}
 
 
-def _outputs(engine: Engine, sample: Sample, kernel: Kernel, deep: tuple[bool, ...]) -> Any:
+def _outputs(
+    engine: Engine, sample: Sample, kernel: Kernel, deep: tuple[bool, ...]
+) -> tuple[None, PerRow]:
     networks = list(itertools.compress(_terms(kernel), deep))
     outputs = over_rows(engine, Partial(_through, networks), Rows(sample.points, None)).a
     if not all(deep):

@@ -1,7 +1,7 @@
 """What the estimate and its variance say of the population's MMD, and of a future test."""
 
 import statistics
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -19,6 +19,7 @@ from jmmd._kernels.base import Kernel
 from jmmd._numerics import nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._types import Flag, Real
 
 FEWEST = 20
 _REMEDY = "An interval needs that many to cover; permutation_test is exact at any size."
@@ -64,7 +65,7 @@ class Noise(NamedTuple):
     trace: Array  # the variance of the difference of the mean embeddings
     unlike_distance: Array  # a typical distance between two unlike rows' features
     scarcity: Array  # 1/m + 1/n
-    magnitude: Any
+    magnitude: Array
 
 
 def mmd_interval(
@@ -153,7 +154,7 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     unlike_distance = safe_sqrt(2 * quotient(squared_gap, peak - mean))
     # Constant rows show no unlike one. It could then be as far as the kernel allows, and rarer than
     # 3 / rows, which is three times the share that `_bounds` allows for.
-    farthest: Any = np.inf
+    farthest: Real = np.inf
     if kernel._is_bounded():
         diagonal = bind(engine, kernel, frame, levelled=False).summand.matrix(
             frame.probe, frame.probe
@@ -175,7 +176,7 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     )
 
 
-def _all_like(engine: Engine, first: Array, *samples: Sample) -> Any:
+def _all_like(engine: Engine, first: Array, *samples: Sample) -> Flag:
     unlike = (
         kept_rows(s) & (s.points != first).reshape(len(s.points), -1).any(axis=1) for s in samples
     )

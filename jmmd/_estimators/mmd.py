@@ -1,7 +1,5 @@
 """The squared MMD and its root."""
 
-from typing import Any
-
 from jax import Array
 
 from jmmd._call import Call, usable
@@ -9,12 +7,13 @@ from jmmd._devices import Engine
 from jmmd._engine.blocks import MMD2, XX, XY, YY, block_weights, discrepancy, from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
-from jmmd._engine.replicas import Replicas, block_sums, spare_the_ring
-from jmmd._estimators.normal import Normal, Spread, from_normal, with_kernel
+from jmmd._engine.replicas import Replicas, spare_the_ring, totals_with_replicas
+from jmmd._estimators.normal import Normal, NormalAsKernel, from_normal, kernels_for_normal
 from jmmd._estimators.units import block_means, pool_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import nan_unless, safe_sqrt
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.validate import Demands
 
 
 def mmd2(
@@ -49,12 +48,12 @@ def mmd2(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    rules: Any = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
+    demands: Demands = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
     if isinstance(y, Normal):
-        call = Call({"x": x}, with_kernel(y, kernel), **rules)
+        call = Call({"x": x}, kernels_for_normal(y, kernel), **demands)
         return call.run(from_normal, engine, checks_input=True, unbiased=bool(unbiased))
-    call = Call({"x": x, "y": y}, [kernel], **rules)
-    return call.run(squared_mmd, engine, **_rules(kernel), unbiased=bool(unbiased))
+    call = Call({"x": x, "y": y}, [kernel], **demands)
+    return call.run(squared_mmd, engine, **_run_options(kernel), unbiased=bool(unbiased))
 
 
 def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> Array:
@@ -73,12 +72,12 @@ def mmd(x: SampleLike, y: SampleLike, kernel: Kernel, *, engine: Engine | None =
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     if isinstance(y, Normal):
-        call = Call({"x": x}, with_kernel(y, kernel), signed=True)
+        call = Call({"x": x}, kernels_for_normal(y, kernel), signed=True)
         return call.run(_mmd_from_normal, engine, checks_input=True)
-    return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, **_rules(kernel))
+    return Call({"x": x, "y": y}, [kernel], signed=True).run(_mmd, engine, **_run_options(kernel))
 
 
-def _rules(kernel: Kernel) -> dict[str, Any]:
+def _run_options(kernel: Kernel) -> dict[str, bool]:
     """Running a network on all replicated rows would cost more than the ring."""
     return {"checks_input": True, "takes_replicas": not kernel._any_shape()}
 
@@ -99,7 +98,7 @@ def squared_mmd(
         means = block_means(gram, points, parts, gram.table(points, parts, True))
         value = discrepancy(means[XX], means[YY], means[XY])
     elif spare_the_ring(gram, replicas):
-        sums = block_sums(gram, rows, replicas, list(MMD2), unbiased)
+        sums = totals_with_replicas(gram, rows, replicas, list(MMD2), unbiased)
         value = from_sums(sums, block_weights(engine, rows[0], rows[1], unbiased))
     else:
         value = gram.mmd2(rows[0], rows[1], unbiased)
@@ -112,5 +111,5 @@ def _mmd(engine: Engine, x: Sample, y: Sample, kernel: Kernel, replicas: Replica
     return safe_sqrt(squared_mmd(engine, x, y, kernel, False, replicas))
 
 
-def _mmd_from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: Spread) -> Array:
+def _mmd_from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: NormalAsKernel) -> Array:
     return safe_sqrt(from_normal(engine, x, kernel, normal, False))

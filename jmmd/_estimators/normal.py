@@ -1,7 +1,7 @@
 """A normal distribution in place of a sample, whose means of an RBF kernel have closed forms."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jax import Array
@@ -12,15 +12,17 @@ from jmmd._devices import Engine, total
 from jmmd._engine.blocks import discrepancy
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
-from jmmd._estimators.units import own_mean
+from jmmd._estimators.units import mean_within
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.planning import with_levels
 from jmmd._formulas.plans import Frame
+from jmmd._formulas.terms import Parameter
 from jmmd._kernels.base import NON_NEGATIVE, Kernel
 from jmmd._numerics import nan_unless
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.precision import Extent
 from jmmd._samples.sample import Sample, as_array
+from jmmd._types import Real
 
 
 class Normal(Frozen):
@@ -42,20 +44,20 @@ class Normal(Frozen):
         Wasserstein Auto-Encoders.
     """
 
-    mean: Any
-    std: Any
+    mean: Parameter
+    std: Parameter
 
     @jax_settings()
     def __post_init__(self) -> None:
         self.mean, self.std = (1.0 * as_array(getattr(self, name), name) for name in vars(self))
-        Spread(self.mean, self.std)._check_values()
+        NormalAsKernel(self.mean, self.std)._check_values()
 
 
-class Spread(AbstractKernel):
+class NormalAsKernel(AbstractKernel):
     """A `Normal` as `Call` takes it: among the kernels, which are checked and moved with rows."""
 
-    mean: Any
-    std: Any = dataclasses.field(metadata=NON_NEGATIVE)
+    mean: Real
+    std: Real = dataclasses.field(metadata=NON_NEGATIVE)
 
     def embedding(self, kernel: Kernel, probe: Array, points: Array, variances: int = 1) -> Array:
         """The mean of k between each point and the normal, less the level that a `Gram` has."""
@@ -84,7 +86,7 @@ class Spread(AbstractKernel):
             raise ValueError(f"mean must be finite, not {self.mean}.")
         super()._check_values()
 
-    def _valid(self) -> Any:
+    def _valid(self) -> Array:
         return super()._valid() & all_finite(self.mean)
 
     def _shifted(self, centre: np.ndarray) -> Self:
@@ -97,7 +99,7 @@ class Spread(AbstractKernel):
         return False
 
 
-def with_kernel(normal: Normal, kernel: Kernel) -> list[AbstractKernel]:
+def kernels_for_normal(normal: Normal, kernel: Kernel) -> list[AbstractKernel]:
     """The kernels of a `Call`."""
     terms = check_is_kernel(kernel)._terms()
     if terms is None or {term.profile for term in terms} - {"gaussian", "constant"}:
@@ -105,10 +107,12 @@ def with_kernel(normal: Normal, kernel: Kernel) -> list[AbstractKernel]:
             f"A Normal needs an RBF kernel, or sums and multiples of them, but got {kernel!r:.80}. "
             "Draw a sample from it and pass that, or use ksd2 with its score."
         )
-    return [kernel, Spread(normal.mean, normal.std)]
+    return [kernel, NormalAsKernel(normal.mean, normal.std)]
 
 
-def from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: Spread, unbiased: bool) -> Array:
+def from_normal(
+    engine: Engine, x: Sample, kernel: Kernel, normal: NormalAsKernel, unbiased: bool
+) -> Array:
     """MMD², which is NaN for bad traced input.
 
     Two draws of the normal differ as one with twice its variance does from its mean.
@@ -117,7 +121,7 @@ def from_normal(engine: Engine, x: Sample, kernel: Kernel, normal: Spread, unbia
     centre = xp.broadcast_to(normal.mean, (1, x.points.shape[1]))
     gram = bind(engine, kernel, frame, checks_input=True)
     value = discrepancy(
-        own_mean(gram, rows, unbiased),
+        mean_within(gram, rows, unbiased),
         normal.embedding(kernel, frame.probe, centre, 2)[0],
         total(engine, rows.weight * normal.embedding(kernel, frame.probe, x.points)),
     )

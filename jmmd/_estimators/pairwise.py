@@ -1,14 +1,12 @@
 """The squared MMD between every two of many samples."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import add_by, xp
 from jmmd._call import Call
 from jmmd._checks import check_fits
-from jmmd._designs.units import Parts, kept_rows, numbers, parts_of, sum_within
+from jmmd._designs.units import Parts, kept_rows, parts_of, renumbered, sum_within
 from jmmd._devices import Engine, gathered
 from jmmd._engine.blocks import discrepancy
 from jmmd._engine.choose import bind, frame_of
@@ -16,11 +14,11 @@ from jmmd._estimators.units import block_means
 from jmmd._kernels.base import Kernel
 from jmmd._samples.buckets import bucket, unstacked
 from jmmd._samples.rows import Rows
-from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.sample import Sample, SampleLike, Samples
 
 
 def pairwise_mmd2(
-    samples: Any, kernel: Kernel, *, unbiased: bool = False, engine: Engine | None = None
+    samples: Samples, kernel: Kernel, *, unbiased: bool = False, engine: Engine | None = None
 ) -> Array:
     """The squared MMD between every two samples, from one pass over the pooled rows.
 
@@ -48,7 +46,7 @@ def pairwise_mmd2(
     return call.run(_pairwise_mmd2, engine, number=len(call.rows), unbiased=bool(unbiased))
 
 
-def named_samples(samples: Any, alone: bool = True) -> dict[str, SampleLike]:
+def named_samples(samples: Samples, alone: bool = True) -> dict[str, SampleLike]:
     named = dict(unstacked(samples, "samples"))
     if len(named) < 1 + alone:
         raise ValueError(f"samples holds {len(named)} sample(s); give a list of two or more.")
@@ -93,7 +91,7 @@ def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
     side, weight, unit = gathered(engine, rows.strata), gathered(engine, weight), None
     if rows.groups is not None:
         unit = gathered(engine, rows.groups)
-        part = numbers([unit, side], weight != 0)
+        part = renumbered([unit, side], weight != 0)
         weight = weight / xp.maximum(sum_within(abs(xp.sign(weight)), part), 1)
     whole = add_by(weight, side, number)
     return parts_of(side, weight / xp.where(whole > 0, whole, 1)[side], unit, cells_for(number))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,15 +13,16 @@ from jmmd._devices import Engine
 from jmmd._engine.blocks import XX, block_weights, from_sums
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
-from jmmd._engine.replicas import Replicas, block_sums
+from jmmd._engine.replicas import Replicas, totals_with_replicas
 from jmmd._engine.rounding import LostDigitsError
-from jmmd._estimators.embedded import after_networks, embedded
+from jmmd._estimators.embedded import after_networks, through_networks
 from jmmd._estimators.mmd import mmd2, squared_mmd
-from jmmd._estimators.normal import Normal, with_kernel
+from jmmd._estimators.normal import Normal, kernels_for_normal
 from jmmd._kernels.base import Kernel
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.sample import Sample, SampleLike, as_sample
-from jmmd._samples.validate import form_of
+from jmmd._samples.validate import RowForm, form_of
+from jmmd._types import MaybeNone, SomeKernel
 
 
 class Reference(Frozen):
@@ -48,32 +48,36 @@ class Reference(Frozen):
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
 
-    kernel: Any
-    _rows: Any
-    _own: Any  # the sums over all its pairs and over distinct ones, and the level that they lack
-    _form: Any = dataclasses.field(default=None, metadata=STATIC)  # of its rows, before networks
+    kernel: SomeKernel
+    _rows: Sample | Normal
+    _own: (
+        Array | MaybeNone
+    )  # the sums over all its pairs and over distinct ones, and the level that they lack
+    _form: RowForm | None = dataclasses.field(
+        default=None, metadata=STATIC
+    )  # of its rows, before networks
 
     def __init__(self, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> None:
         if isinstance(y, Normal):  # whose own term costs nothing
-            self.kernel, self._rows, self._own = with_kernel(y, kernel)[0], y, None
+            self.kernel, self._rows, self._own = kernels_for_normal(y, kernel)[0], y, None
             return
         y = as_sample(y, "y")
-        self.kernel, self._rows = kernel, _copied(embedded("y", y, kernel, engine))
+        self.kernel, self._rows = kernel, _copied(through_networks("y", y, kernel, engine))
         self._form = form_of(y) if kernel._any_shape() else None
-        self._own = own_sums("y", self._rows, after_networks(kernel), engine)
+        self._own = sums_within("y", self._rows, after_networks(kernel), engine)
 
     def mmd2(self, x: SampleLike, *, unbiased: bool = False, engine: Engine | None = None) -> Array:
         """`jmmd.mmd2` between `x` and the reference. With groups, U sums all pairs again."""
         if isinstance(self._rows, Normal):
             return mmd2(x, self._rows, self.kernel, unbiased=unbiased, engine=engine)
-        named = {"y": self._rows, "x": embedded("x", x, self.kernel, engine, self._form)}
+        named = {"y": self._rows, "x": through_networks("x", x, self.kernel, engine, self._form)}
         return against(named, self._own, after_networks(self.kernel), bool(unbiased), engine)
 
 
-def own_sums(name: str, rows: Sample, kernel: Kernel, engine: Engine | None) -> Array:
+def sums_within(name: str, rows: Sample, kernel: Kernel, engine: Engine | None) -> Array:
     """What `against` takes of a reference."""
     call = Call({name: rows}, [kernel], signed=True)
-    stored_sums, once = call.run(_own_sums, engine), call.counts_rows_once(engine)
+    stored_sums, once = call.run(_sums_within, engine), call.counts_rows_once(engine)
     # Copies of the rows spoil only the sum over distinct pairs.
     return (
         stored_sums
@@ -89,7 +93,7 @@ def against(
     unbiased: bool,
     engine: Engine | None,
 ) -> Array:
-    """MMD² of two samples, of which the first has these `own_sums`."""
+    """MMD² of two samples, of which the first has these `sums_within`."""
     call = Call(named, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
     if not (unbiased and any(sample.groups is not None for sample in call.samples)):
         with contextlib.suppress(LostDigitsError):
@@ -104,10 +108,10 @@ def _copied(sample: Sample) -> Sample:
     return jax.tree.map(lambda v: v.copy() if isinstance(v, np.ndarray) else v, sample)
 
 
-def _own_sums(engine: Engine, y: Sample, kernel: Kernel) -> Array:
+def _sums_within(engine: Engine, y: Sample, kernel: Kernel) -> Array:
     frame = dataclasses.replace(frame_of(engine, y), centred=False)
     gram, rows = bind(engine, kernel, frame), rows_of(engine, y)
-    sums = [gram.mean(rows, [(0, 0)], distinct)[0] for distinct in (False, True)]
+    sums = [gram.totals(rows, [(0, 0)], distinct)[0] for distinct in (False, True)]
     return xp.array([*sums, gram.summand.level], y.points.dtype)
 
 
@@ -121,12 +125,14 @@ def _against(
     replicas: Replicas = (),
 ) -> Array:
     gram, rows = bind(engine, kernel, frame_of(engine, y, x)), rows_of(engine, y, x)
-    xx, xy = block_sums(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
+    xx, xy = totals_with_replicas(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
     yy = stored = stored_sums[int(unbiased)] + weights[1] * stop_gradient(
         stored_sums[2] - gram.summand.level
     )
     if (centred := gram.summand.is_centred) is not False:  # the stored sum never is
-        yy = cond(any_in_batch(centred), lambda: gram.mean(rows, [XX], unbiased)[0], lambda: stored)
+        yy = cond(
+            any_in_batch(centred), lambda: gram.totals(rows, [XX], unbiased)[0], lambda: stored
+        )
     return gram.summand.checked(from_sums([xx, yy, xy], weights), rows, unbiased)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,18 @@ from jmmd._call.paired import Paired, each_usable, side_by_side
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
-from jmmd._estimators.units import own_mean
+from jmmd._estimators.units import mean_within
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.stein import Stein, check_smooth
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import nan_unless
-from jmmd._pytree import PyTree, is_traced
+from jmmd._pytree import is_traced
 from jmmd._samples.layout import is_tree
 from jmmd._samples.precision import check_not_blurred
 from jmmd._samples.sample import Sample, SampleLike, as_array, namespace
+from jmmd._samples.validate import Demands
 from jmmd._series import as_draws
+from jmmd._types import PyTree
 
 Score = Callable[[PyTree], PyTree] | PyTree  # a function of one row, or its values at the rows
 
@@ -65,8 +67,8 @@ def ksd2(
         Liu, Lee and Jordan (2016), A Kernelized Stein Discrepancy for Goodness-of-Fit Tests; Gorham
         and Mackey (2017), Measuring Sample Quality with Kernels.
     """
-    rules: dict[str, Any] = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
-    call = paired_call(*with_scores(x, score), check_is_kernel(kernel), **rules)
+    demands: Demands = {"min_rows": 2 if unbiased else 1, "signed": not unbiased}
+    call = paired_call(*with_scores(x, score), check_is_kernel(kernel), **demands)
     return call.run(_ksd2, engine, checks_input=True, unbiased=bool(unbiased))
 
 
@@ -83,12 +85,14 @@ def with_scores(draws: SampleLike, score: Score) -> tuple[Sample, Array]:
     return x, evaluated(score, x) if callable(score) else _like_points(score, x)
 
 
-def paired_call(x: Sample, scores: Array, kernel: Kernel | None, **rules: Any) -> Paired:
+def paired_call(
+    x: Sample, scores: Array, kernel: Kernel | None, whole: bool = False, **demands: Unpack[Demands]
+) -> Paired:
     """A call whose core gets the rows, their scores, and the kernel if there is one."""
     if kernel is not None:
         check_smooth(kernel)
     named = {"x": x._replace(_layout=None), "score": scores}
-    return Paired(named, [optional(kernel), []], uncentred=["score"], **rules)
+    return Paired(named, [optional(kernel), []], whole=whole, uncentred=["score"], **demands)
 
 
 def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
@@ -104,7 +108,7 @@ def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
 
 
 def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
-    return bind(engine, Stein(kernel), frame_of(engine, scored), levelled=False)  # type: ignore
+    return bind(engine, Stein(kernel), frame_of(engine, scored), levelled=False)
 
 
 def in_units(scored: Sample, sigma: Array) -> Sample:
@@ -154,5 +158,5 @@ def _like_points(values: PyTree, x: Sample) -> Array:
 
 def _ksd2(engine: Engine, x: Sample, scores: Sample, kernel: Kernel, unbiased: bool) -> Array:
     scored = side_by_side([x, scores])
-    value = own_mean(stein_gram(engine, kernel, scored), rows_of(engine, scored)[0], unbiased)
+    value = mean_within(stein_gram(engine, kernel, scored), rows_of(engine, scored)[0], unbiased)
     return nan_unless(each_usable(engine, [x, scores], [kernel, None]), value)

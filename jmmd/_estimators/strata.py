@@ -1,7 +1,6 @@
 """The squared MMD within each stratum, as in a class-conditional loss."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +15,22 @@ from jmmd._designs.units import (
     by_sample,
     kept_rows,
     look_up,
-    numbers,
     pooled_field,
     pooled_kept,
     pooled_labels,
+    renumbered,
 )
 from jmmd._devices import Engine, combine, gathered, total
 from jmmd._engine.blocks import XX, XY, YY, discrepancy, lost_offsets
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Strata, rows_of
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import nan_along_with, quotient
+from jmmd._numerics import added_up, nan_along_with, quotient
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.labels import known, numbered_strata
 from jmmd._samples.sample import Sample, SampleLike, as_sample
+from jmmd._types import AnyArray, MaybeNone
 
 
 class StratifiedEstimate(Frozen):
@@ -44,7 +44,7 @@ class StratifiedEstimate(Frozen):
 
     value: Array
     per_stratum: Array
-    strata: Any
+    strata: AnyArray | MaybeNone
 
 
 def stratified_mmd2(
@@ -102,7 +102,7 @@ def stratified_mmd2(
     )
     size = None if labels is None else len(labels)
     with jax.debug_nans(False), jax_settings():  # NaN marks a stratum that dropped out
-        estimate, present = call.run(_stratified, engine, size=size, unbiased=bool(unbiased))
+        estimate, present = call.run(_stratified, engine, num_strata=size, unbiased=bool(unbiased))
         estimate = estimate._replace(per_stratum=jnp.where(present, estimate.per_stratum, np.nan))
     if not may_be(for_xp(present).any()):
         raise ValueError(
@@ -125,7 +125,7 @@ def _check_classes(named: dict[str, SampleLike], size: int) -> None:
 
 
 def _stratified(
-    engine: Engine, x: Sample, y: Sample, kernel: Kernel, size: Any, unbiased: bool
+    engine: Engine, x: Sample, y: Sample, kernel: Kernel, num_strata: int | None, unbiased: bool
 ) -> tuple[StratifiedEstimate, Array]:
     """The estimate, with 0 for a stratum that dropped out, and which strata are in it."""
     samples, strata, labels = [x, y], [x.strata, y.strata], None
@@ -134,23 +134,24 @@ def _stratified(
         return combine(engine, add_by(values, strata[side], size))
 
     kept, given = pooled_kept(engine, samples), pooled_field(engine, samples, "strata")
-    if size is None:
-        index = numbers([given], kept)
+    size = num_strata or len(kept)
+    if num_strata is None:
+        index = renumbered([given], kept)
         labels = put_by(xp.where(kept, given, 0), index)
-        size, strata = len(index), by_sample(engine, index, samples)
-    strays = sum(
-        total(engine, kept_rows(sample) & ((its_strata < 0) | (its_strata >= size)))
-        for sample, its_strata in zip(samples, strata, strict=True)
+        strata = by_sample(engine, index, samples)
+    strays = added_up(
+        total(engine, kept_rows(sample) & ((stratum < 0) | (stratum >= size)))
+        for sample, stratum in zip(samples, strata, strict=True)
     )
-    strata = [xp.clip(its_strata, 0, size - 1) for its_strata in strata]
+    strata = [xp.clip(stratum, 0, size - 1) for stratum in strata]
     if x.groups is not None:  # a unit counts once in each stratum that it has rows in
         units = by_sample(
-            engine, numbers([pooled_field(engine, samples, "groups"), given], kept), samples
+            engine, renumbered([pooled_field(engine, samples, "groups"), given], kept), samples
         )
         samples = [s._replace(groups=groups) for s, groups in zip(samples, units, strict=True)]
     rows = rows_of(engine, *samples)
     masses = [by_stratum(s.weight, i) for i, s in enumerate(rows)]
-    strays += sum(xp.sum(mass < 0) for mass in masses)
+    strays += added_up(xp.sum(mass < 0) for mass in masses)
     rows = [s._replace(weight=quotient(s.weight, masses[i][strata[i]])) for i, s in enumerate(rows)]
     anchors = _anchors(engine, [x, y], strata, size)
     gram = bind(engine, kernel, frame_of(engine, _first_stratum(engine, x)))
@@ -185,7 +186,7 @@ def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: i
     firsts = look_up(order, xp.searchsorted(labels[order], xp.arange(size)))
     bare = [Sample(s.points)._replace(mask=s.mask) for s in samples]
     rows = take(engine, bare, (xp.cumsum(unmasked) - 1)[firsts]).points
-    return [stop_gradient(rows)[its_strata] for its_strata in strata]
+    return [stop_gradient(rows)[stratum] for stratum in strata]
 
 
 def _first_stratum(engine: Engine, sample: Sample) -> Sample:

@@ -1,34 +1,36 @@
 """Means over pairs of different units, and their variance, from a table of the Gram matrix."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import add_by, at_most, xp
 from jmmd._designs.selection import permute, steady_permutation
-from jmmd._designs.units import Parts, numbers, parts_of
-from jmmd._devices import Engine, distinct_share, gathered, others
+from jmmd._designs.units import Parts, parts_of, renumbered
+from jmmd._devices import Engine, distinct_share, gathered, weight_of_others
 from jmmd._engine.gram import Gram
 from jmmd._numerics import quotient
 from jmmd._samples.buckets import padded_length
 from jmmd._samples.rows import Rows
 
-Terms = Mapping[tuple[int, int], float]  # the factor of each block's mean, by its two samples
+BlockFactors = Mapping[
+    tuple[int, int], float
+]  # the factor of each block's mean, by its two samples
 
 MAX_CLUSTERS = 512  # more units are merged into this many for a variance, which keeps it unbiased
 _SWEEPS = 4  # each leaves 1 / (units - 1)² of the error
 
 
-class Spread(NamedTuple):
+class Decomposition(NamedTuple):
     """A weighted sum of block means, taken apart."""
 
     means: list[Array]
     effects: list[Array]  # for each sample, half of each cluster's weighted effect on the sum
     weights: list[Array]  # for each sample, of each cluster
     second_order: Array
-    square: Any  # the clusters' mean square, summed over the blocks
+    square: Array  # the clusters' mean square, summed over the blocks
 
 
 def pool_of(engine: Engine, samples: Sequence[Rows]) -> tuple[Array, Parts]:
@@ -37,8 +39,8 @@ def pool_of(engine: Engine, samples: Sequence[Rows]) -> tuple[Array, Parts]:
         xp.concatenate([getattr(rows, name) for rows in samples])
         for name in ("data", "weight", "unit")
     )
-    side = np.repeat(np.arange(len(samples)), [len(rows.weight) for rows in samples])
-    side, weight, unit = (gathered(engine, values) for values in (side, weight, unit))
+    sides = np.repeat(np.arange(len(samples)), [len(rows.weight) for rows in samples])
+    side, weight, unit = (gathered(engine, values) for values in (sides, weight, unit))
     return points, parts_of(side, weight, unit, len(samples))
 
 
@@ -46,7 +48,7 @@ def pair_weights(parts: Parts) -> Array:
     """For each pair of cells, the weight of the pairs of different units."""
     mass = parts.by_part(xp.ones_like(parts.weight))
     whole = add_by(mass, parts.side, parts.cells)
-    pairs, in_units = whole[:, None] * whole, parts.own_pairs(mass, mass)
+    pairs, in_units = whole[:, None] * whole, parts.pairs_in_units(mass, mass)
     return xp.where(pairs - in_units > 16 * np.finfo(pairs.dtype).eps * pairs, pairs - in_units, 0)
 
 
@@ -59,22 +61,22 @@ def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
         lost = parts.by_part(gathered(gram.engine, offsets))
         means = quotient(*(add_by(values, parts.side, parts.cells) for values in (lost, mass)))
         lost = lost - mass * means[parts.side]
-        in_units = parts.own_pairs(lost, mass)
+        in_units = parts.pairs_in_units(lost, mass)
         sums = sums - (in_units + in_units.T)
     weights = pair_weights(parts)
     return xp.where(weights > 0, quotient(sums, weights), np.nan)
 
 
-def own_mean(gram: Gram, rows: Rows, unbiased: bool) -> Array:
+def mean_within(gram: Gram, rows: Rows, unbiased: bool) -> Array:
     """The mean of a kernel with no `offsets` over one sample's pairs, or those of two units."""
     if unbiased and rows.unit is not None:
         points, parts = pool_of(gram.engine, [rows])
         return block_means(gram, points, parts, gram.table(points, parts, True))[0, 0]
     weight = distinct_share(gram.engine, rows.weight) if unbiased else 1
-    return gram.mean([rows], [(0, 0)], unbiased)[0] / weight
+    return gram.totals([rows], [(0, 0)], unbiased)[0] / weight
 
 
-def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
+def decomposition(gram: Gram, samples: Sequence[Rows], terms: BlockFactors) -> Decomposition:
     """Hoeffding's decomposition, in the Gram's `magnitude`. A cluster is one or more units."""
     (points, parts), k = pool_of(gram.engine, samples), len(samples)
     cluster, size = _clusters(parts)
@@ -83,7 +85,7 @@ def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
     pairs = pair_weights(fine).reshape(sums.shape)
     weights = add_by(fine.by_part(xp.ones_like(fine.weight)), fine.side, k * size).reshape(k, size)
     means = block_means(gram, points, parts, sums.sum(axis=(1, 3)))
-    effects: list[Any] = [0.0] * k
+    effects: list[Array] = [xp.zeros(size, sums.dtype) for _ in samples]
     residuals = square = xp.zeros((), sums.dtype)
     for (i, j), factor in terms.items():
         block, weight = sums[i, :, j], pairs[i, :, j]
@@ -94,12 +96,17 @@ def spread(gram: Gram, samples: Sequence[Rows], terms: Terms) -> Spread:
         residuals = residuals + factor * (block - weight * (first[:, None] + second)) / weight.sum()
         square = square + xp.sum(quotient(sums[i, :, j] ** 2, weight)) / weight.sum()
     second_order = xp.sum((residuals + xp.transpose(residuals)) ** 2) / 2
-    return Spread([means[pair] for pair in terms], effects, list(weights), second_order, square)
+    return Decomposition(
+        [means[pair] for pair in terms], effects, list(weights), second_order, square
+    )
 
 
-def variance_of_sum(effects: Sequence[Array], weights: Sequence[Array]) -> Array:
+def variance_by_units(effects: Sequence[Array], weights: Sequence[Array]) -> Array:
     """Of a sum of means, from each unit's weighted deviation in each. A unit's parts covary."""
-    scaled = (e / xp.sqrt(w @ others(Engine(), w)) for e, w in zip(effects, weights, strict=True))
+    scaled = (
+        e / xp.sqrt(w @ weight_of_others(Engine(), w))
+        for e, w in zip(effects, weights, strict=True)
+    )
     return xp.sum(sum(scaled) ** 2)
 
 
@@ -107,7 +114,7 @@ def by_unit(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) ->
     """For each sample, the weighted sums of a value for each row, over units numbered alike."""
     whole = [[gathered(engine, v) for v in (s.unit, s.weight)] for s in samples]
     labels, weights = (xp.concatenate(columns) for columns in zip(*whole, strict=True))
-    units = xp.split(numbers([labels], weights > 0), np.cumsum([len(w) for _, w in whole])[:-1])
+    units = xp.split(renumbered([labels], weights > 0), np.cumsum([len(w) for _, w in whole])[:-1])
     return [
         add_by(weight * gathered(engine, per_row), unit, len(labels))
         for (_, weight), per_row, unit in zip(whole, values, units, strict=True)
@@ -117,7 +124,7 @@ def by_unit(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) ->
 def _clusters(parts: Parts) -> tuple[Array, int]:
     """Each part's cluster, and their number. Labels may follow the data, so they are shuffled."""
     real = parts.by_part(xp.ones_like(parts.weight)) > 0
-    unit = numbers([parts.unit], real)
+    unit = renumbered([parts.unit], real)
     count = xp.max(real * (unit + 1))
     size = min(MAX_CLUSTERS, padded_length(at_most(count, len(unit)), 1, 16))
     return permute(steady_permutation(), unit, count) % size, size

@@ -1,24 +1,25 @@
 """The unbiased estimate with its variance, from the row sums of the Gram matrix's blocks."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import barrier, stop_gradient, xp
 from jmmd._call import Call
-from jmmd._devices import Engine, distinct_share, others, total
+from jmmd._devices import Engine, distinct_share, total, weight_of_others
 from jmmd._engine.blocks import MMD2, Pairs, discrepancy
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, Moments, rows_of
 from jmmd._engine.members import Members
 from jmmd._estimators import units
 from jmmd._kernels.base import Kernel
-from jmmd._numerics import nan_along_with, quotient, safe_sqrt
+from jmmd._numerics import added_up, nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._types import MaybeNone, Real
 
 _REGULARISER = 1e-6
 # Kernels so narrow that they see a few pairs give many independent, noisy proxies, one of which
@@ -46,19 +47,19 @@ class Block(NamedTuple):
     mean: Array  # of k
     square: Array  # the mean of k^2
     noise: Array  # the variance of `mean` that row effects do not explain, of order 1 / n^2
-    first: Any  # for each row of the first sample, the mean of k
-    second: Any  # likewise for the second
+    first: Array | MaybeNone  # for each row of the first sample, the mean of k
+    second: Array | MaybeNone  # likewise for the second
 
 
 class Variance(NamedTuple):
     """The variance of a combination of block means, in parts."""
 
-    first_order: Any  # from the rows' effects. It holds the second-order part twice
-    second_order: Any  # from the pairs: all that is left under the null
+    first_order: Array  # from the rows' effects. It holds the second-order part twice
+    second_order: Array  # from the pairs: all that is left under the null
     regulariser: Array  # positive unless the data is constant, whatever the kernel's scale
     by_sample: list[Array]  # the first-order part, as if the samples shared no unit
-    square: Any  # the mean of k^2, summed over the blocks
-    scarcity: Any  # 1/m + 1/n, counting units
+    square: Array  # the mean of k^2, summed over the blocks
+    scarcity: Array  # 1/m + 1/n, counting units
 
     def total(self, floor: float = 1 / 3) -> Array:
         """Unbiased down to `floor` times the second-order part. A higher floor inflates a null."""
@@ -137,7 +138,7 @@ def blocks(gram: Gram, rows: Sequence[Rows], pairs: Pairs) -> list[Block]:
 
 
 def contrast(
-    gram: Gram, rows: Sequence[Rows], terms: units.Terms, known: Sequence[Block] = ()
+    gram: Gram, rows: Sequence[Rows], terms: units.BlockFactors, known: Sequence[Block] = ()
 ) -> tuple[list[Array], Variance]:
     """Each block's mean over pairs of different units, and the variance of their weighted sum.
 
@@ -145,13 +146,15 @@ def contrast(
     """
     engine, peak = gram.engine, gram.summand.diagonal.mean()
     if rows[0].unit is not None:
-        means, effects, weights, second_order, square = units.spread(gram, rows, terms)
-        each = [4 * units.variance_of_sum([f], [w]) for f, w in zip(effects, weights, strict=True)]
+        means, effects, weights, second_order, square = units.decomposition(gram, rows, terms)
+        each = [
+            4 * units.variance_by_units([f], [w]) for f, w in zip(effects, weights, strict=True)
+        ]
         first_order, floor = (
-            4 * units.variance_of_sum(effects, weights),
+            4 * units.variance_by_units(effects, weights),
             _floor(square, peak, _scarcity(engine, rows)),
         )
-        of_units = sum(by_unit @ by_unit for by_unit in weights)
+        of_units = added_up(by_unit @ by_unit for by_unit in weights)
         return means, Variance(first_order, second_order, floor, each, square, of_units)
     summaries = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
     return _of_blocks(engine, summaries, rows, terms, peak)
@@ -161,46 +164,50 @@ def _of_blocks(
     engine: Engine,
     summaries: Sequence[Block],
     rows: Sequence[Rows],
-    terms: units.Terms,
+    terms: units.BlockFactors,
     peak: Array,
 ) -> tuple[list[Array], Variance]:
-    halves: list[Any] = [0.0] * len(rows)  # of each row's effect on the sum
+    halves: list[Array] = [
+        xp.zeros((), side.weight.dtype) for side in rows
+    ]  # of each row's effect on the sum
     for ((i, j), factor), block in zip(terms.items(), summaries, strict=True):
-        halves[i] += factor / (1 if i == j else 2) * block.first
-        halves[j] += 0 if i == j else factor / 2 * block.second
+        halves[i] = halves[i] + factor / (1 if i == j else 2) * block.first
+        halves[j] = halves[j] + (0 if i == j else factor / 2 * block.second)
     spreads = [variance_of_mean(engine, f, s.weight) for f, s in zip(halves, rows, strict=True)]
     variance = variance_from(terms, summaries, spreads, _scarcity(engine, rows), peak)
     return [block.mean for block in summaries], variance
 
 
 def variance_from(
-    terms: units.Terms,
+    terms: units.BlockFactors,
     summaries: Sequence[Block],
-    spreads: Sequence[Any],
-    scarcity: Any,
-    peak: Any = 0,
+    spreads: Sequence[Array],
+    scarcity: Array,
+    peak: Real = 0,
 ) -> Variance:
     """For independent rows. `spreads` are the variances of the samples' means of half an effect."""
-    each, square = [4 * spread for spread in spreads], sum(block.square for block in summaries)
+    each, square = [4 * spread for spread in spreads], added_up(block.square for block in summaries)
     noises = (
         factor**2 * block.noise for factor, block in zip(terms.values(), summaries, strict=True)
     )
-    return Variance(sum(each), sum(noises), _floor(square, peak, scarcity), each, square, scarcity)
+    return Variance(
+        added_up(each), added_up(noises), _floor(square, peak, scarcity), each, square, scarcity
+    )
 
 
-def unexplained(mean: Any, square: Any, row_variance: Any, column_variance: Any) -> Array:
+def unexplained(mean: Array, square: Array, row_variance: Array, column_variance: Array) -> Array:
     """The variance of k over a block that the means of its rows and columns leave."""
     return xp.maximum(square - mean**2 - (row_variance + column_variance), 0)
 
 
-def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) -> Any:
+def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) -> Array:
     """Of the sum of the samples' means of a value for each row."""
     pairs = list(zip(values, samples, strict=True))
     if samples[0].unit is None:
-        return sum(variance_of_mean(engine, per_row, rows.weight) for per_row, rows in pairs)
+        return added_up(variance_of_mean(engine, per_row, rows.weight) for per_row, rows in pairs)
     deviations = [per_row - total(engine, rows.weight * per_row) for per_row, rows in pairs]
     weights = units.by_unit(engine, samples, [xp.ones_like(per_row) for per_row in values])
-    return units.variance_of_sum(units.by_unit(engine, samples, deviations), weights)
+    return units.variance_by_units(units.by_unit(engine, samples, deviations), weights)
 
 
 def _mean(engine: Engine, weights: Array, values: Array) -> Array:
@@ -275,7 +282,7 @@ def _blocks(
 def _within(engine: Engine, moments: Moments, w: Array) -> Block:
     distinct = distinct_share(engine, w)
     mean, square = _mean(engine, w, moments.a) / distinct, moments.square / distinct
-    means = moments.a / others(engine, w)
+    means = moments.a / weight_of_others(engine, w)
     by_row = _mean(engine, w, (means - mean) ** 2)
     residual = unexplained(mean, square, by_row, by_row)
     noise = 2 * distinct_share(engine, w**2) / distinct / distinct * residual
@@ -290,10 +297,10 @@ def _between(engine: Engine, moments: Moments, v: Array, w: Array) -> Block:
     return Block(mean, moments.square, noise, moments.a, moments.b)
 
 
-def _scarcity(engine: Engine, samples: Sequence[Rows]) -> Any:
+def _scarcity(engine: Engine, samples: Sequence[Rows]) -> Array:
     """1/m + 1/n, for rows of equal weight."""
-    return sum(total(engine, rows.weight**2) for rows in samples)
+    return added_up(total(engine, rows.weight**2) for rows in samples)
 
 
-def _floor(square: Any, peak: Any, scarcity: Any) -> Array:
+def _floor(square: Array, peak: Real, scarcity: Array) -> Array:
     return _REGULARISER * (square + _REGULARISER * peak**2) * scarcity**2

@@ -1,16 +1,18 @@
 """Mean embeddings and their difference, as functions."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from jax import Array
 
 from jmmd._call import Call
+from jmmd._call.programs import Core
 from jmmd._devices import Engine, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._engine.meshes import PerRow
-from jmmd._engine.replicas import Replicas, row_sums
-from jmmd._estimators.normal import Normal, Spread, with_kernel
+from jmmd._engine.replicas import Replicas, row_sums_with_replicas
+from jmmd._estimators.normal import Normal, NormalAsKernel, kernels_for_normal
+from jmmd._formulas.interface import AbstractKernel
 from jmmd._kernels.base import Kernel
 from jmmd._samples.sample import Sample, SampleLike
 
@@ -61,11 +63,18 @@ def witness(
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
     if isinstance(y, Normal):
-        return _at_points({"x": x, "points": points}, _from_normal, with_kernel(y, kernel), engine)
+        return _at_points(
+            {"x": x, "points": points}, _from_normal, kernels_for_normal(y, kernel), engine
+        )
     return _at_points({"x": x, "y": y, "points": points}, _witness, [kernel], engine)
 
 
-def _at_points(named: dict[str, SampleLike], core: Any, kernels: list[Any], engine: Any) -> Array:
+def _at_points(
+    named: dict[str, SampleLike],
+    core: Core,
+    kernels: Sequence[AbstractKernel],
+    engine: Engine | None,
+) -> Array:
     call = Call(named, kernels, whole=["points"], signed=True)
     if call.samples[-1].weights is not None or call.samples[-1].groups is not None:
         raise ValueError(
@@ -77,18 +86,18 @@ def _at_points(named: dict[str, SampleLike], core: Any, kernels: list[Any], engi
 
 def _mean_embedding(
     engine: Engine, x: Sample, points: Sample, kernel: Kernel, replicas: Replicas = ()
-) -> Any:
+) -> tuple[None, PerRow]:
     gram = bind(engine, kernel, frame_of(engine, x, points), levelled=False)
-    (values,) = row_sums(gram, rows_of(engine, x, points), replicas, [(1, 0)])
+    (values,) = row_sums_with_replicas(gram, rows_of(engine, x, points), replicas, [(1, 0)])
     return _per_point(values, points)
 
 
 def _witness(
     engine: Engine, x: Sample, y: Sample, points: Sample, kernel: Kernel, replicas: Replicas = ()
-) -> Any:
+) -> tuple[None, PerRow]:
     gram = bind(engine, kernel, frame_of(engine, x, y, points))
     rows = rows_of(engine, x, y, points)
-    from_x, from_y = row_sums(gram, rows, replicas, [(2, 0), (2, 1)])
+    from_x, from_y = row_sums_with_replicas(gram, rows, replicas, [(2, 0), (2, 1)])
     values = from_x - from_y
     for sign, sample in zip((1, -1), rows, strict=False):
         if (offsets := gram.summand.offsets(sample.data)) is not None:
@@ -97,10 +106,15 @@ def _witness(
 
 
 def _from_normal(
-    engine: Engine, x: Sample, points: Sample, kernel: Kernel, y: Spread, replicas: Replicas = ()
-) -> Any:
+    engine: Engine,
+    x: Sample,
+    points: Sample,
+    kernel: Kernel,
+    y: NormalAsKernel,
+    replicas: Replicas = (),
+) -> tuple[None, PerRow]:
     gram = bind(engine, kernel, frame := frame_of(engine, x, points))
-    (from_x,) = row_sums(gram, rows_of(engine, x, points), replicas, [(1, 0)])
+    (from_x,) = row_sums_with_replicas(gram, rows_of(engine, x, points), replicas, [(1, 0)])
     return _per_point(from_x - y.embedding(kernel, frame.probe, points.points), points)
 
 

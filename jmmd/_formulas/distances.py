@@ -16,6 +16,7 @@ from jax import Array
 
 from jmmd._arrays import any_in_batch, stop_gradient
 from jmmd._numerics import vary_alike
+from jmmd._types import PyTree
 
 Points = Any  # a matrix of rows, or a list of columns
 
@@ -31,7 +32,7 @@ MIN_SEPARATION = (
 )
 
 
-class Form(enum.Enum):
+class DistanceForm(enum.Enum):
     """How squared distances are computed."""
 
     BY_TILE = enum.auto()  # each tile chooses one of the next two
@@ -40,11 +41,11 @@ class Form(enum.Enum):
     BROADCAST = enum.auto()  # every metric from all differences at once, which a GPU fuses
 
 
-def in_form(metric: Callable[..., Array], form: Form) -> Callable[..., Array]:
-    if form is Form.BROADCAST:
+def in_form(metric: Callable[..., Array], form: DistanceForm) -> Callable[..., Array]:
+    if form is DistanceForm.BROADCAST:
         return _broadcast_l1 if metric is l1 else _broadcast_squares
-    if metric is squared_l2 and form is not Form.BY_TILE:
-        return near_squared_l2 if form is Form.PRODUCTS else summed_squares
+    if metric is squared_l2 and form is not DistanceForm.BY_TILE:
+        return near_squared_l2 if form is DistanceForm.PRODUCTS else summed_squares
     return metric
 
 
@@ -153,7 +154,7 @@ def _over_features(term: Callable[[Array], Array], scale: Array, a: Points, b: P
     return jnp.where(total > FAR, FAR, total)
 
 
-def _fused(term: Callable[[Array], Array], columns: Sequence[Any]) -> Array:
+def _fused(term: Callable[[Array], Array], columns: Sequence[Points]) -> Array:
     terms = (term(_differences(a, b) * factor) for factor, a, b in zip(*columns, strict=True))
     return functools.reduce(jnp.add, terms)
 
@@ -177,7 +178,9 @@ def _in_groups(term: Callable[[Array], Array], columns: Sequence[Array]) -> Arra
 
 
 @_in_groups.defjvp
-def _in_groups_jvp(term: Callable[[Array], Array], primals: Any, tangents: Any) -> Any:
+def _in_groups_jvp(
+    term: Callable[[Array], Array], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
     # Gradients take a pass per feature either way, so unrolling them only slows compilation.
     _, tangent = jax.jvp(lambda columns: _scan(term, columns, 1), primals, tangents)
     return _in_groups(term, *primals), tangent

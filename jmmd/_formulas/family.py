@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -14,14 +14,14 @@ from jmmd._formulas.planning import distance_tile, level_of, profile_in, shared_
 from jmmd._formulas.plans import Frame, Plan, unchanged
 from jmmd._formulas.terms import Term
 from jmmd._numerics import cast
-from jmmd._pytree import PyTree
+from jmmd._types import PyTree
 
 
 class Profiles(NamedTuple):
     """Kernels of one class, stacked: each one's map from a shared tile to k - level."""
 
     value: Partial
-    level: Any
+    level: Array
 
 
 class Family(NamedTuple):
@@ -37,7 +37,7 @@ def only_term(kernel: AbstractKernel) -> Term | None:
     return terms[0] if len(terms) == 1 and terms[0].weight is None else None
 
 
-def shared_metric(kernel: AbstractKernel) -> Any:
+def shared_metric(kernel: AbstractKernel) -> Callable[..., Array] | None:
     """The metric, if the kernel can join a family."""
     term = only_term(kernel)
     return term.metric if term and term.shares_distances else None

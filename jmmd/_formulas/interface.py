@@ -1,8 +1,8 @@
 """What the engine and `Call` ask of a kernel. The public `Kernel` is built on both of them."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,8 +13,9 @@ from jmmd._arrays import stage, xp
 from jmmd._formulas.planning import plan_for
 from jmmd._formulas.plans import Frame, Plan, unchanged
 from jmmd._formulas.terms import Formula, Term
-from jmmd._pytree import Frozen, PyTree, default_float, is_traced
+from jmmd._pytree import Frozen, default_float, is_traced
 from jmmd._samples.precision import Extent
+from jmmd._types import AnyArray, PyTree, Real, SomeKernel
 
 _Kernel = TypeVar("_Kernel")
 
@@ -65,14 +66,14 @@ class AbstractKernel(Frozen):
         """Whether float32 would keep fewer than three digits of MMD on such rows."""
         return extent.is_wild
 
-    def _bandwidth(self) -> Any:
+    def _bandwidth(self) -> Real:
         """The least length on which it varies, or one for each column. Infinite if it has none."""
         scales = [term.scale for term in self._terms() or () if term.is_radial]
         return functools.reduce(
             xp.minimum, scales or [p._bandwidth() for p in self._parts()], np.inf
         )
 
-    def _reach(self) -> Any:
+    def _reach(self) -> Real:
         """How far the rounding of a row's offset from the origin may move it, for each column.
 
         It is infinite for a kernel that takes differences between far rows, as nearly all do.
@@ -106,17 +107,17 @@ class AbstractKernel(Frozen):
         """False for a kernel that is only conditionally positive definite."""
         return all(part._definite() for part in self._parts())
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list["AbstractKernel"]:
         return kernels_in(list(vars(self).values()))
 
-    def _fields(self) -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
+    def _fields(self) -> Iterator[tuple[str, PyTree, Mapping[str, str]]]:
         fields = getattr(self, "__dataclass_fields__", {})
         for name, value in vars(self).items():
             metadata = fields[name].metadata if name in fields else {}
             if value is not None and not metadata.get("static"):
                 yield name, value, metadata
 
-    def _ranged(self) -> list[tuple[str, Any, str]]:
+    def _ranged(self) -> list[tuple[str, Array, str]]:
         return [(name, v, meta["range"]) for name, v, meta in self._fields() if "range" in meta]
 
     def _check_values(self) -> None:
@@ -130,21 +131,21 @@ class AbstractKernel(Frozen):
         for part in self._parts():
             part._check_values()
 
-    def _valid(self) -> Any:
+    def _valid(self) -> Array:
         """What `_check_values` checks, as a traced boolean."""
         checks = [_in_range(value, allowed) for _, value, allowed in self._ranged()]
         return xp.all(xp.array(checks + [part._valid() for part in self._parts()]))
 
 
-def is_kernel(value: Any) -> bool:
+def is_kernel(value: object) -> bool:
     return isinstance(value, AbstractKernel)
 
 
-def kernels_in(tree: PyTree) -> list[Any]:
+def kernels_in(tree: PyTree) -> list[AbstractKernel]:
     return list(filter(is_kernel, jax.tree.leaves(tree, is_leaf=is_kernel)))
 
 
-def map_kernels(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
+def map_kernels(change: Callable[[SomeKernel], PyTree], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda v: change(v) if is_kernel(v) else v, tree, is_leaf=is_kernel)
 
 
@@ -157,11 +158,13 @@ def check_is_kernel(kernel: _Kernel) -> _Kernel:
     return kernel
 
 
-def _in_range(value: Any, allowed: str) -> Any:
+def _in_range(value: AnyArray, allowed: str) -> Array | np.bool_:
     return ((value > 0 if allowed == "positive" else value >= 0) & (value < np.inf)).all()
 
 
-def made_for(make: Callable[..., Any], kernel: AbstractKernel, frame: Frame, *options: Any) -> Any:
+def made_for(
+    make: Callable[..., PyTree], kernel: AbstractKernel, frame: Frame, *options: Hashable
+) -> PyTree:
     """`make(kernel, frame, *options)`, compiled if NumPy cannot run the kernel."""
     if kernel._needs_jax():
         return _compiled(make, options, frame.centred, kernel, frame.probe)
@@ -170,6 +173,10 @@ def made_for(make: Callable[..., Any], kernel: AbstractKernel, frame: Frame, *op
 
 @functools.partial(stage, static=3)
 def _compiled(
-    make: Callable[..., Any], options: Any, centred: bool, kernel: AbstractKernel, probe: Array
-) -> Any:
+    make: Callable[..., PyTree],
+    options: tuple[Hashable, ...],
+    centred: bool,
+    kernel: AbstractKernel,
+    probe: Array,
+) -> PyTree:
     return make(kernel, Frame(probe, centred=centred), *options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from jax.tree_util import Partial
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
 from jmmd._formulas.plans import Frame, Plan, embedded_plan, on_outputs, unchanged
 from jmmd._formulas.terms import Formula
-from jmmd._pytree import STATIC, PyTree, is_float_dtype
+from jmmd._pytree import STATIC, is_float_dtype
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
 from jmmd._samples.sample import Sample
+from jmmd._types import PyTree
 
 
 class Mapped(AbstractKernel):
@@ -61,10 +62,10 @@ class Mapped(AbstractKernel):
     def _check_rows(self, shape: tuple[int, ...]) -> None:
         check_is_kernel(self._inner)  # which sees the outputs, and not these rows
 
-    def _bandwidth(self) -> Any:
+    def _bandwidth(self) -> float:
         return np.inf
 
-    def _reach(self) -> Any:
+    def _reach(self) -> float:
         return np.inf
 
     def _is_bounded(self) -> bool:
@@ -77,7 +78,7 @@ class Mapped(AbstractKernel):
 class Flattened(Mapped):
     """A kernel of vectors, on images or on integers in two halves."""
 
-    kernel: Any
+    kernel: AbstractKernel
     halves: Halves | None = dataclasses.field(default=None, metadata=STATIC)
 
     def _apply(self, rows: Array) -> Array:
@@ -120,7 +121,7 @@ def type_of_rows(given: Sequence[Sample], layout: Layout | Halves | None) -> Row
     return RowType(given[0].points.shape[1:], dtype, layout)
 
 
-def for_rows(kernel: Any, row_type: RowType) -> Any:
+def for_rows(kernel: AbstractKernel, row_type: RowType) -> AbstractKernel:
     """The kernel for rows of this type. Most kernels see images flattened."""
     if isinstance(kernel, OnGivenRows):
         return kernel._replace(_row_type=row_type)

@@ -1,7 +1,5 @@
 """From a kernel's terms to their levels, and to the plan that computes them in tiles."""
 
-import functools
-import operator
 from collections.abc import Sequence
 
 import jax
@@ -12,11 +10,11 @@ from jax.tree_util import Partial
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._formulas import distances, profiles
-from jmmd._formulas.distances import Form
+from jmmd._formulas.distances import DistanceForm
 from jmmd._formulas.plans import Frame, Plan, filled_tile, scaled_plan, sum_plan
 from jmmd._formulas.polynomials import origin_of, polynomial_plan
 from jmmd._formulas.terms import Term, grouped
-from jmmd._numerics import middle, safe_sqrt
+from jmmd._numerics import added_up, middle, safe_sqrt
 
 
 def with_levels(terms: Sequence[Term], frame: Frame, levelled: bool) -> list[Term]:
@@ -67,7 +65,7 @@ def shared_scale(sigmas: Array) -> Array:
 def distance_tile(term: Term, frame: Frame, scale: Array) -> Partial:
     """A radial term's metric in this scale, for rows from `lay_out`."""
     near = term.takes_products(frame.probe.shape[1]) and distances.within_reach(frame.radius, scale)
-    form = Form.PRODUCTS if near else frame.form
+    form = DistanceForm.PRODUCTS if near else frame.form
     return Partial(distances.in_form(term.metric, form), frame.origin, scale)
 
 
@@ -87,7 +85,7 @@ def _radial_plan(terms: Sequence[Term], frame: Frame) -> Plan:
     return Plan(
         Partial(distances.lay_out),
         Partial(_composed, profile, distance_tile(first, frame, scale)),
-        sum(term.weighted(term.level) for term in terms),
+        added_up(term.weighted(term.level) for term in terms),
         xp.asarray(sum(term.weighted(1 - term.level) for term in terms), frame.probe.dtype),
     )
 
@@ -113,7 +111,7 @@ def _composed(profile: Partial, distance: Partial, a: Array, b: Array) -> Array:
 
 
 def _mixture(parts: Sequence[Partial], distance: Array) -> Array:
-    return functools.reduce(operator.add, (part(distance) for part in parts))
+    return added_up(part(distance) for part in parts)
 
 
 def _radial(term: Term, stretch: Array, distance: Array) -> Array:

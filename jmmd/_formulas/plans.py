@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence, Sized
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jmmd._arrays import stop_gradient, xp
-from jmmd._formulas.distances import Form
-from jmmd._numerics import middle
-from jmmd._pytree import PyTree
+from jmmd._formulas.distances import DistanceForm
+from jmmd._numerics import added_up, middle
+from jmmd._types import AnyArray, Count, PyTree, Real
 
 PROBE_ROWS = 10
 
@@ -24,11 +23,11 @@ class Frame:
     """Where the rows of a call lie: a probe of a few typical ones and, if concrete, all of them."""
 
     probe: Array
-    rows: tuple[np.ndarray, ...] = ()
+    rows: tuple[Array, ...] = ()
     size: int = 0  # the number of rows, if only `Gram.mmd2` or a test's sums are asked for
     centred: bool = True  # whether a levelled plan may leave out an a(x) + a(y)
     equal_weights: bool = False  # whether no sample has a mask, weights or groups
-    form: Form = Form.BY_TILE
+    form: DistanceForm = DistanceForm.BY_TILE
 
     @functools.cached_property
     def origin(self) -> Array:
@@ -46,7 +45,7 @@ class Frame:
 class Centring(NamedTuple):
     """The a(x) + a(y) that a plan leaves out of a polynomial. Far from 0, it drowns the rest."""
 
-    far: Any  # if not, a(x) is 0
+    far: Array  # if not, a(x) is 0
     offsets: Partial  # embedded rows -> a(x)
     embed_about: (
         Partial  # (rows, a row near each) -> embedded rows; only pairs with one anchor hold
@@ -62,8 +61,8 @@ class Plan(NamedTuple):
 
     embed: Partial  # run once on all rows
     tile: Partial  # (embedded a, embedded b) -> k(a, b) - level
-    level: Any
-    diagonal: Any  # k(x, x) - level, for the rows of the probe
+    level: Array
+    diagonal: Array  # k(x, x) - level, for the rows of the probe
     centring: Centring | None = None
 
 
@@ -72,7 +71,7 @@ def plain_plan(embed: Partial, gram: Partial, frame: Frame, levelled: bool) -> P
     rows = embed(frame.probe)
     # Not square, so that a kernel which mixes up its two arguments is caught by its shape.
     values = gram(rows[:-1], rows)
-    level = stop_gradient(middle(xp.diag(values, 1))) if levelled else 0.0
+    level = stop_gradient(middle(xp.diag(values, 1))) if levelled else xp.zeros((), values.dtype)
     return Plan(embed, Partial(_lowered_tile, gram, level), level, xp.diag(values) - level)
 
 
@@ -80,12 +79,12 @@ def unchanged(rows: Array) -> Array:
     return rows
 
 
-def probe_ranks(count: Any) -> Any:
+def probe_ranks(count: Count) -> AnyArray:
     """Which rows make the probe: spread out, and no row next to itself."""
     return np.arange(PROBE_ROWS) * (count // PROBE_ROWS + (count < PROBE_ROWS)) % count
 
 
-def counted_places(counts: Array, ranks: Callable[[Array], Array]) -> Array:
+def counted_places(counts: Array, ranks: Callable[[Array], AnyArray]) -> Array:
     """The places of some rows among those that count. `ranks` gets how many there are of those."""
     so_far = xp.cumsum(counts)
     wanted = ranks(xp.maximum(so_far[-1], 1))
@@ -109,7 +108,12 @@ def sum_plan(plans: Sequence[Plan]) -> Plan:
     if len(plans) == 1:
         return plans[0]
     embeds, tiles, levels, diagonals, parts = zip(*plans, strict=True)
-    plan = Plan(Partial(apply_each, embeds), Partial(_sum_tile, tiles), sum(levels), sum(diagonals))
+    plan = Plan(
+        Partial(apply_each, embeds),
+        Partial(_sum_tile, tiles),
+        added_up(levels),
+        added_up(diagonals),
+    )
     if not any(parts):
         return plan
     far = functools.reduce(operator.or_, (part.far for part in parts if part))
@@ -129,7 +133,7 @@ def product_plan(p: Plan, q: Plan) -> Plan:
     )
 
 
-def scaled_plan(weight: Any, plan: Plan) -> Plan:
+def scaled_plan(weight: Real | None, plan: Plan) -> Plan:
     """A weight of None is 1."""
     if weight is None:
         return plan
@@ -144,14 +148,16 @@ def _lowered_tile(gram: Partial, level: Array, a: Array, b: Array) -> Array:
 
 
 def _sum_tile(tiles: tuple[Partial, ...], a: PyTree, b: PyTree) -> Array:
-    return functools.reduce(jnp.add, (f(*rows) for f, *rows in zip(tiles, a, b, strict=True)))
+    return added_up(f(*rows) for f, *rows in zip(tiles, a, b, strict=True))
 
 
-def _product_tile(left: Partial, right: Partial, levels: Any, a: PyTree, b: PyTree) -> Array:
+def _product_tile(
+    left: Partial, right: Partial, levels: tuple[Array, Array], a: PyTree, b: PyTree
+) -> Array:
     return _product(left(a[0], b[0]), right(a[1], b[1]), levels)
 
 
-def _product(p: Array, q: Array, levels: Any) -> Array:
+def _product(p: Array, q: Array, levels: tuple[Array, Array]) -> Array:
     """The product of two kernels less its level, from each of them less its own."""
     return p * q + levels[0] * q + levels[1] * p
 
@@ -160,23 +166,25 @@ def times(weight: Array, function: Partial, *rows: PyTree) -> Array:
     return weight * function(*rows)
 
 
-def apply_each(functions: Any, rows: Array) -> list[PyTree]:
+def apply_each(functions: Sequence[Partial], rows: Array) -> list[PyTree]:
     return [function(rows) for function in functions]
 
 
-def filled_tile(value: Array, a: Array, b: Any) -> Array:
+def filled_tile(value: Array, a: Array, b: Sized) -> Array:
     return xp.full((len(a), len(b)), value, a.dtype)
 
 
-def _each_about(embeds: Any, abouts: Any, rows: Array, anchors: Array) -> list[PyTree]:
+def _each_about(
+    embeds: Sequence[Partial], abouts: Sequence[Partial | None], rows: Array, anchors: Array
+) -> list[PyTree]:
     pairs = zip(embeds, abouts, strict=True)
     return [embed(rows) if about is None else about(rows, anchors) for embed, about in pairs]
 
 
-def _sum_offsets(parts: Any, rows: list[PyTree]) -> Array:
+def _sum_offsets(parts: Sequence[Partial | None], rows: list[PyTree]) -> Array:
     each_part = (
         offsets(embedded)
         for offsets, embedded in zip(parts, rows, strict=True)
         if offsets is not None
     )
-    return functools.reduce(operator.add, each_part)
+    return added_up(each_part)

@@ -19,7 +19,7 @@ from jmmd._numerics import middle
 _FAR_OFF = 8  # typical radii from 0, past which rows are centred
 
 
-class About(NamedTuple):
+class CentredRows(NamedTuple):
     """Rows, as a centred tile takes them."""
 
     steps: Array  # u
@@ -35,8 +35,8 @@ def polynomial_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
     far = origin.any()
     term = term._replace(level=xp.where(far, 0, term.level))
     embed = Partial(_about_origin, term, origin)
-    centring = Centring(far, Partial(_offsets, term), Partial(about, term))
-    diagonal = own_values(term, embed(frame.probe[:-1])) - term.level
+    centring = Centring(far, Partial(_offsets, term), Partial(about_origins, term))
+    diagonal = diagonal_values(term, embed(frame.probe[:-1])) - term.level
     return Plan(embed, Partial(_centred_tile, term), term.level, diagonal, centring=centring)
 
 
@@ -47,35 +47,37 @@ def origin_of(frame: Frame) -> Array:
     return xp.where(far, frame.origin, 0)
 
 
-def about(term: Term, rows: Array, origins: Array) -> About:
+def about_origins(term: Term, rows: Array, origins: Array) -> CentredRows:
     """About one origin, or one for each row."""
     origins = stop_gradient(origins)
     steps = rows - origins
     along = term.scale * xp.sum(steps * origins, axis=1)
-    return About(steps, along, term.scale * xp.sum(origins**2, axis=-1) + term.shape + 0 * along)
+    return CentredRows(
+        steps, along, term.scale * xp.sum(origins**2, axis=-1) + term.shape + 0 * along
+    )
 
 
-def own_values(term: Term, rows: About) -> Array:
+def diagonal_values(term: Term, rows: CentredRows) -> Array:
     """Of each row with itself."""
     products = term.scale * xp.sum(rows.steps**2, axis=1)
     return _joint(term.degree, rows.base, rows.along, rows.along, products)
 
 
-def _about_origin(term: Term, origin: Array, rows: Array) -> About:
-    return about(term, rows, origin)
+def _about_origin(term: Term, origin: Array, rows: Array) -> CentredRows:
+    return about_origins(term, rows, origin)
 
 
 def _plain_tile(term: Term, a: Array, b: Array) -> Array:
     return profiles.polynomial(term, a @ b.T) - term.level
 
 
-def _centred_tile(term: Term, a: About, b: About) -> Array:
+def _centred_tile(term: Term, a: CentredRows, b: CentredRows) -> Array:
     products = term.scale * (a.steps @ b.steps.T)
     base = (a.base[:, None] + b.base) / 2  # they are equal, but the gradient must be symmetric too
     return _joint(term.degree, base, a.along[:, None], b.along, products) - term.level
 
 
-def _offsets(term: Term, rows: About) -> Array:
+def _offsets(term: Term, rows: CentredRows) -> Array:
     return _alone(term.degree, rows.base, rows.along)
 
 

@@ -1,8 +1,6 @@
 """Each built-in kernel as a function of one number, in JAX. `native/profiles.h` has the same."""
 
-import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +9,11 @@ from jax import Array
 
 from jmmd._arrays import xp
 from jmmd._formulas.terms import Term
-from jmmd._numerics import safe_sqrt
+from jmmd._numerics import horner, safe_sqrt
+from jmmd._types import PyTree
 
 # (2^f - 1) / f on [-1/2, 1/2] to a relative 2e-8: a Chebyshev fit, highest power first.
-_EXP2_TERMS: Any = (
+_EXP2_TERMS = (
     0.000154614475,
     0.00133908674,
     0.00961805667,
@@ -75,11 +74,13 @@ def exp_minus_level(t: Array, level: Array) -> Array:
     bits = jax.lax.bitcast_convert_type(n + (2**23 + 127), jnp.int32) << 23
     power = jax.lax.bitcast_convert_type(bits, jnp.float32)
     f = exponent - n
-    p = f * functools.reduce(lambda value, term: value * f + term, _EXP2_TERMS)
+    p = f * horner(_EXP2_TERMS, f)
     return power * p + (power - level)
 
 
 @exp_minus_level.defjvp
-def _exp_minus_level_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _exp_minus_level_jvp(
+    primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
     t, level = primals  # the level has no gradient
     return exp_minus_level(t, level), exp_minus_level(t, 0.0) * tangents[0]

@@ -5,10 +5,6 @@ With k = f(|(x - y) / sigma|²), v = (x - y) / sigma² and the density's score s
     f s(x)·s(y) + 2 f' (s(y) - s(x))·v - 2 f' Σ 1 / sigma² - 4 f'' |v|²
 """
 
-import functools
-import operator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +17,7 @@ from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, unchanged
 from jmmd._formulas.profiles import exp_minus_level, log_profile
 from jmmd._formulas.terms import Term
-from jmmd._numerics import quotient, safe_sqrt, vary_alike
+from jmmd._numerics import added_up, quotient, safe_sqrt, vary_alike
 
 _SMOOTH = {"gaussian", "matern3", "matern5", "rational", "inverse_root"}
 
@@ -29,7 +25,7 @@ _SMOOTH = {"gaussian", "matern3", "matern5", "rational", "inverse_root"}
 class Stein(AbstractKernel):
     """A kernel on rows that hold a point, and then the score there."""
 
-    kernel: Any
+    kernel: AbstractKernel
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
         origin = frame.origin[: len(frame.origin) // 2]
@@ -37,7 +33,7 @@ class Stein(AbstractKernel):
         return plain_plan(Partial(unchanged), tile, frame, levelled)
 
 
-def check_smooth(kernel: Any) -> None:
+def check_smooth(kernel: AbstractKernel) -> None:
     terms = check_is_kernel(kernel)._terms()
     if terms is None or {term.profile for term in terms} - _SMOOTH:
         raise ValueError(
@@ -63,7 +59,7 @@ def _tile(terms: list[Term], origin: Array, a: Array, b: Array) -> Array:
         bend = curvature * squares[-1] * least**-2.0
         return term.weighted(value * scores + 2 * slope * (across - trace) - 4 * bend)
 
-    return functools.reduce(operator.add, map(of_term, terms))
+    return added_up(map(of_term, terms))
 
 
 @jax.jit  # so that all tiles of one shape share a trace

@@ -1,7 +1,7 @@
 """Built-in kernels as data, which tiles and native code both read."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,16 +27,18 @@ PROFILES = (
 )
 _NOT_RADIAL = ("energy", "polynomial", "constant")
 
+Parameter = Any  # a float, an array, or None where a field of `Term` says so
+
 
 class Term(Frozen):
     """weight (profile - level). The level is a typical value, and has no gradient."""
 
     profile: str = dataclasses.field(metadata=STATIC)
-    scale: Any = 1.0  # one, or one per feature. None is 1 / features, for a polynomial
-    shape: Any = 0.0  # alpha, or a polynomial's offset
+    scale: Parameter = 1.0  # one, or one per feature. None is 1 / features, for a polynomial
+    shape: Parameter = 0.0  # alpha, or a polynomial's offset
     degree: int = dataclasses.field(default=1, metadata=STATIC)
-    weight: Any = None  # None is 1
-    level: Any = None  # None until `with_levels` has seen the rows
+    weight: Parameter = None  # None is 1
+    level: Parameter = None  # None until `with_levels` has seen the rows
 
     @property
     def is_radial(self) -> bool:
@@ -64,7 +66,7 @@ class Term(Frozen):
         smooth = self.is_radial and self.metric is distances.squared_l2
         return smooth and columns > distances.FEW_FEATURES
 
-    def weighted(self, value: Any) -> Any:
+    def weighted(self, value: Parameter) -> Parameter:
         return value if self.weight is None else self.weight * value
 
     def for_columns(self, columns: int) -> Self:
@@ -80,7 +82,7 @@ class Formula(NamedTuple):
 
 def grouped(terms: Sequence[Term]) -> list[list[Term]]:
     """The terms in groups that each take one distance."""
-    groups: dict[Any, list[Term]] = {}
+    groups: dict[Hashable, list[Term]] = {}
     for place, term in enumerate(terms):
         groups.setdefault(term.metric if term.shares_distances else place, []).append(term)
     return list(groups.values())

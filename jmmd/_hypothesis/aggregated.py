@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import xp
 from jmmd._call import Call, Given
@@ -29,6 +29,7 @@ from jmmd._numerics import log_sum_exp
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths_by_grid
+from jmmd._types import SomeKernel
 
 _FUSE_GRID = Grid(10, crowding=None)
 
@@ -112,7 +113,7 @@ def fuse_test(
     return _run(key, x, y, members, num_permutations, engine, fuse=True)
 
 
-def chosen_from(kernels: Sequence[Any], index: Array, dtype: Any) -> Kernel:
+def chosen_from(kernels: Sequence[SomeKernel], index: Array, dtype: DTypeLike) -> Kernel:
     weights = (xp.arange(len(kernels)) == index).astype(dtype)
     return Sum(tuple(Scaled(w, kernel) for w, kernel in zip(weights, kernels, strict=True)))
 

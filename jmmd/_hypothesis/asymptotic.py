@@ -1,7 +1,5 @@
 """Tests that need no permutations, and hold their level from a stated size on."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
@@ -9,16 +7,18 @@ from jmmd import _random
 from jmmd._arrays import normal_quantile, normal_tail, xp
 from jmmd._call import Call, Given, optional
 from jmmd._checks import check_key, keyed
-from jmmd._designs.selection import shuffle, split, split_units
+from jmmd._designs.selection import shuffle, split_rows_off, split_units
 from jmmd._designs.units import count_units, unit_numbers
-from jmmd._devices import Engine, own_share, places_here, total
+from jmmd._devices import Engine, local_share, places_here, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import contrast, variance_of_sum, z_score
+from jmmd._formulas.interface import AbstractKernel
 from jmmd._hypothesis.results import TestResult
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.validate import Demands
 from jmmd._scales import fixed_order, median_distance
 
 CROSS_ROWS = 100
@@ -93,8 +93,8 @@ def relative_test(
     """
     named = {"reference": reference, "a": a, "b": b}
     remedy = "Its level is not assured below that; compare the error bars of evaluate instead."
-    rules = {"unweighted": True, "min_rows": RELATIVE_ROWS, "remedy": remedy}
-    call = Call(named, optional(kernel), whole=["a", "b"] if paired else [], **rules)  # type: ignore
+    demands: Demands = {"unweighted": True, "min_rows": RELATIVE_ROWS, "remedy": remedy}
+    call = Call(named, optional(kernel), whole=["a", "b"] if paired else [], **demands)
     _, in_a, in_b = call.all_rows(engine)
     if paired and in_a != in_b:
         raise ValueError(
@@ -106,28 +106,30 @@ def relative_test(
     return call.run(_relative_test, engine, paired=bool(paired))
 
 
-def _normal_result(z: Array, sizes: list[Any], least: int, kernel: Any) -> TestResult:
+def _normal_result(z: Array, sizes: list[Array], least: int, kernel: AbstractKernel) -> TestResult:
     z = xp.where(xp.min(xp.array(sizes)) >= least, z, np.nan)
     # Exactly 0 means that the kernel saw nothing vary.
     pvalue = xp.where(z == 0, 1, xp.maximum(normal_tail(z), np.finfo(z.dtype).tiny))
     return TestResult(z, pvalue, normal_quantile(xp.arange(1, 1000, dtype=z.dtype) / 1000), kernel)
 
 
-def _cross_test(engine: Engine, key: Array, x: Sample, y: Sample, given: Any = None) -> TestResult:
+def _cross_test(
+    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None
+) -> TestResult:
     x_key, y_key, median_key = _random.split(key, 3)
     kernel = given or RBF(median_distance(engine, median_key, x, y))
     if x.groups is None:
         (x1, x2), (y1, y2) = (
-            split(engine, shuffle(engine, key, sample), lambda n: n - n // 2)
+            split_rows_off(engine, shuffle(engine, key, sample), lambda n: n - n // 2)
             for key, sample in ((x_key, x), (y_key, y))
         )
     else:
         (x1, y1), (x2, y2) = split_units(engine, x_key, [x, y], lambda n: n // 2)
     rows = rows_of(engine, x1, y1, x2, y2)
-    means = bind(engine, kernel, frame_of(engine, x, y)).apply(
+    means = bind(engine, kernel, frame_of(engine, x, y)).row_sums(
         rows, [(2, 0), (2, 1), (3, 0), (3, 1)]
     )
-    gap: Any = 0.0
+    gap = xp.zeros((), x.points.dtype)
     spread = variance_of_sum(engine, rows[2:], [means[0] - means[1], means[3] - means[2]])
     for sign, weight, (from_x, from_y) in (
         (1, rows[2].weight, means[:2]),
@@ -145,12 +147,18 @@ def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[S
     seeds = -1 - places_here(engine, len(a.points))
     units = places_here(engine, len(reference.points))
     if reference.groups is not None:
-        units = own_share(engine, unit_numbers(engine, reference)[0])
+        units = local_share(engine, unit_numbers(engine, reference)[0])
     return [reference._replace(groups=units), a._replace(groups=seeds), b._replace(groups=seeds)]
 
 
 def _relative_test(
-    engine: Engine, reference: Sample, a: Sample, b: Sample, given: Any = None, *, paired: bool
+    engine: Engine,
+    reference: Sample,
+    a: Sample,
+    b: Sample,
+    given: Kernel | None = None,
+    *,
+    paired: bool,
 ) -> TestResult:
     kernel = given or RBF(median_distance(engine, fixed_order(), reference))
     if paired:

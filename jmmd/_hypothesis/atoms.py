@@ -11,7 +11,7 @@ from jax import Array
 
 from jmmd import _random
 from jmmd._arrays import at, each, in_turn, put_by, scan, xp
-from jmmd._designs.units import look_up, numbers, sum_within, turns_within
+from jmmd._designs.units import look_up, renumbered, sum_within, turns_within
 from jmmd._numerics import mid_ranks, quotient
 
 _RANDOM_ATOMS = 12, 64  # batches, and atoms in each
@@ -25,7 +25,7 @@ _CODE_EVIDENCE = 2.5  # the sum of a z-score from x and one from y
 _RIDGE = 1e-4
 
 
-class Cells(NamedTuple):
+class Partition(NamedTuple):
     """A partition of the rows: by their labels, or into the units of `groups`."""
 
     number: Array  # of each row's cell
@@ -78,11 +78,11 @@ class Steps(NamedTuple):
 class Atoms(NamedTuple):
     """The stored atoms are numbered first, and then the steps."""
 
-    cells: Cells
+    cells: Partition
     stored: Array  # `(atoms, rows)`, of length 1 or 0. The context's own columns are the first
     steps: Steps
     squared_lengths: Array
-    units: Cells | None
+    units: Partition | None
     by_unit: Array | None  # 1 for an atom that is fixed within units, 0 for one blind to them
 
     def products(self, values: Array) -> Array:
@@ -109,8 +109,8 @@ def ranked_evenly(context: Array, kept: Array) -> Array:
 
 
 def with_codes(
-    cells: Cells, units: Cells | None, context: Array, targets: Array, in_x: int
-) -> Cells:
+    cells: Partition, units: Partition | None, context: Array, targets: Array, in_x: int
+) -> Partition:
     """Finer cells, by each column of the context whose values act as labels and not as amounts.
 
     They do if their means explain more of the targets than a smooth curve and chance would. The
@@ -120,8 +120,8 @@ def with_codes(
     smooth = cells.centred(xp.concatenate([soft, soft**2, ranked_evenly(context, cells.kept)]))
     rough = cells.centred(targets) - _coefficients(smooth, targets) @ smooth
 
-    def refine(coarse: Cells, column: Array) -> tuple[Cells, None]:
-        fine = coarse._replace(number=numbers([coarse.number, column], coarse.kept > 0))
+    def refine(coarse: Partition, column: Array) -> tuple[Partition, None]:
+        fine = coarse._replace(number=renumbered([coarse.number, column], coarse.kept > 0))
         before, after = (xp.sum(split.centred(rough) ** 2, axis=1) for split in (coarse, fine))
         added, left = xp.maximum(coarse.freedom - fine.freedom, 1), xp.maximum(fine.freedom, 1)
         ratio = quotient((before - after) / added, after / left + 1e-9 * before)
@@ -138,7 +138,7 @@ def with_codes(
 
 
 def atoms_of(
-    key: Array, cells: Cells, units: Cells | None, context: Array, targets: Array
+    key: Array, cells: Partition, units: Partition | None, context: Array, targets: Array
 ) -> Atoms:
     """For a context in units of its spread. It and the centred targets are `(columns, rows)`."""
     kept, soft = cells.kept, softened(context)
@@ -165,7 +165,7 @@ def atoms_of(
     return Atoms(cells, stored, steps, lengths, units, by_unit)
 
 
-def _steps(cells: Cells, context: Array) -> Steps:
+def _steps(cells: Partition, context: Array) -> Steps:
     kept, index = cells.kept > 0, xp.arange(len(cells.kept))
     places = xp.minimum(index[:_MOST_CUTS] * -(-kept.sum() // _MOST_CUTS), kept.sum() - 1)
 
@@ -187,7 +187,7 @@ def _coefficients(functions: Array, targets: Array) -> Array:
     return xp.linalg.solve(gram + ridge, functions @ targets.T).T
 
 
-def _leading_index(cells: Cells, context: Array, targets: Array) -> Array:
+def _leading_index(cells: Partition, context: Array, targets: Array) -> Array:
     """`(1, rows)`: the weighted sum of the context's columns that best predicts the targets."""
     centred = cells.centred(context)
     slopes = _coefficients(centred, targets)
@@ -198,7 +198,7 @@ def _leading_index(cells: Cells, context: Array, targets: Array) -> Array:
     return quotient(index, xp.std(index, where=cells.kept[None] > 0))
 
 
-def _random_atoms(luck: Array, cells: Cells, soft: Array, ranks: Array) -> Array:
+def _random_atoms(luck: Array, cells: Partition, soft: Array, ranks: Array) -> Array:
     """Waves and bumps in a few random columns, round random rows. `luck` is uniform on [0, 1)."""
     columns, counted, (low, high) = len(soft), xp.cumsum(cells.kept > 0), _FREQUENCIES
     turns, slants, draws = xp.split(luck, [columns, 2 * columns], axis=1)
@@ -224,6 +224,6 @@ def _random_atoms(luck: Array, cells: Cells, soft: Array, ranks: Array) -> Array
     return values * xp.where(extent < _CUT_SHARE, one_side, (extent < 1 - _LOCAL_SHARE) | one_cell)
 
 
-def _unit(cells: Cells, values: Array) -> Array:
+def _unit(cells: Partition, values: Array) -> Array:
     centred = cells.centred(values)
     return centred * quotient(1, xp.linalg.norm(centred, axis=1, keepdims=True))

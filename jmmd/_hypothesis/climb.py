@@ -13,20 +13,18 @@ The series is short of two things that narrow bandwidths see. Across correlated 
 column move against its neighbours, and within one column they see repeated values.
 """
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import scan, xp
-from jmmd._hypothesis.members import Scores, precision_of
+from jmmd._hypothesis.members import ColumnScores, precision_of
 
 # Long climbs win on changes in a few columns, and lose on changes spread over many.
 _STOPS = 0, 3, 12
 _CORRELATED = 1.25  # a column's variance, over what the other columns leave of it
 
 
-def beyond_the_series(scores: Scores, rows: Any) -> Array:
+def beyond_the_series(scores: ColumnScores, rows: Array) -> Array:
     """Each labelling's largest squared z-score of each kind, or 0 where the rows have none."""
     squared, z = scores.squared, scores.location
     precision = precision_of(scores, rows)
@@ -36,7 +34,7 @@ def beyond_the_series(scores: Scores, rows: Any) -> Array:
     return xp.stack([kind.max(axis=(0, 1)) for kind in kinds])
 
 
-def climbed(scores: Scores) -> Array:
+def climbed(scores: ColumnScores) -> Array:
     """The proxy of each labelling after each of `_STOPS` steps from the same start."""
     smooth, (first, second) = scores.squared.smooth, scores.pairs
     # The third feature, a cosine, is nearly the square again.
@@ -46,7 +44,7 @@ def climbed(scores: Scores) -> Array:
     column = xp.arange(columns)[:, None]
     in_pair = ((column == first) | (column == second)).astype(singles.dtype)
 
-    def step(logit: Array, _: Any) -> tuple[Array, Array]:
+    def step(logit: Array, _: None) -> tuple[Array, Array]:
         r = 1 / (1 + xp.exp(-logit))
         alone = xp.cumprod(xp.broadcast_to(r[:, None], singles.shape), axis=1)
         paired = r[first] * r[second]

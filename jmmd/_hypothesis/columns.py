@@ -1,12 +1,13 @@
 """Features of single columns and of pairs, fitted to the pooled rows and blind to their units."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import at, each, normal_quantile, top, xp
 from jmmd._samples.buckets import extended, padded_length, padded_width
+from jmmd._types import Count
 
 RANK_ROWS = 2048
 _COSINES = np.arange(2, 8)  # the first cosine is nearly the normal score again
@@ -19,12 +20,12 @@ _RIDGE = 1e-3
 _LEAST_EXPLAINED = 0.1  # of a column's variance, beyond what chance explains
 
 
-class Head(NamedTuple):
+class Subsample(NamedTuple):
     """A subsample that is blind to the labels. Only its first `size` rows count."""
 
     rows: Array
     ordered: Array  # each column in order, and then infinities
-    size: Any
+    size: Array
 
 
 class Ranks(NamedTuple):
@@ -32,7 +33,7 @@ class Ranks(NamedTuple):
 
     ordered: Array  # (columns, rows)
     ends: Array  # for each of those, how many are at most as large
-    table: Array  # the features of each rank, in half steps
+    by_rank: Array  # the features of each rank, in half steps
 
     def __call__(self, rows: Array) -> tuple[Array, Array]:
         """Each cell's features, and how many of the subsample's values equal it."""
@@ -43,7 +44,7 @@ class Ranks(NamedTuple):
             return below, xp.where(tied, xp.take(ends, below, mode="clip"), below)
 
         below, end = each(between, self.ordered, self.ends, rows.T)
-        return self.table[(below + end).T], (end - below).T
+        return self.by_rank[(below + end).T], (end - below).T
 
 
 class Regression(NamedTuple):
@@ -56,7 +57,7 @@ class Regression(NamedTuple):
         return (rows - self.mean) @ self.weights
 
 
-class Named(NamedTuple):
+class FeatureKinds(NamedTuple):
     """The features by kind. The first axes are a column and a feature of it, but for `pairs`."""
 
     smooth: Array  # the normal score, its square and cosines of the rank
@@ -67,8 +68,8 @@ class Named(NamedTuple):
     pairs: Array  # products of two normal scores
 
 
-class Columns(NamedTuple):
-    """A map from rows to the features of `Named`, side by side."""
+class ColumnFeatures(NamedTuple):
+    """A map from rows to the features of `FeatureKinds`, side by side."""
 
     ranks: Ranks
     pairs: Array
@@ -97,18 +98,20 @@ class Columns(NamedTuple):
     def size(self) -> int:
         return len(self.common) * sum(self._counts) + self.pairs.shape[1]
 
-    def named(self, values: Array, columns: int, pairs: int) -> Named:
+    def named(self, values: Array, columns: int, pairs: int) -> FeatureKinds:
         """Sort an entry for each feature by kind, without those of padded columns and pairs."""
         singles, products = xp.split(values, [self.size - self.pairs.shape[1]])
         singles = singles.reshape(len(self.common), sum(self._counts), -1)[:columns]
-        return Named._make([*xp.split(singles, np.cumsum(self._counts)[:-1], 1), products[:pairs]])
+        return FeatureKinds._make(
+            [*xp.split(singles, np.cumsum(self._counts)[:-1], 1), products[:pairs]]
+        )
 
     @property
     def _counts(self) -> list[int]:
         return [2 + len(_COSINES), 1, 2, 2 * len(_TAIL_ROWS), self.common.shape[1]]
 
 
-def fitted(head: Head, max_pairs: int) -> tuple[Columns, Array, Array]:
+def fit_columns(head: Subsample, max_pairs: int) -> tuple[ColumnFeatures, Array, Array]:
     """The features for padded rows, the normal scores' correlations, and the pairs of columns."""
     columns, size = head.rows.shape[1], head.size
     width = padded_width(columns)
@@ -127,7 +130,7 @@ def fitted(head: Head, max_pairs: int) -> tuple[Columns, Array, Array]:
     # The same for every shape, so that a program serves any, and with or without `jit`.
     common = extended(_commonest(ranks, min(number, len(rows))), number, 1, np.nan)
     padded = extended(pairs, min(width * (width - 1) // 2, max_pairs), 1)
-    features = Columns(_lengthened(ranks), padded, clip, on_values, on_scores, tails, common)
+    features = ColumnFeatures(_lengthened(ranks), padded, clip, on_values, on_scores, tails, common)
     return features, correlation, pairs
 
 
@@ -139,14 +142,14 @@ def closest_pairs(correlation: Array, most: int) -> Array:
     return xp.stack(divmod(top(xp.triu(1 + abs(correlation), 1).ravel(), most), columns))
 
 
-def ranks_among(ordered: Array, size: Any) -> Ranks:
+def ranks_among(ordered: Array, size: Array) -> Ranks:
     share = (xp.minimum(xp.arange(2 * len(ordered) + 1), 2 * size) + 1) / (2 * size + 2)
     share = share.astype(ordered.dtype)[:, None]
     score, waves = normal_quantile(share), xp.cos(share * (np.pi * _COSINES).astype(share.dtype))
-    table = xp.concatenate([score, score**2, waves], axis=1)
+    by_rank = xp.concatenate([score, score**2, waves], axis=1)
     ends = each(lambda column: xp.searchsorted(column, column, "right"), ordered.T)
     # Relative to the middle rank, where a constant column lies, so that it gives exact zeros.
-    return Ranks(ordered.T, ends, table - table[size])
+    return Ranks(ordered.T, ends, by_rank - by_rank[size])
 
 
 def _lengthened(ranks: Ranks) -> Ranks:
@@ -155,7 +158,7 @@ def _lengthened(ranks: Ranks) -> Ranks:
     return Ranks(
         extended(ranks.ordered, rows, 1, np.inf),
         extended(ranks.ends, rows, 1),
-        extended(ranks.table, 2 * rows + 1),
+        extended(ranks.by_rank, 2 * rows + 1),
     )
 
 
@@ -169,7 +172,7 @@ def _commonest(ranks: Ranks, number: int) -> Array:
     return each(of_column, ranks.ordered, ranks.ends)
 
 
-def regression(rows: Array, size: Any) -> tuple[Regression, Array]:
+def regression(rows: Array, size: Count) -> tuple[Regression, Array]:
     """And the columns' correlations. A row of their inverse gives a multiple of a residual."""
     kept = (xp.arange(len(rows)) < size)[:, None]
     mean = rows[0] + xp.mean(rows - rows[0], axis=0, where=kept)

@@ -14,14 +14,21 @@ from jmmd import _random
 from jmmd._arrays import add_by, each, in_turn, stop_gradient, xp
 from jmmd._call.paired import Paired
 from jmmd._checks import check_fits, require
-from jmmd._designs.units import kept_rows, numbers
-from jmmd._devices import Engine, gathered, local, own_share
-from jmmd._hypothesis.atoms import MOST_ATOMS, Cells, atoms_of, ranked_evenly, softened, with_codes
+from jmmd._designs.units import kept_rows, renumbered
+from jmmd._devices import Engine, gathered, local, local_share
+from jmmd._hypothesis.atoms import (
+    MOST_ATOMS,
+    Partition,
+    atoms_of,
+    ranked_evenly,
+    softened,
+    with_codes,
+)
 from jmmd._hypothesis.columns import RANK_ROWS
-from jmmd._hypothesis.crossings import Variable, own_pairs, stratum_signs, variable
+from jmmd._hypothesis.crossings import Variable, column_pair_products, stratum_signs, variable
 from jmmd._hypothesis.members import check_columns
 from jmmd._hypothesis.order import require_no_series
-from jmmd._hypothesis.pursuit import MOST_TAKEN, fitted, pursued
+from jmmd._hypothesis.pursuit import MOST_TAKEN, fit_context, pursued
 from jmmd._hypothesis.results import adjusted_pvalues, fused, handicap, ranked_scores, tied_squares
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
 from jmmd._numerics import nan_unless, quotient
@@ -154,7 +161,7 @@ def _unexplained(
     def as_variable(values: Array) -> Variable:
         return variable(engine, head_key, x._replace(points=values.T, groups=None, strata=None))
 
-    cells = Cells(numbers([] if x.strata is None else [x.strata], x.mask), kept)
+    cells = Partition(renumbered([] if x.strata is None else [x.strata], x.mask), kept)
     needed = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns)
     sound = require(
         cells.freedom + 1 >= needed,
@@ -167,11 +174,11 @@ def _unexplained(
     if x.strata is not None:
         slants.append(stratum_signs(cells.number, kept.dtype).T)
 
-    units = None if x.groups is None else Cells(numbers([x.groups], x.mask), kept)
+    units = None if x.groups is None else Partition(renumbered([x.groups], x.mask), kept)
     cells = with_codes(cells, units, z, targets, in_x)
     centred = cells.centred(targets)
     atoms = atoms_of(atom_key, cells, units, z, centred)
-    fit = fitted(atoms, centred, in_x, columns)
+    fit = fit_context(atoms, centred, in_x, columns)
     residuals = fit.residuals(centred)
     if two_samples:
         sound &= _overlap(y.points[:, 0], residuals[-1], targets[-1], kept)
@@ -194,7 +201,10 @@ def _unexplained(
     )
     of_x, of_y = xp.split(fit.residuals(centred.reshape(-1, len(kept))).reshape(shape), [in_x])
     pairs = [
-        (fit.residuals(cells.centred(own_pairs(as_variable(ours[:, 0])).T)), theirs[:, 0])
+        (
+            fit.residuals(cells.centred(column_pair_products(as_variable(ours[:, 0])).T)),
+            theirs[:, 0],
+        )
         for ours, theirs in ((of_x, of_y), (of_y, of_x))
         if len(ours) > 1
     ]
@@ -219,10 +229,10 @@ def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:
 
 
 def require_no_series_within(
-    engine: Engine, samples: list[Sample], residuals: list[Array], cells: Cells
+    engine: Engine, samples: list[Sample], residuals: list[Array], cells: Partition
 ) -> Array:
     """Refuse x and y if they are series even in their `(columns, rows)` of residuals."""
     counted = cells.kept * cells.sizes >= _FEWEST_ROWS  # centring makes a few rows alike
-    mask = own_share(engine, counted)
-    rests = [samples[0]._replace(points=own_share(engine, r.T), mask=mask) for r in residuals]
+    mask = local_share(engine, counted)
+    rests = [samples[0]._replace(points=local_share(engine, r.T), mask=mask) for r in residuals]
     return require_no_series(engine, samples, rests)

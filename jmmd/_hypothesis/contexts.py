@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jmmd._designs.selection import hashed
 from jmmd._designs.units import with_units
@@ -16,6 +17,7 @@ from jmmd._samples.label_arrays import DESIGNS, as_labels, columns_of, holds_lab
 from jmmd._samples.labels import check_strata, coded
 from jmmd._samples.sample import Sample, SampleLike, as_array, as_sample, namespace
 from jmmd._samples.validate import check_names, validate
+from jmmd._types import AnyArray, MaybeNone
 
 Context = Any  # numbers, labels, a frame or dict with columns of both, or a Sample with strata
 
@@ -79,7 +81,7 @@ def with_contexts(
     return x, y, {"x": rows, "y": side, "given": context._replace(mask=None, strata=None)}
 
 
-def _refuse_numbers_as_text(columns: Mapping[str, np.ndarray], name: str) -> None:
+def _refuse_numbers_as_text(columns: Mapping[str, AnyArray], name: str) -> None:
     """NumPy turns numbers into text when it stacks them beside labels."""
     for title, column in columns.items():
         try:
@@ -92,7 +94,7 @@ def _refuse_numbers_as_text(columns: Mapping[str, np.ndarray], name: str) -> Non
         )
 
 
-def _check_length(rows: Sample, column: Any, name: str) -> None:
+def _check_length(rows: Sample, column: AnyArray, name: str) -> None:
     if column.shape[:1] != rows.points.shape[:1]:
         raise ValueError(
             f"{name} has shape {column.shape}, but its sample has {len(rows.points)} rows. Give "
@@ -100,14 +102,14 @@ def _check_length(rows: Sample, column: Any, name: str) -> None:
         )
 
 
-def _both(rows: Sample, mask: Any, name: str) -> Any:
+def _both(rows: Sample, mask: Array | MaybeNone, name: str) -> Array | MaybeNone:
     if mask is None:
         return rows.mask
     _check_length(rows, mask, name)
     return mask if rows.mask is None else rows.mask & mask
 
 
-def _crossed(first: Any, second: Any) -> Any:
+def _crossed(first: AnyArray, second: AnyArray) -> AnyArray:
     """Labels that are equal where both of these are."""
     if is_traced(first) or is_traced(second):
         return (hashed(jnp.asarray(first)) + jnp.asarray(second, np.uint32)).astype(np.int32)

@@ -1,21 +1,23 @@
 """Statistics of x against y under every pairing: of two kernels, and of two columns."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jmmd._arrays import scan, top, xp
 from jmmd._designs.pairings import ROOM, crossed, crossed_matrices
-from jmmd._designs.selection import count, hashed, subsample
+from jmmd._designs.selection import float_count, hashed, subsample
 from jmmd._devices import Engine, gathered, local, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._hypothesis.columns import RANK_ROWS, Ranks, closest_pairs, ranks_among, regression
 from jmmd._hypothesis.statistics import forms_of
+from jmmd._kernels.base import Kernel
 from jmmd._numerics import quotient
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample
@@ -37,7 +39,7 @@ class Variable(NamedTuple):
     head: Sample
     averaging: Array | None = None  # as in `Pairings`
 
-    def mapped(self, change: Any) -> "Variable":
+    def mapped(self, change: Callable[[Array], Array]) -> "Variable":
         rows, head = (
             sample._replace(points=change(sample.points)) for sample in (self.rows, self.head)
         )
@@ -49,7 +51,7 @@ class Variable(NamedTuple):
 
     def normal_scores(self) -> "Variable":
         ranks = self.ranks
-        scores = ranks._replace(table=ranks.table[:, :1])
+        scores = ranks._replace(by_rank=ranks.by_rank[:, :1])
         return self.mapped(lambda points: scores(points)[0][..., 0])
 
 
@@ -57,7 +59,7 @@ def variable(engine: Engine, key: Array, rows: Sample, averaging: Array | None =
     return Variable(rows, subsample(engine, key, [rows], RANK_ROWS), averaging)
 
 
-def embedded(engine: Engine, side: Variable, kernel: Any, exact: bool) -> Array:
+def kernel_components(engine: Engine, side: Variable, kernel: Kernel, exact: bool) -> Array:
     """A kernel's centred Gram matrix, or else its leading principal components for each row."""
     here, rows = local(engine), side.rows
     gram = bind(here, kernel, frame_of(here, side.head))
@@ -74,8 +76,10 @@ def embedded(engine: Engine, side: Variable, kernel: Any, exact: bool) -> Array:
     return _deviations(engine, components, side)
 
 
-def criteria(engine: Engine, left: Array, right: Array, chosen: Array, exact: bool) -> Any:
-    """n² HSIC under each pairing, from two `embedded` kernels, and its rounding."""
+def hsic_by_pairing(
+    engine: Engine, left: Array, right: Array, chosen: Array, exact: bool
+) -> tuple[Array, Array]:
+    """n² HSIC under each pairing, from two `kernel_components` kernels, and its rounding."""
     if exact:
         table = crossed_matrices(left, right)
     else:
@@ -106,7 +110,7 @@ def column_products(
 
     def of_column(summed: Array, column: tuple[Array, ...]) -> tuple[Array, dict[str, Array]]:
         ordered, ends, values = column
-        ours = Ranks(ordered[None], ends[None], ranks.table)(values[:, None])[0][:, 0]
+        ours = Ranks(ordered[None], ends[None], ranks.by_rank)(values[:, None])[0][:, 0]
         left = _standardised(engine, ours, x)
         z = _squared_z(engine, left, right, x, chosen).reshape(len(left.T), *theirs.shape[1:], -1)
         linear, z = z[0, :, 0], z.max(axis=1)
@@ -145,7 +149,7 @@ def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Arr
     """The largest squared z-score of a product of two columns of one with a column of the other."""
 
     def largest(paired: Variable, other: Variable, swapped: bool) -> Array:
-        both = own_pairs(paired), other.rows.points
+        both = column_pair_products(paired), other.rows.points
         left, right = (_standardised(engine, v, paired) for v in both[:: 1 - 2 * swapped])
         return _squared_z(engine, left, right, paired, chosen).max(axis=(0, 1), initial=0)
 
@@ -154,14 +158,14 @@ def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Arr
     return xp.stack([0 * chosen[0], *(largest(*pair) for pair in wide)]).max(axis=0)
 
 
-def own_pairs(side: Variable) -> Array:
+def column_pair_products(side: Variable) -> Array:
     """For each row, the products of the most correlated pairs of its columns."""
     correlation = regression(side.head.points, side.head.mask.sum())[1]
     first, second = closest_pairs(correlation, _MAX_PAIRS)
     return side.rows.points[:, first] * side.rows.points[:, second]
 
 
-def stratum_signs(strata: Array, dtype: Any) -> Array:
+def stratum_signs(strata: Array, dtype: DTypeLike) -> Array:
     """`(rows, patterns)`: signs by stratum, under which opposite relations do not cancel."""
     bits = hashed(strata)[:, None] >> xp.arange(_PATTERNS, dtype=np.uint32)
     return 1 - 2 * (bits & 1).astype(dtype)
@@ -188,7 +192,7 @@ def _centred(matrix: Array, kept: Array) -> Array:
 
 def _deviations(engine: Engine, values: Array, side: Variable) -> Array:
     """From the mean of the rows that each row can be exchanged with. 0 if only by rounding."""
-    kept, size = side.rows.mask[:, None], count(engine, side.rows).astype(values.dtype)
+    kept, size = side.rows.mask[:, None], float_count(engine, side.rows)
     if side.averaging is None:
         means = total(engine, kept * values) / size
     else:
@@ -220,7 +224,7 @@ def _squared_z(
         promise = abs(table).reshape(ROOM, ROOM, -1).max(axis=1).sum(axis=0)
         table = table[..., top(promise, most)]
     sums = (table.reshape(len(table), -1).T @ chosen).reshape(*table.shape[1:], -1)
-    squares = count(engine, side.rows).astype(sums.dtype) * sums**2
+    squares = float_count(engine, side.rows) * sums**2
     if side.averaging is None:
         return squares
     return squares / (squares.mean(axis=-1, keepdims=True) + _STILL)  # a unit's rows move together

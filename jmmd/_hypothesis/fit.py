@@ -1,6 +1,6 @@
 """The test of whether a sample comes from a density, of which only the score is known."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -44,12 +44,13 @@ from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_ste
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import MOST_NEIGHBOURS, nan_unless, neighbouring_columns, safe_sqrt
-from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.validate import Demands
 from jmmd._scales import column_bandwidths
 from jmmd._series import in_blocks
+from jmmd._types import PyTree
 
-_RULES: dict[str, Any] = {
+_DEMANDS: Demands = {
     "min_rows": FEWEST_UNITS,
     "unweighted": True,
     "remedy": "If those are chains, pass jmmd.time_blocks(x, chains=True).",
@@ -131,12 +132,12 @@ def goodness_of_fit_test(
     """
     size = check_permutations(num_draws, "num_draws")
     x, scores = with_scores(x, score)
-    call = paired_call(x, scores, kernel, **_RULES)
+    call = paired_call(x, scores, kernel, **_DEMANDS)
     each = 16.0 * (BUNDLES + MOST_NEIGHBOURS + call.shapes[0][0])
     check_fits(each * size, f"{size:,} draws", "Lower num_draws")
     order = _known_likeness(x)
     if order and order.plain:
-        call, order = paired_call(_chain_in_blocks(x), scores, kernel, **_RULES), None
+        call, order = paired_call(_chain_in_blocks(x), scores, kernel, **_DEMANDS), None
     with jax_settings():
         evidence = PerRow(far_row_evidence(score, x, scores)) if callable(score) else None
         result = call.run(
@@ -229,7 +230,7 @@ def _parts(engine: Engine, scored: Sample) -> Parts:
 
 
 def _discrepancies(
-    engine: Engine, kernels: list[Any], scored: Sample, signs: Array
+    engine: Engine, kernels: Sequence[Kernel], scored: Sample, signs: Array
 ) -> list[tuple[Array, Array]]:
     """For each kernel, the unbiased KSD² under each draw of the signs, and its rounding."""
     parts, units = _parts(engine, scored), count_units(engine, scored).astype(signs.dtype)

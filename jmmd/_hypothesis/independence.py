@@ -10,18 +10,18 @@ from jmmd._call import Given, optional
 from jmmd._call.paired import Paired, each_usable, with_one_design
 from jmmd._checks import check_key, keyed
 from jmmd._designs.pairings import pairings
-from jmmd._designs.selection import count
-from jmmd._designs.units import kept_rows, numbers
-from jmmd._devices import Engine, gathered, own_share
-from jmmd._hypothesis.atoms import Cells, ranked_evenly
+from jmmd._designs.selection import count, float_count
+from jmmd._designs.units import kept_rows, renumbered
+from jmmd._devices import Engine, gathered, local_share
+from jmmd._hypothesis.atoms import Partition, ranked_evenly
 from jmmd._hypothesis.conditional import require_no_series_within, run_given
 from jmmd._hypothesis.contexts import Context, with_context
 from jmmd._hypothesis.crossings import (
     column_products,
-    criteria,
-    embedded,
+    hsic_by_pairing,
     interactions,
     is_one_hot,
+    kernel_components,
     variable,
 )
 from jmmd._hypothesis.members import check_columns
@@ -174,16 +174,18 @@ def _independence_test(
     def features(i: int, width: float) -> Array:
         side = (x, y)[i] if kernels[i] is None else raw[i]
         default = RBF(width * side.rows.points.shape[1] ** 0.5)
-        return embedded(engine, side, kernels[i] or default, exact)
+        return kernel_components(engine, side, kernels[i] or default, exact)
 
     (columns, linear), tied = column_products(engine, x, y, chosen, one_hot), tied_squares(chosen)
     if given:
-        pairs = count(engine, dealt[0]).astype(chosen.dtype) ** 2
-        values, rounding = criteria(engine, features(0, _WIDTH), features(1, _WIDTH), chosen, exact)
+        pairs = float_count(engine, dealt[0]) ** 2
+        values, rounding = hsic_by_pairing(
+            engine, features(0, _WIDTH), features(1, _WIDTH), chosen, exact
+        )
         outcome = ranked(values / pairs, rounding / pairs)
     else:
         left, right = ({w: features(i, w) for w in {pair[i] for pair in _WIDTHS}} for i in range(2))
-        each = [criteria(engine, left[a], right[b], chosen, exact) for a, b in _WIDTHS]
+        each = [hsic_by_pairing(engine, left[a], right[b], chosen, exact) for a, b in _WIDTHS]
         members = {name: (values.max(axis=0)[None], tied) for name, values in columns.items()}
         members["linear"] = linear[None], tied
         members["kernels"] = tuple(map(xp.stack, zip(*each, strict=True)))
@@ -204,9 +206,9 @@ def _within_strata(engine: Engine, samples: list[Sample]) -> tuple[list[Sample],
     The second result is that of `require_no_series`.
     """
     kept, strata = (gathered(engine, v) for v in (kept_rows(samples[0]), samples[0].strata))
-    cells = Cells(numbers([strata], kept), kept.astype(samples[0].points.dtype))
+    cells = Partition(renumbered([strata], kept), kept.astype(samples[0].points.dtype))
     rows = (gathered(engine, stop_gradient(s.points)).reshape(len(kept), -1) for s in samples)
     centred = [cells.centred(ranked_evenly(points.T, cells.kept)) for points in rows]
     both = zip(samples, centred, strict=True)
-    ranked = [sample._replace(points=own_share(engine, columns.T)) for sample, columns in both]
+    ranked = [sample._replace(points=local_share(engine, columns.T)) for sample, columns in both]
     return ranked, require_no_series_within(engine, samples, centred, cells)

@@ -5,7 +5,7 @@ A kernel's sum over all pairs drowns the loss of one such island in the noise of
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -16,7 +16,7 @@ from jmmd._designs.bundles import Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
 from jmmd._engine.projection import Features
-from jmmd._hypothesis.columns import Head
+from jmmd._hypothesis.columns import Subsample
 from jmmd._hypothesis.statistics import labelled_sums
 from jmmd._samples.buckets import extended, padded_width
 
@@ -41,7 +41,7 @@ class Islands(NamedTuple):
         return (squared < self.squared_radii).astype(rows.dtype)
 
 
-def loss_of_island(engine: Engine, pool: Pool, head: Head) -> Array:
+def loss_of_island(engine: Engine, pool: Pool, head: Subsample) -> Array:
     """Under each labelling, the highest log odds that one sample has lost an island."""
     design, dtype = pool.design, head.rows.dtype
     islands, clarity = _islands_among(head.rows, head.size)
@@ -69,7 +69,7 @@ def loss_of_island(engine: Engine, pool: Pool, head: Head) -> Array:
     return functools.reduce(xp.maximum, evidence).max(axis=0, initial=_LEAST_EVIDENCE)
 
 
-def _islands_among(rows: Array, size: Any) -> tuple[Islands, Array]:
+def _islands_among(rows: Array, size: Array) -> tuple[Islands, Array]:
     """The clearest islands among the first `size` rows, and their clarity, which is 0 if unused.
 
     A ball of k rows has the clarity k log(R² / r²), if its last row is at r and the next at R.

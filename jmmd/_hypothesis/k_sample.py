@@ -1,7 +1,6 @@
 """The exact test of many samples at once."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 from jax import Array
@@ -17,13 +16,14 @@ from jmmd._formulas.plans import unchanged
 from jmmd._hypothesis.columns import RANK_ROWS
 from jmmd._hypothesis.members import num_features, scaling
 from jmmd._hypothesis.results import TestResult, check_permutations
-from jmmd._hypothesis.tabled import SCALING, Shape, Tabled
+from jmmd._hypothesis.tabled import SCALING, Comparison, Tabled
 from jmmd._kernels.base import Kernel, Sum
 from jmmd._kernels.features import random_features
 from jmmd._kernels.radial import RBF
-from jmmd._samples.sample import Sample
+from jmmd._samples.sample import Sample, SampleLike, Samples
 from jmmd._samples.validate import is_plain
 from jmmd._scales import MEDIAN_ROWS, median_of
+from jmmd._types import Real
 
 _WIDTHS = 1, 1 / 4, 1 / 16  # of the default kernel's terms, in median distances
 # The smallest sample's bundles. A pair needs many for a p-value that outlasts its adjustment, and
@@ -47,10 +47,10 @@ class KSampleTestResult(TestResult):
 @keyed
 def k_sample_test(
     key: Array,
-    samples: Any,
+    samples: Samples,
     kernel: Kernel | None = None,
     *,
-    control: Any = None,
+    control: int | str | SampleLike = None,
     num_permutations: int = 1999,
     engine: Engine | None = None,
 ) -> KSampleTestResult:
@@ -92,14 +92,14 @@ def k_sample_test(
     elif control is not None:
         named, control = named | {"control": control}, number
     call = Call(named, optional(kernel), min_rows=2, joined=True, relabelled=True)
-    shape = Shape(
+    shape = Comparison(
         tuple(call.all_rows(engine)), all(map(is_plain, call.samples)), number, control, size
     )
     features = 0 if kernel else num_features(sum(shape.lengths))
     return call.run(_k_sample_test, engine, check_key(key), shape=shape, features=features)
 
 
-def _place(control: Any, names: list[Any], number: int) -> int:
+def _place(control: int | np.integer | str, names: list[Hashable], number: int) -> int:
     if control in names:
         return names.index(control)
     if names or isinstance(control, str | bool) or not -number <= control < number:
@@ -111,7 +111,13 @@ def _place(control: Any, names: list[Any], number: int) -> int:
 
 
 def _k_sample_test(
-    engine: Engine, key: Array, rows: Sample, given: Any = None, *, shape: Shape, features: int
+    engine: Engine,
+    key: Array,
+    rows: Sample,
+    given: Kernel | None = None,
+    *,
+    shape: Comparison,
+    features: int,
 ) -> KSampleTestResult:
     pool_key, feature_key, coarse_key, pair_key = _random.split(key, 4)
     number, cells = len(shape.lengths), cells_for(len(shape.lengths))
@@ -145,7 +151,9 @@ def _k_sample_test(
     )
 
 
-def _default(engine: Engine, key: Array, pool: Pool, features: int) -> tuple[Kernel, Kernel, Any]:
+def _default(
+    engine: Engine, key: Array, pool: Pool, features: int
+) -> tuple[Kernel, Kernel, Callable[[Array], Array]]:
     """The kernel for scaled rows, the same for the caller's, and the map that scales them."""
     scaled, _, spreads = scaling(engine, pool.head(engine, RANK_ROWS), [pool.rows])
     head, rows = (
@@ -153,7 +161,7 @@ def _default(engine: Engine, key: Array, pool: Pool, features: int) -> tuple[Ker
     )
     median = median_of(engine, head, [rows])
 
-    def in_units(unit: Any) -> Kernel:
+    def in_units(unit: Real) -> Kernel:
         kernel = Sum(tuple(RBF(width * median * unit) for width in _WIDTHS))
         if features:
             return random_features(key, kernel, dim=len(spreads), num_features=3 * features)

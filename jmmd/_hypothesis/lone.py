@@ -1,7 +1,5 @@
 """The exact test of one row against n others, which has n + 1 labellings."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
@@ -14,6 +12,7 @@ from jmmd._engine.blocks import discrepancy
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import rows_of
 from jmmd._hypothesis.results import TestResult
+from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import nan_along_with
 from jmmd._samples.sample import Sample, count_rows
@@ -30,7 +29,7 @@ def is_one_against_many(named: dict[str, Sample], engine: Engine | None) -> bool
 
 
 def one_against_many(
-    engine: Engine, key: Array, x: Sample, y: Sample, given: Any = None, *, rows: int
+    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None, *, rows: int
 ) -> TestResult:
     """A row's V against the others is a multiple of its V against all. `rows` has no padding."""
     m, size = count(engine, x), count(engine, x) + count(engine, y)
@@ -38,7 +37,7 @@ def one_against_many(
     pool = arrange(engine, [x, y], lambda at: (at + first) % size, capacity(engine, x, y), size)
     kernel = given or RBF(median_distance(engine, key, x, y))
     gram, (pooled,) = bind(engine, kernel, frame_of(engine, pool)), rows_of(engine, pool)
-    (means,), diagonal = gram.apply([pooled], [(0, 0)]), gram.diagonal(pool.points)
+    (means,), diagonal = gram.row_sums([pooled], [(0, 0)]), gram.diagonal(pool.points)
     whole = total(engine, pooled.weight * means)
     factor = xp.asarray(size / (size - 1), diagonal.dtype) ** 2
     values, terms = (

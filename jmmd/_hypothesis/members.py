@@ -1,8 +1,8 @@
 """What the adaptive tests share: scaled columns, their scores, and the move to linear time."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -14,7 +14,7 @@ from jmmd._designs.bundles import Design, Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
 from jmmd._engine.projection import Features
-from jmmd._hypothesis.columns import RANK_ROWS, Columns, Head, Named, fitted
+from jmmd._hypothesis.columns import RANK_ROWS, ColumnFeatures, FeatureKinds, Subsample, fit_columns
 from jmmd._hypothesis.statistics import Relabelled, labelled_sums, relabelled
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import random_features
@@ -23,7 +23,7 @@ from jmmd._samples.buckets import extended
 from jmmd._scales import column_scales, sorted_columns
 
 EXACT_ROWS = 32768
-MAX_COLUMNS = 4096
+MAX_TESTED_COLUMNS = 4096
 _FEATURE_BUDGET = 2**26  # rows times random features, within the range below
 _FEATURE_RANGE = 128, 1024
 _MAX_PAIRS = 2048, 512  # with exact kernels, and in linear time
@@ -34,10 +34,12 @@ _STILL = 1e-9  # likewise for the variance of its sum over labellings
 _RIDGE = 1e-3
 
 
-class Scores(NamedTuple):
+class ColumnScores(NamedTuple):
     """The columns' features under every labelling."""
 
-    squared: Named  # of the z-scores; for indicators the deviance, which suits rare ones better
+    squared: (
+        FeatureKinds  # of the z-scores; for indicators the deviance, which suits rare ones better
+    )
     location: Array  # the z-score of each column's normal score
     correlation: Array  # of the normal scores
     pairs: Array  # (2, pairs): their columns
@@ -63,13 +65,15 @@ def kernel_statistics(
     return relabelled(engine, pool, kernels)
 
 
-def scaled_pool(engine: Engine, pool: Pool) -> tuple[Pool, Head, Array]:
+def scaled_pool(engine: Engine, pool: Pool) -> tuple[Pool, Subsample, Array]:
     """The pool with each column in units of its spread, a subsample of it, and the spreads."""
     scaled, head, scale = scaling(engine, pool.head(engine, RANK_ROWS), [pool.rows])
     return pool._replace(rows=pool.rows._replace(points=scaled(pool.rows.points))), head, scale
 
 
-def scaling(engine: Engine, head: Sample, samples: Sequence[Sample]) -> tuple[Any, Head, Array]:
+def scaling(
+    engine: Engine, head: Sample, samples: Sequence[Sample]
+) -> tuple[Callable[[Array], Array], Subsample, Array]:
     """The map to units of spread, from a subsample of `samples`; that subsample; the spreads."""
     size, ordered = head.mask.sum(), sorted_columns(head)
     centre, scale = column_scales(engine, ordered, size, samples)
@@ -79,24 +83,26 @@ def scaling(engine: Engine, head: Sample, samples: Sequence[Sample]) -> tuple[An
     def scaled(rows: Array) -> Array:
         return xp.clip((rows - centre) / scale, -_FARTHEST, _FARTHEST)
 
-    return scaled, Head(scaled(head.points), scaled(ordered), size), scale
+    return scaled, Subsample(scaled(head.points), scaled(ordered), size), scale
 
 
 def check_columns(columns: int, other: str) -> None:
-    if columns > MAX_COLUMNS:
+    if columns > MAX_TESTED_COLUMNS:
         raise ValueError(
-            f"The rows have {columns} features, past the limit of {MAX_COLUMNS}. "
+            f"The rows have {columns} features, past the limit of {MAX_TESTED_COLUMNS}. "
             f"Project them to fewer, or use {other}."
         )
 
 
-def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> Scores:
-    columns, correlation, pairs = fitted(head, _MAX_PAIRS[linear_time])
+def column_scores(engine: Engine, pool: Pool, head: Subsample, linear_time: bool) -> ColumnScores:
+    columns, correlation, pairs = fit_columns(head, _MAX_PAIRS[linear_time])
     points, design = extended(pool.rows.points, len(columns.common), 1), pool.design
-    features = Features(Partial(Columns.__call__, columns), xp.zeros(columns.size, points.dtype))
+    features = Features(
+        Partial(ColumnFeatures.__call__, columns), xp.zeros(columns.size, points.dtype)
+    )
     signed, squares = labelled_sums(engine, pool, features, points)
     gaps, totals = signed[:, :-1], signed[:, -1:]
-    if restricted := isinstance(design, Restricted):  # so the labellings themselves give the spread
+    if isinstance(design, Restricted):  # so the labellings themselves give the spread
         gaps = gaps - gaps.mean(axis=1, keepdims=True)
         spread = xp.mean(gaps**2, axis=1, keepdims=True)
         z = gaps * xp.where(spread > _STILL * squares[:, None], spread, np.inf) ** -0.5
@@ -106,7 +112,7 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
         z = gaps * (spread * design.m * design.n / (design.size * (design.size - 1))) ** -0.5
     named = functools.partial(columns.named, columns=len(correlation), pairs=len(pairs.T))
     squared = named(z**2)
-    if not restricted:
+    if isinstance(design, Design):
         gap, marked = named(gaps), named(totals)
         squared = squared._replace(
             tails=_deviance(design, gap.tails, marked.tails),
@@ -114,10 +120,10 @@ def column_scores(engine: Engine, pool: Pool, head: Head, linear_time: bool) -> 
         )
     elif design.unit is not None:  # a value that is fixed within units repeats by their size
         squared = squared._replace(repeats=xp.zeros_like(squared.repeats))
-    return Scores(squared, named(z).smooth[:, 0], correlation, pairs)
+    return ColumnScores(squared, named(z).smooth[:, 0], correlation, pairs)
 
 
-def precision_of(scores: Scores, rows: Any) -> Array:
+def precision_of(scores: ColumnScores, rows: Array) -> Array:
     """The inverse of the normal scores' correlation, which was taken from so many rows."""
     columns, dtype = len(scores.correlation), scores.location.dtype
     ridge = xp.asarray(_RIDGE + columns / rows, dtype) * xp.eye(columns, dtype=dtype)
@@ -129,7 +135,7 @@ def _deviance(design: Design, gap: Array, marked: Array) -> Array:
     m, n, size = design.m, design.n, design.size
     in_x = xp.round(gap + marked * (m / size))
 
-    def cell(count: Array, row: Any, column: Any) -> Array:
+    def cell(count: Array, row: Array, column: Array) -> Array:
         expected = row * column / size
         ratio = xp.where(count > 0, (count - expected) / expected, 0)
         return count * xp.log1p(ratio)

@@ -6,7 +6,7 @@ the like pairs whatever the other samples are.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jax import Array
 from jmmd._arrays import in_turn, stage, stop_gradient, xp
 from jmmd._designs.selection import hashed
 from jmmd._designs.units import look_up
-from jmmd._engine.labellings import Quadratic
 from jmmd._hypothesis.results import pvalue
 from jmmd._hypothesis.statistics import forms_of, unbiased_mmd2
 from jmmd._samples.buckets import extended, padded_length
@@ -59,7 +58,9 @@ def pair_pvalues(bundles: Bundles, pairs: Array, shared: Array, room: int, salts
 
 
 @functools.partial(stage, static=1)
-def _relabelled(room: int, bundles: Bundles, order: Array, salts: Array, chunks: Any) -> Any:
+def _relabelled(
+    room: int, bundles: Bundles, order: Array, salts: Array, chunks: tuple[Array, Array, Array]
+) -> tuple[Array, Array]:
     def of_pair(ends: Array, shared: Array, number: Array) -> Array:
         slots = ends[:, :1] + jnp.arange(room)
         members = jnp.sort(
@@ -72,13 +73,13 @@ def _relabelled(room: int, bundles: Bundles, order: Array, salts: Array, chunks:
         drawn = _drawn(hashed(hashed(number) + salts), in_x, block, real & free)
         labels = drawn.at[:, 0].set(in_x)
         m, n = parts @ in_x, parts @ ~in_x
-        sums: Any = *forms_of(table, jnp.where(labels, n, -m) / (m + n)), table.sum()
-        mmd2 = unbiased_mmd2(Quadratic._make([*sums, None, None]), m, n, shared)
+        form, linear = forms_of(table, jnp.where(labels, n, -m) / (m + n))
+        mmd2 = unbiased_mmd2(form, linear, table.sum(), m, n, shared)
         rounding = _ROUNDING * np.finfo(mmd2.dtype).eps * abs(table).sum() / (m * n)
         varies = real.any() & (mmd2.std() > rounding)
         return jnp.where(varies, (mmd2 - mmd2.mean()) / mmd2.std(), -np.inf)
 
-    def step(maxima: Array, chunk: Any) -> tuple[Array, Array]:
+    def step(maxima: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         z = jax.vmap(of_pair)(*chunk)
         return jnp.maximum(maxima, z.max(axis=0)), z[:, 0]
 
@@ -93,7 +94,7 @@ def _drawn(salts: Array, in_x: Array, block: Array, free: Array) -> Array:
     left, wanted = later.sum(axis=1), (later & in_x).sum(axis=1)
     opens = jnp.append(True, block[1:] != block[:-1])
 
-    def step(needed: Array, bundle: Any) -> tuple[Array, Array]:
+    def step(needed: Array, bundle: tuple[Array, ...]) -> tuple[Array, Array]:
         number, left, wanted, opens, free, in_x = bundle
         needed = jnp.where(opens, wanted, needed)
         luck = (hashed(salts + hashed(number)) >> 8).astype(np.int32).astype(np.float32) / 2**24

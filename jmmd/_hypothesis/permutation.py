@@ -1,7 +1,5 @@
 """The exact test with one kernel."""
 
-from typing import Any
-
 import jax
 from jax import Array
 
@@ -66,17 +64,17 @@ def permutation_test(
     return call.run(_permutation_test, engine, check_key(key), size=size)
 
 
-def with_kernel(engine: Engine, pool: Pool, kernel: Kernel) -> tuple[Array, Array, Array]:
+def one_kernel_outcome(engine: Engine, pool: Pool, kernel: Kernel) -> tuple[Array, Array, Array]:
     statistics = relabelled(engine, pool, [kernel])
     return ranked(statistics.mmd2[0], statistics.tolerance[0])
 
 
 def _permutation_test(
-    engine: Engine, key: Array, x: Sample, y: Sample, given: Any = None, *, size: int
+    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None, *, size: int
 ) -> TestResult:
     pool = pooled(engine, key, x, y, size)
     kernel = given or RBF(median_of(engine, pool.head(engine, MEDIAN_ROWS), [pool.rows]))
-    outcome = with_kernel(engine, pool, kernel)
+    outcome = one_kernel_outcome(engine, pool, kernel)
     if not kernel._is_bounded() and x.strata is None:
         gram = bind(engine, kernel, frame_of(engine, x, y))
         checked = gram.summand.checked(outcome[0], rows_of(engine, x, y), True)

@@ -25,7 +25,7 @@ _ATOM_COST = 8.0  # in twice the log-likelihood
 _ROUNDING, _NOISELESS = 1e-9, 1e-3  # as shares of a sum of squares
 
 
-class Fit(NamedTuple):
+class ContextFit(NamedTuple):
     """An orthonormal basis of the atoms taken so far."""
 
     basis: Array  # `(room, rows)`, and 0 from `taken` on
@@ -40,14 +40,14 @@ class Fit(NamedTuple):
             left = left - (left @ basis.T) @ basis
         return left * (xp.sum(left**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
 
-    def extended(self, direction: Array, products: Array) -> "Fit":
+    def extended(self, direction: Array, products: Array) -> "ContextFit":
         """With one more unit vector, which has these products with the atoms."""
         basis = overwritten(self.basis, self.taken, direction)
-        return Fit(basis, self.taken + 1, self.squared_lengths - products**2, self.settled)
+        return ContextFit(basis, self.taken + 1, self.squared_lengths - products**2, self.settled)
 
 
 class _Search(NamedTuple):
-    fit: Fit
+    fit: ContextFit
     residuals: Array  # `(targets, rows)`
     products: Array  # of those with the atoms
     credit: Array  # the faint gains that may yet be taken
@@ -55,7 +55,7 @@ class _Search(NamedTuple):
     worthwhile: Array
 
 
-def fitted(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Fit:
+def fit_context(atoms: Atoms, targets: Array, in_x: int, columns: int) -> ContextFit:
     """The better of two fits, each of which has the context's own `columns`.
 
     One starts with steps. A staircase is otherwise mistaken for a slope and a wave, which leave a
@@ -63,9 +63,9 @@ def fitted(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Fit:
     """
     rows, lengths = targets.shape[1], atoms.squared_lengths
 
-    def from_start(most_steps: Array) -> tuple[Fit, Array]:
+    def from_start(most_steps: Array) -> tuple[ContextFit, Array]:
         basis = xp.zeros_like(targets, shape=(min(rows // 2, MOST_TAKEN), rows))
-        fit = Fit(
+        fit = ContextFit(
             basis, xp.zeros_like(targets, np.int32, shape=()), lengths, targets[0, 0] < np.inf
         )
         fit = pursued(atoms, fit, targets, in_x, most_steps=most_steps)
@@ -82,12 +82,12 @@ def fitted(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Fit:
 
 def pursued(
     atoms: Atoms,
-    fit: Fit,
+    fit: ContextFit,
     targets: Array,
     in_x: int,
     required: int = 0,
     most_steps: Array | None = None,
-) -> Fit:
+) -> ContextFit:
     """The fit with the atoms that these centred targets need. The first `in_x` are from x.
 
     The first `required` atoms are always taken. With `most_steps`, only so many steps are.
@@ -103,7 +103,7 @@ def pursued(
     clear, faint = growth * _CLEAR + chance, growth * _FAINT + chance
     totals = xp.sum(targets**2, axis=1)
 
-    def searched(fit: Fit, residuals: Array, products: Array, credit: Array) -> _Search:
+    def searched(fit: ContextFit, residuals: Array, products: Array, credit: Array) -> _Search:
         squares = xp.sum(residuals**2, axis=1)
         precision = quotient(
             freedom - fit.taken.astype(rows.dtype), squares * (squares > _ROUNDING * totals)

@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jmmd._arrays import each, jax_settings, joined, xp
 from jmmd._checks import check_count
 from jmmd._numerics import log_sum_exp
 from jmmd._pytree import Frozen, is_traced
+from jmmd._types import AnyArray, Count, MaybeNone, Real, SomeKernel
 
 _TIED_SCORES = 1e-3
 _SHARPNESS = 1.5  # 1 is the harmonic mean of the p-values, and infinity their minimum
@@ -37,11 +38,11 @@ class TestResult(Frozen):
     statistic: Array
     pvalue: Array
     null_distribution: Array
-    kernel: Any
-    rows_left_out: Any = dataclasses.field(default=None, kw_only=True)
+    kernel: SomeKernel
+    rows_left_out: Count | None = dataclasses.field(default=None, kw_only=True)
 
     @jax_settings()
-    def reject(self, alpha: Any = 0.05) -> Array:
+    def reject(self, alpha: ArrayLike = 0.05) -> Array:
         """Whether `pvalue <= alpha`. A NaN p-value never rejects."""
         if not is_traced(alpha) and not np.all((np.asarray(alpha) > 0) & (np.asarray(alpha) < 1)):
             raise ValueError(f"alpha must be between 0 and 1, such as 0.05, but is {alpha}.")
@@ -61,15 +62,15 @@ class TunedTestResult(TestResult):
     """
 
     mmd2: Array
-    converged: Any = None
-    found_signal: Any = None
+    converged: Array | MaybeNone = None
+    found_signal: Array | MaybeNone = None
 
 
-def check_permutations(number: Any, name: str = "num_permutations") -> int:
+def check_permutations(number: int, name: str = "num_permutations") -> int:
     return check_count(number, name, 19, " for a p-value to reach 0.05")
 
 
-def pvalue(observed: Array, statistics: Array, tolerance: Any) -> Array:
+def pvalue(observed: Array, statistics: Array, tolerance: Real) -> Array:
     """The share of `statistics`, which include the observed labelling's, that reach `observed`."""
     size = statistics.shape[-1]
     reaching = xp.sum(statistics >= xp.asarray(observed - tolerance)[..., None], axis=-1)
@@ -79,12 +80,12 @@ def pvalue(observed: Array, statistics: Array, tolerance: Any) -> Array:
     return xp.where(usable, shares[reaching], xp.nan)
 
 
-def ranked(statistics: Array, tolerance: Any) -> tuple[Array, Array, Array]:
+def ranked(statistics: Array, tolerance: Real) -> tuple[Array, Array, Array]:
     """The statistic, p-value and null distribution, where labelling 0 is the observed one."""
     return statistics[0], pvalue(statistics[0], statistics, tolerance), statistics[1:]
 
 
-def surprise(statistics: Array, tolerance: Any) -> Array:
+def surprise(statistics: Array, tolerance: AnyArray) -> Array:
     """For each member of a family, -log of every labelling's p-value within the set.
 
     Ranks alone would tie between members and could not exceed log(B + 1). So each labelling also
@@ -103,13 +104,13 @@ def _surprise(statistics: Array, tolerance: Array) -> Array:
     return xp.where(xp.isfinite(statistics).all(), scores, xp.nan)
 
 
-def tied_squares(like: Array) -> Any:
+def tied_squares(like: Array) -> Array:
     """Squared z-scores are of order 1, and closer than this they are tied."""
-    return np.sqrt(np.finfo(like.dtype).eps)
+    return xp.asarray(np.sqrt(np.finfo(like.dtype).eps))
 
 
 def fused(
-    members: Mapping[str, tuple[Array, Any]], weights: Mapping[str, float]
+    members: Mapping[str, tuple[Array, Real]], weights: Mapping[str, float]
 ) -> tuple[Array, Array]:
     """Each member's `surprise`, and a soft maximum over them, under every labelling.
 

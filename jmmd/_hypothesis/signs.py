@@ -8,7 +8,7 @@ from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._designs.selection import draw_permutations, permute
 from jmmd._designs.units import count_units, kept_rows, unit_numbers
-from jmmd._devices import Engine, gathered, own_share
+from jmmd._devices import Engine, gathered, local_share
 from jmmd._numerics import quotient
 from jmmd._samples.sample import Sample
 
@@ -30,7 +30,7 @@ def bundles_of(
     else:
         unit, units = unit_numbers(engine, sample)[0], count_units(engine, sample)
     bundle = permute(draw_permutations(key), unit, units) % BUNDLES
-    return own_share(engine, bundle), xp.minimum(units, BUNDLES).astype(sample.points.dtype)
+    return local_share(engine, bundle), xp.minimum(units, BUNDLES).astype(sample.points.dtype)
 
 
 def random_signs(key: Array, draws: int, dtype: DTypeLike) -> Array:

@@ -1,7 +1,7 @@
 """Statistics of the pooled rows under every labelling of a design."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,10 +13,11 @@ from jmmd._designs.bundles import Bundled, Pool
 from jmmd._designs.restricted import Restricted
 from jmmd._devices import Engine
 from jmmd._engine.blocks import from_sums
-from jmmd._engine.choose import bind, frame_of
+from jmmd._engine.choose import bind_many, frame_of
 from jmmd._engine.labellings import WITHIN_STRATA, Quadratic, Tables
 from jmmd._engine.projection import Features, by_cells, project
 from jmmd._kernels.base import Kernel
+from jmmd._types import Real
 
 _ROUNDING = 256  # in epsilons of the null's spread: statistics closer than this are tied
 _WILD_ROUNDING = 64  # in epsilons of a wild row's sums, which are far above the typical ones
@@ -37,12 +38,12 @@ class Relabelled(NamedTuple):
 
 def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabelled:
     rows, design = pool.rows, pool.design
-    grams = bind(engine, kernels, frame_of(engine, rows, all_pairs=True))
+    grams = bind_many(engine, kernels, frame_of(engine, rows, all_pairs=True))
 
-    restricted, stored = isinstance(design, Restricted), len(rows.points) * design.columns
+    stored = len(rows.points) * design.columns
     most_rows, most_labels = _LIMITS[jax.default_backend() == "cpu"]
     large = len(rows.points) > most_rows or stored > most_labels
-    slow = large and grams.takes_all_pairs(restricted)
+    slow = large and grams.takes_all_pairs(isinstance(design, Restricted))
     if slow and len(rows.points) > most_rows:
         raise MemoryError(
             f"A test of {len(rows.points):,} rows over all their pairs is past the limit of "
@@ -63,10 +64,17 @@ def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabel
         return Quadratic(unknown, unknown, unknown[:, 0], unknown[:, 0], unknown[:, 0])
 
     sums = pool.summed(engine, by_table, by_rows)
-    mmd2 = unbiased_mmd2(sums, design.m, design.n, design.shared if restricted else 0)
+    mmd2 = unbiased_mmd2(
+        sums.form,
+        sums.linear,
+        sums.total,
+        design.m,
+        design.n,
+        design.shared if isinstance(design, Restricted) else 0,
+    )
     density = sums.linear / (design.m * design.n)
     eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / design.m + 1 / design.n
-    if restricted:
+    if isinstance(design, Restricted):
         density, scarcity = density - density.mean(axis=1, keepdims=True), 1 / design.overlap
         if design.stratum is not None:
             centred = sums.form - sums.form.mean(axis=1, keepdims=True)
@@ -95,15 +103,17 @@ def labelled_sums(
     return pool.summed(engine, by_table, by_rows)
 
 
-def unbiased_mmd2(sums: Quadratic, m: Any, n: Any, shared: Any) -> Array:
+def unbiased_mmd2(
+    form: Array, linear: Array, total: Array, m: Array, n: Array, shared: Real
+) -> Array:
     """Of m and n units with no strata, of which `shared` are in both samples."""
-    size, total, pairs = m + n, sums.total[..., None], m * n
+    size, total, pairs = m + n, total[..., None], m * n
     # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
     # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
-    block = sums.form + total * (m / size) * (n / size) / (size - 1)
-    block += 2 * (n - m) / size * sums.linear / (size - 2)
+    block = form + total * (m / size) * (n / size) / (size - 1)
+    block += 2 * (n - m) / size * linear / (size - 2)
     mmd2 = from_sums([block, block, -block], [m * (m - 1), n * (n - 1), pairs])
-    across = (n - m) / size * sums.linear + (m / size) * (n / size) * total - sums.form
+    across = (n - m) / size * linear + (m / size) * (n / size) * total - form
     return mmd2 - 2 * across / pairs * (shared / (pairs - shared))
 
 

@@ -12,6 +12,7 @@ from jmmd import _random
 from jmmd._arrays import add_by, at_most, in_turn, stage, xp
 from jmmd._checks import check_fits
 from jmmd._designs.bundles import Pool
+from jmmd._designs.restricted import Restricted
 from jmmd._designs.sizes import most_in_tiers, tiers
 from jmmd._devices import Engine
 from jmmd._engine.choose import bind, frame_of
@@ -30,7 +31,7 @@ _ROUNDING = 32  # in epsilons of the block means: statistics closer than this ar
 _LABELS_AT_ONCE = 2**20
 
 
-class Shape(NamedTuple):
+class Comparison(NamedTuple):
     """The static part of a test."""
 
     lengths: tuple[int, ...]  # of the samples, with the control
@@ -44,9 +45,11 @@ class Tabled:
     """The table of a pool's bundles, and what follows from it."""
 
     def __init__(
-        self, engine: Engine, kernel: Kernel, pool: Pool, shape: Shape, fewest: int
+        self, engine: Engine, kernel: Kernel, pool: Pool, shape: Comparison, fewest: int
     ) -> None:
-        self.shape, self.design, self.points = shape, pool.design, pool.rows.points
+        assert isinstance(pool.design, Restricted)
+        self.shape, self.points = shape, pool.rows.points
+        self.design: Restricted = pool.design
         self.observed = self.design.observed()
         self.room, total = self._rooms(fewest)
         check_fits(
@@ -112,7 +115,7 @@ class Tabled:
                 for ends in (first, second)
             )
         mass = self.observed.by_part(xp.ones_like(self.observed.weight))
-        shared = self.observed.own_pairs(mass, mass)[first, second]
+        shared = self.observed.pairs_in_units(mass, mass)[first, second]
         place = design.bundle[self.firsts]
         bundles = Bundles(
             self.table, self.side, design.start[place], design.free[place] > 0, self.mass

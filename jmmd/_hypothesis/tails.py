@@ -10,9 +10,9 @@ from jmmd._arrays import may_be, stop_gradient, xp
 from jmmd._designs.selection import subsample
 from jmmd._devices import Engine, largest
 from jmmd._estimators.stein import evaluated
-from jmmd._pytree import PyTree
 from jmmd._samples.sample import Sample, namespace
 from jmmd._scales import sorted_columns
+from jmmd._types import PyTree
 
 EDGE_ROWS, FEWEST_EDGE_ROWS = 1024, 12  # from which edges are judged
 # A column's quartiles are so many times as far apart as its outer √n rows: 1.1 for a normal, and up

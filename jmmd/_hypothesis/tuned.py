@@ -1,7 +1,7 @@
 """The exact test with a learned kernel."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -18,13 +18,13 @@ from jmmd._formulas import distances
 from jmmd._formulas.family import shared_metric
 from jmmd._hypothesis.climb import beyond_the_series, climbed
 from jmmd._hypothesis.members import (
-    MAX_COLUMNS,
+    MAX_TESTED_COLUMNS,
     column_scores,
     kernel_statistics,
     num_features,
     scaled_pool,
 )
-from jmmd._hypothesis.permutation import with_kernel
+from jmmd._hypothesis.permutation import one_kernel_outcome
 from jmmd._hypothesis.results import (
     TunedTestResult,
     check_permutations,
@@ -37,9 +37,10 @@ from jmmd._kernels.radial import RBF
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import learned, moves_sigma
 from jmmd._optimize.search import Settings, learn, search_settings
-from jmmd._pytree import PyTree
+from jmmd._optimize.step import Optimizer
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import GRID_ROWS, Grid, bandwidths
+from jmmd._types import PyTree
 
 _GRID = Grid(12, reach=1.0, crowding=1.3)
 _NEAR_SHARE = 0.01  # of the pairs, whose distance the narrowest bandwidth is half of
@@ -47,7 +48,7 @@ _DENSITY_WEIGHT = 0.3  # beside the MMD's 1
 _SIGNAL_LEVEL = 0.05
 
 
-class Search(NamedTuple):
+class RepeatedTuning(NamedTuple):
     """The tuning that is repeated under every labelling."""
 
     ard: bool
@@ -66,7 +67,7 @@ def tuned_test(
     trainable: PyTree = None,
     validation_fraction: float | None = None,
     num_permutations: int = 999,
-    optimizer: Any = None,
+    optimizer: Optimizer | None = None,
     num_steps: int | None = None,
     batch_size: int | None = None,
     engine: Engine | None = None,
@@ -128,10 +129,10 @@ def tuned_test(
             call, engine, validation_fraction, "validation_fraction", "Leave it out.", training
         )
         rows -= judging.share(rows)
-    repeatable = not ard or call.columns <= MAX_COLUMNS
+    repeatable = not ard or call.columns <= MAX_TESTED_COLUMNS
     if kernel is not None:  # the tuning that is repeated moves sigma
-        repeatable = shared_metric(kernel) and moves_sigma(options.rules, kernel)
-    search = Search(bool(ard), num_features(sum(call.all_rows(engine))))
+        repeatable = bool(shared_metric(kernel)) and moves_sigma(options.rules, kernel)
+    search = RepeatedTuning(bool(ard), num_features(sum(call.all_rows(engine))))
     return call.run(
         _tuned_test,
         engine,
@@ -154,7 +155,7 @@ def _tuned_test(
     options: Settings,
     training: Holdout,
     judging: Holdout | None,
-    search: Search | None,
+    search: RepeatedTuning | None,
     size: int,
 ) -> TunedTestResult:
     x_key, y_key, learn_key, pool_key, feature_key = _random.split(key, 5)
@@ -164,7 +165,7 @@ def _tuned_test(
     optimum = learn(engine, learn_key, fitted, kernel, options, judges)
     if search is None:
         pool = pooled(engine, pool_key, x, y, size, train)
-        outcome = with_kernel(engine, pool, optimum.kernel)
+        outcome = one_kernel_outcome(engine, pool, optimum.kernel)
     else:
         pool = pooled(engine, pool_key, x, y, size)
         outcome = ranked_scores(_best(engine, feature_key, pool, kernel or RBF(1.0), search))
@@ -183,14 +184,14 @@ def _tuned_test(
     )
 
 
-def _best(engine: Engine, key: Array, pool: Pool, kernel: Any, search: Search) -> Array:
+def _best(engine: Engine, key: Array, pool: Pool, kernel: Kernel, search: RepeatedTuning) -> Array:
     """Each labelling's greatest surprise, over the bandwidths of a radial kernel."""
     scores = []
     if search.ard:
         pool, head, _ = scaled_pool(engine, pool)
         columns = column_scores(engine, pool, head, search.features > 0)
         proxies = xp.concatenate([climbed(columns), beyond_the_series(columns, head.size)])
-        scores.append(surprise(proxies, np.full(len(proxies), tied_squares(proxies))))
+        scores.append(surprise(proxies, xp.full(len(proxies), tied_squares(proxies))))
     grid = _GRID._replace(l1=shared_metric(kernel) is distances.l1)
     sigmas = bandwidths(engine, grid, pool.head(engine, GRID_ROWS), [pool.rows], _NEAR_SHARE)
     kernels = [kernel._replace(sigma=sigma) for sigma in sigmas]

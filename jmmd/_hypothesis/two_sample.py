@@ -1,7 +1,6 @@
 """The recommended test: many kinds of statistic under one set of permutations."""
 
 import dataclasses
-from typing import Any
 
 from jax import Array
 
@@ -12,12 +11,12 @@ from jmmd._checks import check_key, keyed
 from jmmd._designs.bundles import Pool, pooled
 from jmmd._devices import Engine
 from jmmd._hypothesis.aggregated import AggregatedTestResult, chosen_from
-from jmmd._hypothesis.columns import Head
+from jmmd._hypothesis.columns import Subsample
 from jmmd._hypothesis.conditional import run_given
 from jmmd._hypothesis.contexts import Context, with_contexts
 from jmmd._hypothesis.islands import loss_of_island
 from jmmd._hypothesis.members import (
-    Scores,
+    ColumnScores,
     check_columns,
     column_scores,
     kernel_statistics,
@@ -162,7 +161,7 @@ def _two_sample_test(
     )
 
 
-def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]:
+def _column_members(scores: ColumnScores, rows: Array) -> tuple[dict[str, Array], Array]:
     """Under each labelling: the members that look at all columns, and a statistic for each."""
     squared, z = scores.squared, scores.location
     kinds = {
@@ -186,7 +185,7 @@ def _column_members(scores: Scores, rows: Any) -> tuple[dict[str, Array], Array]
     return overall, xp.stack(handicapped).max(axis=0)
 
 
-def _kernels(engine: Engine, pool: Pool, head: Head) -> list[Radial]:
+def _kernels(engine: Engine, pool: Pool, head: Subsample) -> list[Radial]:
     if pool.rows.groups is None:  # the same rows, which need not be drawn again
         points = head.rows[:GRID_ROWS]
         rows = pool.rows._replace(points=points, mask=xp.arange(len(points)) < head.size)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +28,8 @@ from jmmd._formulas.terms import Formula, Term
 from jmmd._kernels.matrix import gram_matrix
 from jmmd._pytree import is_traced
 from jmmd._samples.precision import Extent
-from jmmd._samples.sample import as_array
+from jmmd._samples.sample import SampleLike, as_array
+from jmmd._types import Real
 
 # Field metadata: the values that a parameter may take, and how the optimiser moves it.
 POSITIVE = {"range": "positive", "step": "scale"}
@@ -86,28 +87,28 @@ class Kernel(AbstractKernel):
             )
         self._check_values()
 
-    def __call__(self, x: Any, y: Any) -> Array:
+    def __call__(self, x: SampleLike, y: SampleLike) -> Array:
         """The Gram matrix, `(len(x), len(y))`. A vector is so many rows of one feature."""
         if type(self)._plan is Kernel._plan:
             raise TypeError(f"{type(self).__name__} needs a __call__(self, x, y) method.")
         return gram_matrix(self, x, y)
 
-    def __add__(self, other: Any) -> "Kernel":
+    def __add__(self, other: "Kernel | Real") -> "Kernel":
         if other is None:
             return NotImplemented
         other = other if isinstance(other, Kernel) else Constant(other)
         terms = (k.terms if isinstance(k, Sum) else (k,) for k in (self, other))
         return Sum(sum(terms, ()))
 
-    def __radd__(self, other: Any) -> "Kernel":
+    def __radd__(self, other: "Kernel | Real") -> "Kernel":
         return self if isinstance(other, int) and other == 0 else self + other  # for sum()
 
-    def __mul__(self, other: Any) -> "Kernel":
+    def __mul__(self, other: "Kernel | Real") -> "Kernel":
         return Product(self, other) if isinstance(other, Kernel) else Scaled(other, self)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: Any) -> "Kernel":
+    def __truediv__(self, other: "Kernel | Real") -> "Kernel":
         if isinstance(other, Kernel):
             raise TypeError("A quotient of kernels is no kernel. Divide by a positive number.")
         divisor = as_array(other, "The divisor")
@@ -160,7 +161,7 @@ class _Combination(Kernel):
     def _float32_fails(self, extent: Extent) -> bool:
         return any(part._float32_fails(extent) for part in self._parts())
 
-    def _with_parts(self, change: Callable[[Kernel], Any]) -> Self | None:
+    def _with_parts(self, change: Callable[[Kernel], AbstractKernel | None]) -> Self | None:
         made = self._replace(**map_kernels(change, vars(self)))
         return made if len(made._parts()) == len(self._parts()) else None
 
@@ -222,7 +223,7 @@ class Product(_Combination):
 class Scaled(_Combination):
     """`weight * kernel`"""
 
-    weight: Any = dataclasses.field(metadata=NON_NEGATIVE)
+    weight: Real = dataclasses.field(metadata=NON_NEGATIVE)
     kernel: Kernel = dataclasses.field()
 
     def _formulas(self) -> list[Formula] | None:
@@ -248,7 +249,7 @@ class Scaled(_Combination):
 class Constant(BuiltIn):
     """The number in `kernel + 0.1`. It changes MMD only within a product."""
 
-    constant: Any = dataclasses.field(metadata=NON_NEGATIVE)
+    constant: Real = dataclasses.field(metadata=NON_NEGATIVE)
 
     def _terms(self) -> list[Term]:
         return [Term("constant", weight=self.constant)]
@@ -266,7 +267,7 @@ class Constant(BuiltIn):
         return False
 
 
-def root_of(weight: Array) -> Array:
+def root_of(weight: Real) -> Array:
     """The factor of features. At 0 it is tiny, and not 0, so that the gradient is right."""
     return xp.sqrt(xp.where(weight > 0, weight, weight + _LEAST_WEIGHT * is_traced(weight)))
 

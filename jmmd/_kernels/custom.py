@@ -12,7 +12,8 @@ from jax.tree_util import Partial
 from jmmd._formulas.mapped import OnGivenRows
 from jmmd._formulas.plans import Frame, Plan, plain_plan, unchanged
 from jmmd._kernels.base import Kernel
-from jmmd._pytree import STATIC, PyTree
+from jmmd._pytree import STATIC
+from jmmd._types import PyTree
 
 
 class Custom(OnGivenRows, Kernel):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,9 +12,12 @@ from jax import Array
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import Mapped
 from jmmd._kernels.base import FREE, Kernel
-from jmmd._pytree import STATIC, PyTree, is_typed_key
+from jmmd._pytree import STATIC, is_typed_key
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
+from jmmd._types import PyTree
+
+ApplyFn = Any  # a function of the parameters and a batch, a linen module, or None
 
 
 class Deep(Mapped, Kernel):
@@ -40,7 +44,7 @@ class Deep(Mapped, Kernel):
         Liu and others (2020), Learning Deep Kernels for Non-Parametric Two-Sample Tests.
     """
 
-    apply_fn: Any = dataclasses.field(metadata=STATIC)
+    apply_fn: ApplyFn = dataclasses.field(metadata=STATIC)
     params: PyTree = dataclasses.field(metadata=FREE)
     kernel: Kernel = dataclasses.field()
 
@@ -74,7 +78,7 @@ class Deep(Mapped, Kernel):
 
 
 # Users read and replace `params` as they gave them. Transformations see only what is stored.
-Deep.params = property(  # type: ignore[assignment]
+Deep.params = property(
     lambda self: _shown(vars(self)["params"]),
     lambda self, params: vars(self).update(params=_hidden(params)),
 )
@@ -82,7 +86,7 @@ Deep.params = property(  # type: ignore[assignment]
 
 @dataclasses.dataclass(frozen=True)
 class _OnTrees:
-    apply_fn: Any
+    apply_fn: Callable[[PyTree, PyTree], Array]
     layout: Layout | Halves
 
     def __call__(self, params: PyTree, rows: Array) -> Array:
@@ -94,13 +98,13 @@ class _OnTrees:
 class _Setting:
     """A leaf that must not be traced, such as an activation function."""
 
-    value: Any
+    value: Hashable
 
 
 class _Key(NamedTuple):
     """A random key, as a dropout layer holds one, in a form that NumPy and files can take."""
 
-    data: Any
+    data: Array
     kind: _Setting
 
 
@@ -108,7 +112,7 @@ def _hidden(tree: PyTree) -> PyTree:
     """Equinox's layers also keep their settings as Python numbers, and its users their sizes."""
     stock, module = type(tree).__module__.startswith("equinox."), _is_equinox(tree)
 
-    def hide(leaf: Any) -> Any:
+    def hide(leaf: PyTree) -> PyTree:
         if leaf is not tree and _is_equinox(leaf):
             return _hidden(leaf)
         if is_typed_key(leaf):
@@ -121,10 +125,10 @@ def _hidden(tree: PyTree) -> PyTree:
 
 
 def _shown(tree: PyTree) -> PyTree:
-    def is_hidden(node: Any) -> bool:
+    def is_hidden(node: object) -> bool:
         return isinstance(node, _Setting | _Key)
 
-    def show(leaf: Any) -> Any:
+    def show(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, _Key):
             return leaf.value if isinstance(leaf, _Setting) else leaf
         if getattr(leaf.data, "dtype", None) != np.uint32:  # as in a gradient
@@ -135,9 +139,9 @@ def _shown(tree: PyTree) -> PyTree:
     return jax.tree.map(show, tree, is_leaf=is_hidden) if hides else tree
 
 
-def _is_equinox(node: Any) -> bool:
+def _is_equinox(node: object) -> bool:
     return any(kind.__module__.startswith("equinox.") for kind in type(node).__mro__)
 
 
-def _call_model(model: Any, rows: PyTree) -> Array:
+def _call_model(model: Callable[[PyTree], Array], rows: PyTree) -> Array:
     return (jax.vmap(model) if _is_equinox(model) else model)(rows)

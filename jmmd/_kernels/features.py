@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jmmd import _random
 from jmmd._arrays import for_xp, jax_settings, xp
 from jmmd._checks import check_count, check_key, keyed
-from jmmd._formulas.interface import check_is_kernel
+from jmmd._formulas.interface import AbstractKernel, check_is_kernel
 from jmmd._formulas.plans import Frame, Plan, plain_plan, probe_ranks, unchanged
 from jmmd._formulas.terms import Term
 from jmmd._kernels.base import (
@@ -30,12 +30,13 @@ from jmmd._kernels.base import (
 )
 from jmmd._kernels.deep import Deep as Deep  # pickles name this path
 from jmmd._kernels.radial import Radial
-from jmmd._numerics import cos_and_sin
+from jmmd._numerics import added_up, cos_and_sin
 from jmmd._pytree import STATIC
 from jmmd._samples.buckets import extended, padded_width
 from jmmd._samples.precision import Extent
 from jmmd._samples.sample import SampleLike
 from jmmd._samples.validate import is_plain, validate
+from jmmd._types import PyTree, Real
 
 MAX_FEATURES = 16384
 _PHASE_ERROR = 0.03  # in radians, which changes a mean of waves in its fourth digit
@@ -59,8 +60,8 @@ class Polynomial(BuiltIn):
     """
 
     degree: int = dataclasses.field(default=3, kw_only=True, metadata=STATIC)
-    scale: Any = dataclasses.field(default=None, kw_only=True, metadata=POSITIVE)
-    offset: Any = dataclasses.field(default=1.0, kw_only=True, metadata=NON_NEGATIVE)
+    scale: Real | None = dataclasses.field(default=None, kw_only=True, metadata=POSITIVE)
+    offset: Real = dataclasses.field(default=1.0, kw_only=True, metadata=NON_NEGATIVE)
 
     def __post_init__(self) -> None:
         self.degree = check_count(self.degree, "degree", 1)
@@ -139,11 +140,11 @@ class RandomFeatures(_Finite):
 
         return turn
 
-    def _waves(self) -> list[tuple[Any, Array]]:
+    def _waves(self) -> list[tuple[Real, Array]]:
         """The size and the frequencies of each term's waves."""
         draws, terms = iter(self.frequencies), []
         for weight, factors in _expand(self.kernel):
-            frequencies: Any = sum(next(draws) / xp.reshape(k.sigma, (-1, 1)) for k in factors)
+            frequencies = added_up(next(draws) / xp.reshape(k.sigma, (-1, 1)) for k in factors)
             terms.append((root_of(weight) / frequencies.shape[1] ** 0.5, frequencies))
         return terms
 
@@ -165,7 +166,7 @@ class RandomFeatures(_Finite):
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
 
-    def _reach(self) -> Any:
+    def _reach(self) -> Real:
         return _PHASE_ERROR * self._bandwidth()
 
     def _float32_fails(self, extent: Extent) -> bool:
@@ -176,7 +177,7 @@ class Nystrom(_Finite):
     """What `nystrom` returns."""
 
     kernel: Kernel
-    landmarks: Any = dataclasses.field(metadata=FIXED)
+    landmarks: Array = dataclasses.field(metadata=FIXED)
 
     def _features(self, frame: Frame) -> Partial:
         points = self.landmarks.astype(frame.probe.dtype)
@@ -295,7 +296,7 @@ def nystrom(kernel: Kernel, landmarks: SampleLike) -> Kernel:
     return Nystrom(kernel, 1.0 * sample.points)
 
 
-def _expand(kernel: Kernel) -> list[tuple[Any, list[Radial]]]:
+def _expand(kernel: Kernel) -> list[tuple[Real, list[Radial]]]:
     """A kernel as a weighted sum of products of radial kernels."""
     if isinstance(kernel, Radial):
         return [(1.0, [kernel])]
@@ -317,7 +318,7 @@ def _draw(kernel: Radial, key: Array, shape: tuple[int, int]) -> Array:
     return jax.device_put(for_xp(drawn)[: shape[0]])
 
 
-def _is_wide(kernel: Kernel, length: float) -> bool:
+def _is_wide(kernel: AbstractKernel, length: float) -> bool:
     if isinstance(kernel, Radial):
         return bool(np.min(kernel.sigma) > length)
     return any(_is_wide(part, length) for part in kernel._parts())
@@ -327,12 +328,14 @@ def _inner(a: Array, b: Array) -> Array:
     return a @ b.T
 
 
-def _waves(origin: Array, terms: list[tuple[Any, Array]], rows: Array) -> Array:
+def _waves(origin: Array, terms: list[tuple[Real, Array]], rows: Array) -> Array:
     waves = []
     for size, frequencies in terms:
         waves += [size * wave for wave in cos_and_sin((rows - origin) @ frequencies)]
     return xp.concatenate(waves, axis=1)
 
 
-def _projected(embed: Partial, tile: Partial, landmarks: Any, whiten: Array, rows: Array) -> Array:
+def _projected(
+    embed: Partial, tile: Partial, landmarks: PyTree, whiten: Array, rows: Array
+) -> Array:
     return tile(embed(rows), landmarks) @ whiten

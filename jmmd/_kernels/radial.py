@@ -15,14 +15,17 @@ from jmmd._numerics import safe_sqrt
 from jmmd._pytree import STATIC
 from jmmd._samples.buckets import extended
 from jmmd._samples.precision import FLOAT32_REACH, Extent
+from jmmd._types import Real
+
+Length = Any  # a positive number, or an array with one for each feature
 
 
 class Radial(BuiltIn):
     """A function of the distance in units of `sigma`, from 1 at 0 down towards 0."""
 
-    sigma: Any = dataclasses.field(metadata=POSITIVE)
+    sigma: Length = dataclasses.field(metadata=POSITIVE)
 
-    def __new__(cls, *args: Any, **options: Any) -> Self:
+    def __new__(cls, *args: object, **options: object) -> Self:
         if not args and "sigma" not in options and cls.__module__ == __name__:
             raise TypeError(
                 f"{cls.__name__} needs a bandwidth, in the data's units. Start from "
@@ -134,7 +137,7 @@ class RationalQuadratic(Radial):
         Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, section 4.2.
     """
 
-    alpha: Any = dataclasses.field(default=1.0, kw_only=True, metadata=POSITIVE)
+    alpha: Real = dataclasses.field(default=1.0, kw_only=True, metadata=POSITIVE)
 
     def _terms(self) -> list[Term]:
         return [Term("rational", self.sigma, self.alpha)]

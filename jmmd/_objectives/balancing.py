@@ -1,14 +1,12 @@
 """Weights that bring one sample close to another, by accelerated projected gradient steps."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
 from jmmd._arrays import scan, stop_gradient, xp
 from jmmd._call import Call, Given, optional
 from jmmd._designs.selection import hashed
-from jmmd._devices import Engine, gathered, largest, own_share, total
+from jmmd._devices import Engine, gathered, largest, local_share, total
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
 from jmmd._engine.meshes import PerRow
@@ -20,6 +18,7 @@ from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike, count_rows
 from jmmd._scales import column_bandwidths, fixed_order
+from jmmd._types import PyTree, SomeKernel
 
 _RIDGE = 0.25  # in variances of the kernel's features
 # The largest curvature over the least, which the ridge is raised to keep; and the steps that takes.
@@ -47,7 +46,7 @@ class Balance(Frozen):
     effective_rows: Array
     mmd2_before: Array
     mmd2_after: Array
-    kernel: Any
+    kernel: SomeKernel
     differences_before: Array | None = None
     differences_after: Array | None = None
 
@@ -116,14 +115,14 @@ def _balance(
     x: Sample,
     y: Sample,
     given: Kernel | None = None,
-) -> tuple[tuple[Any, ...], PerRow]:
+) -> tuple[tuple[PyTree, ...], PerRow]:
     kernel = given or RBF(column_bandwidths(engine, key, x, y))
     gram, (source, target) = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     columns, base = _standardised(engine, source, target), source.weight
     weight = _nearest(gram, source, target, least)
     if not given:
         matched = tilted(gathered(engine, weight + _KEPT_ALIVE * base), gathered(engine, columns))
-        weight = own_share(engine, matched)
+        weight = local_share(engine, matched)
         if least is not None:
             weight = base * _projected(engine, quotient(weight, base), base, least)
     before, after = (gram.mmd2(source._replace(weight=w), target, False) for w in (base, weight))
@@ -142,9 +141,9 @@ def _standardised(engine: Engine, x: Rows, y: Rows) -> Array:
     reach = xp.maximum(largest(engine, abs(ours - origin)), largest(engine, abs(theirs - origin)))
     ours, theirs = quotient(ours - origin, reach), quotient(theirs - origin, reach)
 
-    def moments(weight: Array, table: Array) -> tuple[Array, Array]:
-        mean = total(engine, weight[:, None] * table)
-        return mean, total(engine, weight[:, None] * (table - mean) ** 2)
+    def moments(weight: Array, columns: Array) -> tuple[Array, Array]:
+        mean = total(engine, weight[:, None] * columns)
+        return mean, total(engine, weight[:, None] * (columns - mean) ** 2)
 
     (_, x_variance), (y_mean, y_variance) = moments(x.weight, ours), moments(y.weight, theirs)
     spread = safe_sqrt((x_variance + y_variance) / 2)
@@ -157,10 +156,10 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
     Steps are taken in the ratios w / b, so that uneven base weights do not slow them.
     """
     engine, base = gram.engine, x.weight
-    (towards_y,) = gram.apply([x, y], [(0, 1)])  # first, so that no loop makes the Gram's plan
+    (towards_y,) = gram.row_sums([x, y], [(0, 1)])  # first, so that no loop makes the Gram's plan
 
     def times_gram(ratios: Array) -> Array:
-        return gram.apply([x._replace(weight=base * ratios)], [(0, 0)])[0]
+        return gram.row_sums([x._replace(weight=base * ratios)], [(0, 0)])[0]
 
     def centred(values: Array) -> Array:
         return values - total(engine, base * values)
@@ -172,7 +171,7 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
             total(engine, base * vector * image), total(engine, base * vector**2)
         )
 
-    ranks, ones = own_share(engine, xp.cumsum(gathered(engine, base > 0))), xp.ones_like(base)
+    ranks, ones = local_share(engine, xp.cumsum(gathered(engine, base > 0))), xp.ones_like(base)
     noise = centred((hashed(ranks) >> 8).astype(base.dtype))
     curvature = 1.2 * scan(towards_the_top, noise, None, _POWER_STEPS)[1][-1]
     variance = total(engine, base * (gram.diagonal(x.data) - times_gram(ones)))

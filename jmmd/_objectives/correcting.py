@@ -42,7 +42,7 @@ def whitened(weights: Array, points: Array, scores: Array) -> tuple[Array, Array
     return (points @ axes.T / lengths) @ axes, ((scores * spreads) @ axes.T * lengths) @ axes
 
 
-def _root_mean_square(weights: Array, table: Array) -> Array:
-    terms = xp.sqrt(weights)[:, None] * table
+def _root_mean_square(weights: Array, columns: Array) -> Array:
+    terms = xp.sqrt(weights)[:, None] * columns
     largest = abs(terms).max(axis=0)
     return largest * safe_sqrt(xp.sum(quotient(terms, largest) ** 2, axis=0))

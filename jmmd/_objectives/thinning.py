@@ -15,7 +15,7 @@ from jmmd._call.paired import each_usable, side_by_side
 from jmmd._checks import check_count, check_key, keyed
 from jmmd._designs.selection import arrange, capacity, count, shuffle
 from jmmd._designs.units import kept_rows, look_up
-from jmmd._devices import Engine, gathered, own_share, places_here
+from jmmd._devices import Engine, gathered, local_share, places_here
 from jmmd._engine.choose import bind, frame_of
 from jmmd._engine.gram import Gram, rows_of
 from jmmd._estimators.stein import Score, paired_call, stein_gram, with_scores
@@ -102,7 +102,7 @@ def _from_sample(
     gram = bind(engine, kernel, frame_of(engine, x), levelled=not kernel._has_features())
     few = _candidates(engine, key, x, most)
     block = (0, int(capacity(engine, x) > most))
-    (means,) = gram.apply(rows_of(engine, few, x), [block])
+    (means,) = gram.row_sums(rows_of(engine, few, x), [block])
     return _indices(gram, few, means, size, usable(engine, (x, given)))
 
 
@@ -125,7 +125,7 @@ def _from_density(
     fitted = _fitted(engine, scale_key, few)
     sigma = median_distance(engine, scale_key, _resampled(engine, scale_key, fitted, MEDIAN_ROWS))
     gram = bind(engine, RBF(sigma / 2), frame_of(engine, fitted))
-    (means,) = gram.apply(rows_of(engine, fitted), [(0, 0)])
+    (means,) = gram.row_sums(rows_of(engine, fitted), [(0, 0)])
     return _indices(gram, few._replace(points=fitted.points), means, size, sound)
 
 
@@ -143,7 +143,7 @@ def _fitted(engine: Engine, key: Array, scored: Sample) -> Sample:
     below = each(xp.searchsorted, xp.sort(typical.T), columns.T).T.astype(white.dtype)
     ranks = xp.log((below + 1) / (MEDIAN_ROWS + 1 - below)) / 1.8  # logits, with a spread of 1
     space = xp.column_stack([white, ranks[:, :-1], ranks[:, -1] * white.shape[1] ** 0.5 / 2])
-    space, weights = own_share(engine, space), own_share(engine, weights)
+    space, weights = local_share(engine, space), local_share(engine, weights)
     return scored._replace(points=space, weights=weights, groups=None)
 
 

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import all_finite, any_in_batch, cond, scan, stop_gradient, xp
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose
-from jmmd._optimize.parameters import flat, moved, sizes_of
-from jmmd._optimize.step import Batch, Method, Position, begin, score, step
-from jmmd._pytree import PyTree, is_traced
+from jmmd._optimize.parameters import flat, moved, step_units
+from jmmd._optimize.step import Batch, Method, Position, begin, proxy_on, step
+from jmmd._pytree import is_traced
+from jmmd._types import MaybeNone, PyTree
 
 _FINAL_PACE = 0.05  # of the default rates, which fall along a cosine
 # The share of the proxy that is left to gain when an ascent stops, and when it counts as converged.
@@ -26,31 +28,31 @@ _MEMORY = 0.9  # of the running means of a noisy slope
 class Schedule(NamedTuple):
     """The rows that an ascent sees."""
 
-    batch_at: Callable[[Any], Batch]
+    batch_at: Callable[[Array], Batch]
     num_steps: int
     noisy: bool  # whether batches differ, so that their proxies do not compare
     validation: Batch | None
 
 
-class Visit(NamedTuple):
+class Iterate(NamedTuple):
     """One iterate."""
 
     params: PyTree
     value: Array  # its proxy
     merit: Array  # its proxy on the validation rows, if there are any
-    slope: Array  # of the proxy's log, in units of `sizes_of`
+    slope: Array  # of the proxy's log, in units of `step_units`
     number: Array
 
 
 class Progress(NamedTuple):
     at: Position
-    latest: Visit
-    best: Visit  # among the finite ones; the last of them if only noise could choose
+    latest: Iterate
+    best: Iterate  # among the finite ones; the last of them if only noise could choose
     drift: tuple[Array, Array]  # running means of the slope and of its squared length
     gain: Array  # the share by which the proxy can still rise, as far as it can be told
 
 
-class Path(NamedTuple):
+class Ascent(NamedTuple):
     """One ascent."""
 
     kernel: Kernel
@@ -59,22 +61,22 @@ class Path(NamedTuple):
     merit: Array
     converged: Array
     values: Array  # at the start and after each step; the last repeats once it has stopped
-    sigmas: Any  # likewise, if the kernel has one
+    sigmas: Array | MaybeNone  # likewise, if the kernel has one
 
 
-def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Path:
+def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: DTypeLike) -> Ascent:
     batch_at, num_steps, noisy, validation = schedule
 
-    def advance(so_far: Progress, number: Any) -> Progress:
+    def advance(so_far: Progress, number: Array) -> Progress:
         fall = (1 + xp.cos(np.pi * number / (num_steps + 1))) / 2
         pace = xp.asarray(_FINAL_PACE + (1 - _FINAL_PACE) * fall, dtype)
         params, last, best = so_far.at.params, so_far.latest, so_far.best
         value, gradient, at = step(method, start, so_far.at, batch_at(number), pace)
         kernel = moved(method.rules, start, params)
-        merit = value if validation is None else score(method, kernel, validation).value
-        sizes = sizes_of(method.rules, start, params, dtype)
+        merit = value if validation is None else proxy_on(method.engine, kernel, validation).value
+        sizes = step_units(method.rules, start, params, dtype)
         slope = flat(gradient, dtype) * sizes / xp.maximum(abs(value), 1)
-        latest = Visit(params, value, merit, slope, number)
+        latest = Iterate(params, value, merit, slope, number)
         usable = all_finite((value, merit, kernel)) & kernel._valid()
         better = usable & ((noisy and validation is None) | ~(merit <= best.merit))
         best = choose(better, latest, best)
@@ -88,7 +90,7 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
         drift = jax.tree.map(_remembered, so_far.drift, (slope, slope @ slope))
         return Progress(at, latest, best, drift, gain)
 
-    def turn(so_far: Progress, number: Any) -> Any:
+    def turn(so_far: Progress, number: Array) -> tuple[Progress, tuple[Array, Array | None]]:
         def unless_stopped() -> Progress:
             return jax.tree.map(
                 functools.partial(_either, stopped), so_far, advance(so_far, number)
@@ -101,7 +103,7 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
 
     at, unknown = begin(method, start), xp.full((), np.nan, dtype)
     level = xp.zeros_like(flat(at.params, dtype))
-    first = Visit(at.params, unknown, unknown, level, xp.zeros((), np.int32))
+    first = Iterate(at.params, unknown, unknown, level, xp.zeros((), np.int32))
     end, path = scan(
         turn,
         Progress(at, first, first, (level, xp.zeros((), dtype)), xp.full((), np.inf, dtype)),
@@ -110,7 +112,9 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: Any) -> Pat
     )
     settled = (noisy and num_steps >= _PATIENCE) & _only_noise(*end.drift)
     kernel, converged = moved(method.rules, start, end.best.params), end.gain < _CONVERGED_GAIN
-    return Path(kernel, end.best.params, end.best.value, end.best.merit, converged | settled, *path)
+    return Ascent(
+        kernel, end.best.params, end.best.value, end.best.merit, converged | settled, *path
+    )
 
 
 def _gain(slope: Array, earlier: Array, stride: Array) -> Array:
@@ -120,7 +124,7 @@ def _gain(slope: Array, earlier: Array, stride: Array) -> Array:
     return xp.where(slope.any(), xp.where(bend > 0, slope @ slope / (2 * curvature), np.inf), 0)
 
 
-def _either(flag: Array, chosen: Any, other: Any) -> Any:
+def _either(flag: Array, chosen: Array, other: Array) -> Array:
     """`where`, but for random keys too, which NumPy cannot take."""
     return jax.lax.select(flag, chosen, other) if is_traced(flag) else chosen if flag else other
 

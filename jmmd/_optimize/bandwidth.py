@@ -1,7 +1,5 @@
 """The two public optimisers, and whether what they found is more than noise."""
 
-from typing import Any
-
 from jax import Array
 
 from jmmd import _random
@@ -12,10 +10,12 @@ from jmmd._devices import Engine
 from jmmd._kernels.base import Kernel
 from jmmd._optimize.holdout import Holdout, holdout
 from jmmd._optimize.parameters import is_one_number, learned
-from jmmd._optimize.search import Found, Settings, learn, search_settings
-from jmmd._pytree import Frozen, PyTree
+from jmmd._optimize.search import Optimum, Settings, learn, search_settings
+from jmmd._optimize.step import Optimizer
+from jmmd._pytree import Frozen
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._scales import fixed_order
+from jmmd._types import MaybeNone, PyTree, SomeKernel
 
 # Proxies that noise passes in about one draw of twenty: the best over one parameter, and the best
 # on validation rows. The last is passed in about one of a hundred.
@@ -58,11 +58,11 @@ class Optimization(Frozen):
         validation_proxy: The kernel's proxy on the validation rows, if there were any.
     """
 
-    kernel: Any
+    kernel: SomeKernel
     power_proxy: Array
     history: History
-    converged: Any = None
-    found_signal: Any = None
+    converged: Array | MaybeNone = None
+    found_signal: Array | MaybeNone = None
     validation_proxy: Array | None = None
 
 
@@ -71,7 +71,7 @@ def optimize_bandwidth(
     y: SampleLike,
     *,
     ard: bool = False,
-    optimizer: Any = None,
+    optimizer: Optimizer | None = None,
     num_steps: int | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
@@ -128,7 +128,7 @@ def optimize_kernel(
     *,
     trainable: PyTree = None,
     validation_fraction: float | None = None,
-    optimizer: Any = None,
+    optimizer: Optimizer | None = None,
     num_steps: int | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
@@ -188,12 +188,12 @@ def _optimize(
     key: Array,
     x: Sample,
     y: Sample,
-    kernel: Any = None,
+    kernel: Kernel | None = None,
     *,
     options: Settings,
     aside: Holdout | None = None,
 ) -> Optimization:
-    def validated(aside: Holdout, given: Any) -> Found:
+    def validated(aside: Holdout, given: tuple[Sample, Sample, Kernel | None]) -> Optimum:
         keys = _random.split(_random.fold_in(key, 1))
         parts = aside.parts(engine, keys[0], *map(shuffle, [engine] * 2, keys, given[:2]))
         return learn(engine, key, parts[0], given[2], options, parts[1])

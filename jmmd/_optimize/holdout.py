@@ -1,24 +1,25 @@
 """Setting a share of each sample aside."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jax import Array
 
 from jmmd import _random
 from jmmd._call import Call
 from jmmd._checks import check_share
-from jmmd._designs.selection import split, split_units
+from jmmd._designs.selection import split_rows_off, split_units
 from jmmd._devices import Engine
 from jmmd._samples.sample import Sample
 from jmmd._samples.validate import known_units
 
+_Rows = TypeVar("_Rows", int, Array)
 _WHOLE = 10_000
 
 
 class Holdout(NamedTuple):
     fraction: float
 
-    def share(self, rows: Any) -> Any:
+    def share(self, rows: _Rows) -> _Rows:
         """rows * fraction to the nearest integer, the same for traced and Python rows."""
         parts = round(self.fraction * _WHOLE)
         return rows // _WHOLE * parts + (rows % _WHOLE * parts + _WHOLE // 2 - 1) // _WHOLE
@@ -29,7 +30,7 @@ class Holdout(NamedTuple):
         """The samples' first rows, and their last share; or a random share of their units."""
         if samples[0].groups is not None:
             return split_units(engine, _random.fold_in(key, 1), samples, self.share)
-        halves = [split(engine, sample, self.share) for sample in samples]
+        halves = [split_rows_off(engine, sample, self.share) for sample in samples]
         return [rest for rest, _ in halves], [share for _, share in halves]
 
 

@@ -1,18 +1,21 @@
 """What an optimiser sees of a kernel: which parameters move, and on what scale."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from jmmd._arrays import xp
 from jmmd._call import Given
 from jmmd._formulas.interface import is_kernel
 from jmmd._kernels.base import Kernel
-from jmmd._pytree import PyTree, filled, is_float
+from jmmd._pytree import filled, is_float
+from jmmd._types import Flag, PyTree
 
-Rules = tuple[str, ...]  # for each of a kernel's leaves: "scale", "add", "guess" or "none"
+StepRules = tuple[str, ...]  # for each of a kernel's leaves: "scale", "add", "guess" or "none"
 
 # A scale is shown as this plus log(value / start), whatever the data's unit. It is not 0, since
 # some optimisers take steps in proportion to the parameter.
@@ -24,33 +27,35 @@ _REMEDY = (
 )
 
 
-def rules_of(kernel: Kernel, trainable: PyTree = None) -> Rules:
+def rules_of(kernel: Kernel, trainable: PyTree = None) -> StepRules:
     flags = _flags(True if trainable is None else trainable, kernel)
     rules = jax.tree.leaves(_declared(kernel))
     return tuple(rule if flag else "none" for rule, flag in zip(rules, flags, strict=True))
 
 
-def parameters(rules: Rules, kernel: Kernel) -> PyTree:
+def parameters(rules: StepRules, kernel: Kernel) -> PyTree:
     """The kernel's tree as the optimiser first sees it, with `None` for what stays."""
     return by_rule(
         lambda rule, leaf: xp.where(on_log_scale(rule, leaf), _LOG_START, leaf), rules, kernel
     )
 
 
-def moved(rules: Rules, start: Kernel, params: PyTree) -> Kernel:
-    def move(rule: str, first: Any, param: Any) -> Any:
+def moved(rules: StepRules, start: Kernel, params: PyTree) -> Kernel:
+    def move(rule: str, first: Array, param: Array) -> Array:
         log = on_log_scale(rule, first)
         return xp.where(log, first * xp.exp(xp.where(log, param - _LOG_START, 0)), param)
 
     return filled(by_rule(move, rules, start, params), start)
 
 
-def learned(rules: Rules, kernel: Kernel) -> Given:
+def learned(rules: StepRules, kernel: Kernel) -> Given:
     """For a core's result: the caller's own kernel, with the leaves that have moved."""
     return Given(0, by_rule(lambda _, leaf: leaf, rules, kernel))
 
 
-def by_rule(function: Any, rules: Rules, kernel: Kernel, *trees: PyTree) -> PyTree:
+def by_rule(
+    function: Callable[..., PyTree], rules: StepRules, kernel: Kernel, *trees: PyTree
+) -> PyTree:
     """`function(rule, leaf, *other leaves)` for each leaf that moves, and `None` for the rest."""
     return jax.tree.map(
         lambda rule, *leaves: None if rule == "none" else function(rule, *leaves),
@@ -60,49 +65,49 @@ def by_rule(function: Any, rules: Rules, kernel: Kernel, *trees: PyTree) -> PyTr
     )
 
 
-def on_log_scale(rule: str, start: Any) -> Any:
+def on_log_scale(rule: str, start: Array) -> Flag:
     return xp.all(start > 0) if rule == "guess" and np.ndim(start) <= 1 else rule == "scale"
 
 
-def is_one_number(rules: Rules, kernel: Kernel) -> bool:
+def is_one_number(rules: StepRules, kernel: Kernel) -> bool:
     return count_of(rules, kernel) <= 1
 
 
-def moves_sigma(rules: Rules, kernel: Kernel) -> bool:
+def moves_sigma(rules: StepRules, kernel: Kernel) -> bool:
     return by_rule(lambda _, leaf: leaf, rules, kernel).sigma is not None
 
 
-def count_of(rules: Rules, kernel: Kernel) -> int:
+def count_of(rules: StepRules, kernel: Kernel) -> int:
     return sum(jax.tree.leaves(by_rule(lambda _, leaf: np.size(leaf), rules, kernel)))
 
 
-def sizes_of(rules: Rules, start: Kernel, params: PyTree, dtype: Any) -> Any:
+def step_units(rules: StepRules, start: Kernel, params: PyTree, dtype: DTypeLike) -> Array:
     """For each parameter, a change that counts as large: 1 on a log scale, or its array's norm."""
 
-    def size(rule: str, first: Any, param: Any) -> Any:
+    def size(rule: str, first: Array, param: Array) -> Array:
         norm = xp.sqrt(xp.maximum(xp.sum(param**2), 1))
         return xp.where(on_log_scale(rule, first), xp.ones_like(param), norm)
 
     return flat(by_rule(size, rules, start, params), dtype)
 
 
-def flat(tree: PyTree, dtype: Any) -> Any:
+def flat(tree: PyTree, dtype: DTypeLike) -> Array:
     return xp.concatenate([xp.zeros(0, dtype), *map(xp.ravel, jax.tree.leaves(tree))], dtype=dtype)
 
 
-def unflat(vector: Any, like: PyTree) -> PyTree:
-    structure: Any
+def unflat(vector: Array, like: PyTree) -> PyTree:
+    structure: PyTreeDef
     leaves, structure = jax.tree.flatten(like)
     pieces = xp.split(vector, np.cumsum([np.size(leaf) for leaf in leaves[:-1]], dtype=int))
     return structure.unflatten(map(xp.reshape, pieces, map(np.shape, leaves)))
 
 
 def _declared(kernel: Kernel) -> Kernel:
-    def whole(node: Any) -> bool:
+    def whole(node: PyTree) -> bool:
         return is_kernel(node) or type(node).__name__ in _STATISTICS
 
     def rules(named: str, value: PyTree) -> PyTree:
-        def rule(path: Any, node: Any) -> Any:
+        def rule(path: tuple[object, ...], node: PyTree) -> PyTree:
             if is_kernel(node):
                 return _declared(node)
             names = {type(node).__name__, *(getattr(key, "key", None) for key in path)}
@@ -125,7 +130,7 @@ def _flags(trainable: PyTree, part: PyTree) -> list[bool]:
         return [f for k in sorted(fields) for f in _flags(trainable.get(k, True), fields[k])]
     if isinstance(trainable, bool | np.bool_) or (type(trainable) is float and trainable == 1):
         return [bool(trainable)] * len(jax.tree.leaves(part))  # RBF(True) holds 1.0
-    structure: Any
+    structure: PyTreeDef
     flags, structure = jax.tree.flatten(trainable, lambda node: node is not trainable)
     try:
         parts = structure.flatten_up_to(part)

@@ -7,12 +7,13 @@ them to 0.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import jax_settings, stage, stop_gradient, while_loop, xp
 from jmmd._devices import Engine
@@ -20,8 +21,9 @@ from jmmd._engine.choose import skipped_if
 from jmmd._formulas.plans import unchanged
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose, with_gradient_if
-from jmmd._optimize.parameters import Rules, flat, moved, parameters, sizes_of, unflat
-from jmmd._optimize.step import Batch, agreed, proxy_on
+from jmmd._optimize.parameters import StepRules, flat, moved, parameters, step_units, unflat
+from jmmd._optimize.step import Batch, mean_over_devices, proxy_on
+from jmmd._types import Flag, PyTree
 
 WIDEST = 32.0  # the end of a bandwidth's range, in its base
 _SPRING = 3e-4  # in proxy, at an offset of 1
@@ -35,7 +37,7 @@ class Hill(NamedTuple):
     """The static part of a search for a peak."""
 
     engine: Engine
-    rules: Rules
+    rules: StepRules
     ranged: bool  # whether the offsets are bandwidths' logs, and have a range
 
 
@@ -62,17 +64,17 @@ class _Search(NamedTuple):
     path: Array
 
 
-def kernel_at(rules: Rules, base: Kernel, offsets: Array) -> Kernel:
+def kernel_at(rules: StepRules, base: Kernel, offsets: Array) -> Kernel:
     origin = parameters(rules, base)
     return moved(rules, base, unflat(flat(origin, offsets.dtype) + offsets, origin))
 
 
-def offsets_of(rules: Rules, base: Kernel, params: Any, dtype: Any) -> Array:
+def offsets_of(rules: StepRules, base: Kernel, params: PyTree, dtype: DTypeLike) -> Array:
     return flat(params, dtype) - flat(parameters(rules, base), dtype)
 
 
 def summit(
-    hill: Hill, num_steps: int, base: Kernel, batch: Batch, start: Array, low: Array, wanted: Any
+    hill: Hill, num_steps: int, base: Kernel, batch: Batch, start: Array, low: Array, wanted: Flag
 ) -> Summit:
     """Newton's steps, with the curvature from the slopes so far, as in BFGS.
 
@@ -82,7 +84,7 @@ def summit(
     dtype = start.dtype
     # With wide bandwidths the proxy is linear in 1 / sigma², so one such step reaches the end.
     placed, offsets_at = (_placed, _offsets_at) if hill.ranged else (unchanged, unchanged)
-    ends: Any = (low, xp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
+    ends: PyTree = (low, xp.full_like(low, np.log(WIDEST))) if hill.ranged else (-np.inf, np.inf)
     lowest, highest = map(placed, ends)
     resolved = 1e-9 if dtype == np.float32 else 1e-16  # the gain that slopes can still tell
 
@@ -140,14 +142,16 @@ def following(hill: Hill, offsets: Array, free: Array, base: Kernel, batch: Batc
 
 
 @following.defjvp
-def _following_jvp(hill: Hill, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _following_jvp(
+    hill: Hill, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
     (_, free, base, batch), offsets = primals, following(hill, *primals)
 
     def slope(offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
         gradient, value = jax.grad(functools.partial(_height, hill), has_aux=True)(
             offsets, base, batch
         )
-        return free * agreed(hill.engine, gradient), value
+        return free * mean_over_devices(hill.engine, gradient), value
 
     def bend(direction: Array) -> Array:
         return -jax.jvp(lambda at: slope(at, base, batch)[0], [offsets], [free * direction])[1]
@@ -178,7 +182,7 @@ def _height_and_slope(hill: Hill, place: Array, base: Kernel, batch: Batch) -> t
         return _height(hill, _offsets_at(place) if hill.ranged else place, base, batch)
 
     (height, value), slope = jax.value_and_grad(height_at, has_aux=True)(place)
-    return height, value, agreed(hill.engine, slope)
+    return height, value, mean_over_devices(hill.engine, slope)
 
 
 def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
@@ -186,7 +190,7 @@ def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Arr
     proxy = proxy_on(hill.engine, kernel_at(hill.rules, base, offsets), batch)
     if hill.ranged:
         return proxy.smooth, proxy.value
-    sizes = sizes_of(hill.rules, base, parameters(hill.rules, base), offsets.dtype)
+    sizes = step_units(hill.rules, base, parameters(hill.rules, base), offsets.dtype)
     return proxy.smooth - _SPRING * xp.sum((offsets / sizes) ** 2), proxy.value
 
 
@@ -210,5 +214,5 @@ def _updated(curvature: Array, stride: Array, fall: Array) -> Array:
 def _solved(curvature: Array, slope: Array, stays: Array) -> Array:
     if len(slope) == 1:
         return ~stays * slope / curvature[0]
-    apart = xp.where(stays | stays[:, None], xp.eye(len(slope), dtype=slope.dtype), curvature)
-    return xp.linalg.solve(apart, ~stays * slope)
+    decoupled = xp.where(stays | stays[:, None], xp.eye(len(slope), dtype=slope.dtype), curvature)
+    return xp.linalg.solve(decoupled, ~stays * slope)

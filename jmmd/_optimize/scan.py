@@ -16,7 +16,7 @@ from jmmd._formulas.terms import Term
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import quotient, safe_sqrt
 from jmmd._optimize.peak import WIDEST
-from jmmd._optimize.step import Batch, Method, score
+from jmmd._optimize.step import Batch, Method, proxy_on
 from jmmd._samples.sample import Sample
 from jmmd._scales import GRID_ROWS, Grid, bandwidths, column_scales, sorted_columns
 
@@ -96,7 +96,9 @@ def _spreads(engine: Engine, batch: Batch, centre: Array, robust: Array) -> Arra
 def _curve(method: Method, batch: Batch, base: Array, factors: Array) -> Array:
     if batch.rows[0].unit is not None:  # whose variance takes a table for each bandwidth
         kernels = RBF(1.0)._replace(sigma=xp.multiply.outer(factors, base))
-        return in_turn(lambda kernel: score(method, kernel, batch).value, kernels, len(factors))
+        return in_turn(
+            lambda kernel: proxy_on(method.engine, kernel, batch).value, kernels, len(factors)
+        )
     if base.ndim:
         rows = [side._replace(data=side.data / base) for side in batch.rows]
         batch, base = Batch(batch.probe / base, rows), xp.ones_like(base[0])

@@ -1,8 +1,8 @@
 """Where ascents start, on which rows, and which of them wins."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -17,13 +17,22 @@ from jmmd._formulas.plans import unchanged
 from jmmd._kernels.base import Kernel
 from jmmd._kernels.radial import RBF
 from jmmd._numerics import choose
-from jmmd._optimize.ascent import Path, Schedule, ascend
-from jmmd._optimize.parameters import Rules, count_of, rules_of
+from jmmd._optimize.ascent import Ascent, Schedule, ascend
+from jmmd._optimize.parameters import StepRules, count_of, rules_of
 from jmmd._optimize.peak import Hill, Summit, following, kernel_at, offsets_of, summit
 from jmmd._optimize.scan import STARTS, Scan, scanned
-from jmmd._optimize.step import Batch, Method, batch_of, check_optimizer, score, widened
-from jmmd._pytree import PyTree, has_tracers
+from jmmd._optimize.step import (
+    Batch,
+    Method,
+    Optimizer,
+    batch_of,
+    check_optimizer,
+    proxy_on,
+    widened,
+)
+from jmmd._pytree import has_tracers
 from jmmd._samples.sample import Sample
+from jmmd._types import MaybeNone, PyTree, SomeKernel
 
 BATCH_SIZE = 1024
 _MOST_AT_A_PEAK = 1024  # parameters, whose curvature is a matrix
@@ -34,8 +43,8 @@ class Settings(NamedTuple):
     """The static part of an optimisation."""
 
     ard: bool
-    rules: Rules
-    optimizer: Any
+    rules: StepRules
+    optimizer: Optimizer | None
     num_steps: int | None
     batch_size: int
     fresh_batches: bool
@@ -48,25 +57,25 @@ class Settings(NamedTuple):
         return default if self.num_steps is None else self.num_steps
 
 
-class Found(NamedTuple):
+class Optimum(NamedTuple):
     """The best of the ascents."""
 
-    kernel: Any
+    kernel: SomeKernel
     value: Array
     merit: Array  # on the validation rows, if there were any
     converged: Array
     values: Array  # of each start, after each step
-    sigmas: Any  # likewise, for a scan
-    scan: tuple[Any, Any] = (None, None)  # bandwidths and their proxies
+    sigmas: Array | MaybeNone  # likewise, for a scan
+    scan: tuple[Array | None, Array | None] = (None, None)  # bandwidths and their proxies
 
 
 def search_settings(
-    key: Any,
+    key: Array | None,
     kernel: Kernel | None,
     ard: bool,
-    optimizer: Any,
-    num_steps: Any,
-    batch_size: Any,
+    optimizer: Optimizer | None,
+    num_steps: int | None,
+    batch_size: int | None,
     trainable: PyTree = None,
 ) -> Settings:
     if key is not None:
@@ -90,7 +99,7 @@ def learn(
     kernel: Kernel | None,
     options: Settings,
     validation: Sequence[Sample] = (),
-) -> Found:
+) -> Optimum:
     """Climb from `kernel`, or from the peaks of a scan over RBF kernels if there is none."""
     scan_key, batch_key, steps_key = _random.split(key, 3)
     noisy, columns = options.subsampled and options.fresh_batches, samples[0].points.shape[1]
@@ -99,7 +108,7 @@ def learn(
     # A network has no single peak, and validation stops short of one: there the steps have a slope.
     peaked = "add" not in options.rules and not validation
     peaked &= 0 < count_of(options.rules, like) <= _MOST_AT_A_PEAK
-    steady: Any = stop_gradient if peaked else unchanged
+    steady: Callable[[PyTree], PyTree] = stop_gradient if peaked else unchanged
     if options.ard:  # padded columns are constant, so their bandwidths never move
         samples, validation = widened(samples), widened(validation)
 
@@ -110,12 +119,12 @@ def learn(
             samples = list(map(shuffled, _random.split(key), samples, sizes))
         return batch_of(method, samples, like)
 
-    def batch_at(step: Any) -> Batch:
+    def batch_at(step: Array) -> Batch:
         return steady(drawn(_random.fold_in(steps_key, step), samples) if noisy else fixed)
 
     fixed, hill = drawn(batch_key, samples), Hill(engine, options.rules, kernel is None)
     scan = None if kernel else scanned(method, scan_key, samples, fixed, columns, options.ard)
-    base: Any = scan.base if scan else kernel
+    base: SomeKernel = scan.base if scan else kernel
     starts = scan.starts if scan else xp.zeros((1, count_of(options.rules, base)), dtype)
     low, (still, batch) = scan.low if scan else starts[0], steady((base, fixed))
     needs_slope = has_tracers((base, fixed))
@@ -140,8 +149,8 @@ def learn(
     if peaked and needs_slope:
         moving = (still, _scaled(fixed, still.sigma / base.sigma)) if scan else (base, fixed)
         offsets = offsets + (following(hill, peak.offsets, peak.free, *moving) - peak.offsets)
-        value = score(method, kernel_at(options.rules, base, offsets), fixed).value
-    best: Any = kernel_at(options.rules, base, offsets)
+        value = proxy_on(method.engine, kernel_at(options.rules, base, offsets), fixed).value
+    best: SomeKernel = kernel_at(options.rules, base, offsets)
     if options.ard:
         best = best._replace(sigma=best.sigma[:columns])
     history = stop_gradient(
@@ -149,7 +158,7 @@ def learn(
     )
     values, sigmas, curve = history
     sigmas = sigmas[..., :columns] if options.ard else sigmas
-    return Found(best, value, climb.merit, climb.converged, values, sigmas, curve)
+    return Optimum(best, value, climb.merit, climb.converged, values, sigmas, curve)
 
 
 def _scaled(batch: Batch, factor: Array) -> Batch:
@@ -159,7 +168,7 @@ def _scaled(batch: Batch, factor: Array) -> Batch:
     )
 
 
-def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Found, Summit]:
+def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Optimum, Summit]:
     """Here and in `_by_steps`, the kernel that is found is given by its offsets from the base."""
     base = stop_gradient(scan.base)
 
@@ -171,22 +180,24 @@ def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Fo
     peaks = in_turn(climbed, (scan.starts, scan.heights, scan.rivals), STARTS)
     best = at(peaks, xp.argmax(xp.nan_to_num(peaks.value, nan=-np.inf)))
     sigmas = base.sigma * xp.exp(peaks.path.reshape(*peaks.values.shape, *base.sigma.shape))
-    return Found(best.offsets, best.value, best.value, best.converged, peaks.values, sigmas), best
+    return Optimum(best.offsets, best.value, best.value, best.converged, peaks.values, sigmas), best
 
 
 def _by_steps(
     method: Method, base: Kernel, starts: Array, schedule: Schedule, batch: Batch
-) -> Found:
-    def climbed(offsets: Array) -> Path:
+) -> Optimum:
+    def climbed(offsets: Array) -> Ascent:
         start = kernel_at(method.rules, base, offsets)
         path = ascend(method, start, schedule, starts.dtype)
         end = offsets + offsets_of(method.rules, start, path.params, starts.dtype)
         if schedule.noisy and schedule.validation is None:  # the steps' proxies do not compare
-            before, after = (score(method, kernel, batch).value for kernel in (start, path.kernel))
+            before, after = (
+                proxy_on(method.engine, kernel, batch).value for kernel in (start, path.kernel)
+            )
             end, value = choose(after > before, (end, after), (offsets, before))
             path = path._replace(value=value, merit=value)
         return path._replace(kernel=None, params=end)  # type: ignore[arg-type]
 
     paths = in_turn(climbed, starts, len(starts))
     best = at(paths, xp.argmax(xp.nan_to_num(paths.merit, nan=-np.inf)))
-    return Found(best.params, best.value, best.merit, best.converged, paths.values, paths.sigmas)
+    return Optimum(best.params, best.value, best.merit, best.converged, paths.values, paths.sigmas)

@@ -1,8 +1,8 @@
 """One step up the power proxy, for any kernel and any optax optimiser."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +10,40 @@ from jax import Array
 
 from jmmd._arrays import all_finite, stage
 from jmmd._devices import Engine, combine, num_devices
-from jmmd._engine.choose import bind, frame_of, padded
+from jmmd._engine.choose import bind, frame_of, padded_for_sums
 from jmmd._engine.gram import rows_of
 from jmmd._estimators.variance import Proxy, proxy
 from jmmd._formulas.family import shared_metric
 from jmmd._formulas.plans import Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import choose
-from jmmd._optimize.parameters import Rules, by_rule, moved, on_log_scale, parameters
-from jmmd._pytree import PyTree
+from jmmd._optimize.parameters import StepRules, by_rule, moved, on_log_scale, parameters
 from jmmd._samples import Sample
 from jmmd._samples.buckets import extended, padded_width
 from jmmd._samples.rows import Rows
+from jmmd._types import PyTree, Real
 
 _RATES = {"scale": 0.1, "guess": 0.05, "add": 0.003}  # Adam's, by how a parameter moves
 _LONGEST_STEP = 1.0  # on a log scale
 _CEILING = 100.0  # the loss is this less the proxy, up to half of it
 
 
+class Optimizer(Protocol):
+    """An optax optimiser. optax itself is imported only once one is needed."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+
+    @property
+    def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
+
+
 class Method(NamedTuple):
     """The static part of a step."""
 
     engine: Engine
-    rules: Rules
-    optimizer: Any
+    rules: StepRules
+    optimizer: Optimizer | None
 
 
 class Position(NamedTuple):
@@ -48,7 +58,7 @@ class Batch(NamedTuple):
     rows: list[Rows]
 
 
-def check_optimizer(optimizer: Any) -> Any:
+def check_optimizer(optimizer: Optimizer | None) -> Optimizer | None:
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.80}.")
     return optimizer
@@ -57,7 +67,7 @@ def check_optimizer(optimizer: Any) -> Any:
 def batch_of(method: Method, samples: Sequence[Sample], kernel: Kernel) -> Batch:
     engine, samples = method.engine, widened(samples) if shared_metric(kernel) else samples
     probe, rows = frame_of(engine, *samples).probe, rows_of(engine, *samples)
-    return Batch(probe, [padded(engine, kernel, side) for side in rows])
+    return Batch(probe, [padded_for_sums(engine, kernel, side) for side in rows])
 
 
 def widened(samples: Sequence[Sample]) -> list[Sample]:
@@ -71,12 +81,8 @@ def begin(method: Method, start: Kernel) -> Position:
     return Position(params, _init(method.optimizer, params))
 
 
-def score(method: Method, kernel: Kernel, batch: Batch) -> Proxy:
-    return proxy_on(method.engine, kernel, batch)
-
-
 def step(
-    method: Method, start: Kernel, at: Position, batch: Batch, pace: Any
+    method: Method, start: Kernel, at: Position, batch: Batch, pace: Real
 ) -> tuple[Array, PyTree, Position]:
     """The proxy and its gradient where the ascent is, and where it goes.
 
@@ -90,21 +96,21 @@ def proxy_on(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
     return proxy(bind(engine, kernel, Frame(batch.probe)), batch.rows)
 
 
-def agreed(engine: Engine, gradient: PyTree) -> PyTree:
+def mean_over_devices(engine: Engine, gradient: PyTree) -> PyTree:
     """The devices' mean, which is the whole gradient whether or not JAX has added theirs up."""
     return jax.tree.map(lambda g: combine(engine, g) / num_devices(engine), gradient)
 
 
 @functools.partial(stage, static=2)
 def _slope(
-    engine: Engine, rules: Rules, start: Kernel, params: PyTree, batch: Batch
+    engine: Engine, rules: StepRules, start: Kernel, params: PyTree, batch: Batch
 ) -> tuple[Proxy, PyTree]:
     def value(params: PyTree) -> tuple[Array, Proxy]:
         result = proxy_on(engine, moved(rules, start, params), batch)
         return result.value, result
 
     gradient, result = jax.grad(value, has_aux=True)(params)
-    return result, agreed(engine, gradient)
+    return result, mean_over_devices(engine, gradient)
 
 
 @functools.partial(stage, static=1)
@@ -115,7 +121,7 @@ def _advance(
     value: Array,
     gradient: PyTree,
     batch: Batch,
-    pace: Any,
+    pace: Real,
 ) -> Position:
     def loss_at(params: PyTree) -> Array:
         return _loss(proxy_on(method.engine, moved(method.rules, start, params), batch).value)
@@ -147,7 +153,7 @@ def _loss(proxy: Array) -> Array:
 
 
 @functools.partial(stage, static=1)
-def _init(optimizer: Any, params: PyTree) -> PyTree:
+def _init(optimizer: Optimizer | None, params: PyTree) -> PyTree:
     return _or_adam(optimizer).init(params)
 
 
@@ -157,7 +163,7 @@ def _names(state: PyTree) -> str:
     return " and ".join(type(part).__name__ for part in parts)
 
 
-def _or_adam(optimizer: Any) -> Any:
+def _or_adam(optimizer: Optimizer | None) -> Optimizer:
     import optax  # here, so that a test does not wait for it
 
     # With no `eps_root`, a gradient of exactly 0 would make the steps' own derivative NaN.

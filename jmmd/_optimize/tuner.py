@@ -1,11 +1,11 @@
 """The optimiser's step on its own, for a training loop."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jmmd._arrays import jax_settings, stop_gradient
 from jmmd._call import Call, Given
@@ -13,10 +13,11 @@ from jmmd._devices import Engine
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, working_dtype
-from jmmd._optimize.parameters import Rules, by_rule, learned, moved, rules_of
-from jmmd._optimize.step import Method, Position, batch_of, begin, check_optimizer, step
-from jmmd._pytree import STATIC, Frozen, PyTree, filled, is_traced
+from jmmd._optimize.parameters import StepRules, by_rule, learned, moved, rules_of
+from jmmd._optimize.step import Method, Optimizer, Position, batch_of, begin, check_optimizer, step
+from jmmd._pytree import STATIC, Frozen, filled, is_traced
 from jmmd._samples.sample import Sample, SampleLike
+from jmmd._types import PyTree, SomeKernel
 
 
 class TunerState(Frozen):
@@ -26,11 +27,11 @@ class TunerState(Frozen):
         kernel: The kernel so far.
     """
 
-    kernel: Any
-    _start: Any
-    _params: Any
-    _optimizer_state: Any
-    _rules: Rules = dataclasses.field(metadata=STATIC)
+    kernel: SomeKernel
+    _start: Kernel
+    _params: PyTree
+    _optimizer_state: PyTree
+    _rules: StepRules = dataclasses.field(metadata=STATIC)
 
 
 class TunerInfo(Frozen):
@@ -68,7 +69,7 @@ class Tuner(Frozen):
         Mean Discrepancy.
     """
 
-    optimizer: Any = dataclasses.field(default=None, metadata=STATIC)
+    optimizer: Optimizer | None = dataclasses.field(default=None, metadata=STATIC)
 
     def __post_init__(self) -> None:
         check_optimizer(self.optimizer)
@@ -94,7 +95,7 @@ class Tuner(Frozen):
         before = state.kernel, Position(state._params, state._optimizer_state)
         call = Call({"x": x, "y": y}, [state._start], min_rows=2)
         # As bare leaves, or `call` would take the kernel-shaped ones for kernels.
-        structure: Any
+        structure: PyTreeDef
         leaves, structure = jax.tree.flatten(call.for_rows(before[1]))
         value, kernel, leaves = call.run(
             _update,
@@ -104,7 +105,7 @@ class Tuner(Frozen):
             rules=state._rules,
             optimizer=self.optimizer,
         )
-        given_structure: Any = jax.tree.structure(before[1])
+        given_structure: PyTreeDef = jax.tree.structure(before[1])
         kernel, at = jax.tree.map(_as_before, (kernel, given_structure.unflatten(leaves)), before)
         if is_traced(value):  # bad rows have made everything NaN
             kernel, at = choose(jnp.isnan(value), before, (kernel, at))
@@ -118,9 +119,9 @@ def _update(
     y: Sample,
     start: Kernel,
     *,
-    structure: Any,
-    rules: Rules,
-    optimizer: Any,
+    structure: PyTreeDef,
+    rules: StepRules,
+    optimizer: Optimizer | None,
 ) -> tuple[Array, Given, list[Array]]:
     method = Method(engine, rules, optimizer)
     batch = batch_of(method, stop_gradient([x, y]), start)
@@ -128,5 +129,5 @@ def _update(
     return value, learned(rules, moved(rules, start, at.params)), jax.tree.leaves(at)
 
 
-def _as_before(new: Any, old: Any) -> Any:
+def _as_before(new: Array, old: Array) -> Array:
     return new if jnp.result_type(new) == jnp.result_type(old) else new.astype(old.dtype)

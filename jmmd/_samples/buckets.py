@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import jax_settings, tracing
 from jmmd._samples.label_arrays import DESIGNS
-from jmmd._samples.sample import Sample, SampleLike, as_sample, namespace
+from jmmd._samples.sample import Sample, SampleLike, Samples, as_sample, namespace
 from jmmd._samples.validate import check_not_symbolic, validate
+from jmmd._types import Real
+
+_Array = TypeVar("_Array", Array, np.ndarray)
 
 
 def bucket(size: int, per_octave: int, least: int = 1) -> int:
@@ -31,7 +35,7 @@ def padded_width(columns: int) -> int:
     return bucket(columns, 4 if columns <= 64 else 8, 2)
 
 
-def extended(array: Any, size: int, axis: int = 0, fill: Any = 0) -> Any:
+def extended(array: _Array, size: int, axis: int = 0, fill: Real = 0) -> _Array:
     """`array` with `size` entries along `axis`."""
     if array.shape[axis] == size:
         return array
@@ -73,7 +77,7 @@ def stack(samples: Iterable[SampleLike]) -> Sample:
     return stacked._replace(_columns=next(filter(None, (p._columns for p in parts)), None))
 
 
-def unstacked(samples: Any, name: str) -> Iterator[tuple[str, SampleLike]]:
+def unstacked(samples: Samples, name: str) -> Iterator[tuple[str, SampleLike]]:
     """Each sample of an iterable, a dict or a stack, under the name that errors give it."""
     if isinstance(samples, Mapping):
         return ((f"{name}[{key!r}]", sample) for key, sample in samples.items())
@@ -82,7 +86,7 @@ def unstacked(samples: Any, name: str) -> Iterator[tuple[str, SampleLike]]:
     return ((f"{name}[{i}]", sample) for i, sample in enumerate(samples))
 
 
-def as_stack(samples: Any, name: str) -> Sample | None:
+def as_stack(samples: Samples, name: str) -> Sample | None:
     """The samples as one with a leading batch axis, if that is how they came."""
     if not (isinstance(samples, Sample) or hasattr(samples, "shape")):
         return None

@@ -1,7 +1,7 @@
 """Integers on their way to a network, which must get them unchanged."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +11,14 @@ from jmmd._pytree import default_float, is_traced
 from jmmd._samples.layout import nan_where_rounded
 from jmmd._samples.precision import loses_digits
 from jmmd._samples.sample import Sample
+from jmmd._types import AnyArray
 
 
 class Halves(NamedTuple):
     """Integers that float32 would change, as a matrix of their high and low 16 bits."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
     @staticmethod
     def of(rows: np.ndarray) -> np.ndarray:
@@ -49,7 +50,7 @@ def with_whole_numbers(named: Mapping[str, Sample]) -> list[Sample]:
     ]
 
 
-def _holding(arrays: list[Any]) -> Any:
+def _holding(arrays: list[Array]) -> np.dtype | None:
     """The integer type of 32 bits that holds them all, if there is one."""
     if any(array.dtype.kind not in "iu" for array in arrays):
         return None
@@ -58,7 +59,7 @@ def _holding(arrays: list[Any]) -> Any:
     return next((limit.dtype for limit in limits if limit.min <= low and high <= limit.max), None)
 
 
-def changes_integers(points: Any) -> bool:
+def changes_integers(points: AnyArray) -> bool:
     if points.dtype.kind not in "iu" or not loses_digits(points) or default_float() != np.float32:
         return False
     with np.errstate(invalid="ignore"):

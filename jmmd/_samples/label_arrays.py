@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmmd._pytree import has_tracers, is_traced
+from jmmd._types import AnyArray
+
+LabelsLike = Any  # an array, a list or a frame's column of integers, strings or categories
 
 DESIGNS = "groups", "strata"
 
 
-def as_labels(values: Any, name: str, mask: Any) -> Any:
+def as_labels(values: LabelsLike, name: str, mask: AnyArray | None) -> AnyArray:
     """Integers, or a NumPy array of strings. A masked row needs no label."""
     if has_tracers(values):
         values = jnp.asarray(values)
@@ -42,14 +45,14 @@ def as_labels(values: Any, name: str, mask: Any) -> Any:
     return filled if filled.dtype.kind in "iuU" else np.reshape(list(map(str, cells)), labels.shape)
 
 
-def columns_of(table: Any) -> dict[str, Any]:
+def columns_of(frame: LabelsLike) -> dict[str, LabelsLike]:
     """The columns of a frame, a dict or an array, by title. An array of numbers stays whole."""
-    titles = titles_of(table)
-    if isinstance(table, Mapping) or titles is not None:
-        return {str(title): table[title] for title in (table if titles is None else titles)}
-    if not holds_labels(table, flags=True) or np.ndim(table) != 2:
-        return {"": table}
-    cells = table if hasattr(table, "dtype") else np.array(table, object)
+    titles = titles_of(frame)
+    if isinstance(frame, Mapping) or titles is not None:
+        return {str(title): frame[title] for title in (frame if titles is None else titles)}
+    if not holds_labels(frame, flags=True) or np.ndim(frame) != 2:
+        return {"": frame}
+    cells = frame if hasattr(frame, "dtype") else np.array(frame, object)
     return {f"column {i}": column for i, column in enumerate(cells.T)}
 
 
@@ -58,7 +61,7 @@ def titles_of(frame: object) -> Iterable[object] | None:
     return getattr(frame, "column_names", getattr(frame, "columns", None))
 
 
-def holds_labels(values: Any, flags: bool = False) -> bool:
+def holds_labels(values: LabelsLike, flags: bool = False) -> bool:
     """Whether there are strings or categories among these. With `flags`, booleans count too."""
     dtype = getattr(values, "dtype", getattr(values, "type", None))
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
@@ -70,13 +73,13 @@ def holds_labels(values: Any, flags: bool = False) -> bool:
     return any(issubclass(kind, kinds) for kind in set(map(type, cells)))
 
 
-def _is_categorical(values: Any) -> bool:
+def _is_categorical(values: LabelsLike) -> bool:
     """By the name of its type in pandas, Polars or Arrow."""
     dtype = getattr(values, "dtype", getattr(values, "type", None))
     return str(dtype).lower().startswith(("categor", "enum", "dictionary"))
 
 
-def _label(cell: Any, categorical: bool) -> int | str | None:
+def _label(cell: object, categorical: bool) -> int | str | None:
     """None for a missing label. A fraction is one, unless it names a category."""
     if isinstance(cell, numbers.Real):
         if math.isfinite(cell) and cell == int(cell):  # type: ignore

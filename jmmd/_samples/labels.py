@@ -6,7 +6,6 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from jmmd._pytree import is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.sample import Sample, kept_on_host
 from jmmd._text import listed
+from jmmd._types import AnyArray
 
 _LEVEL = 0.05  # that a test must be able to reach
 _OURS = str(Path(__file__).parents[1]), contextlib.__file__  # which wraps some functions
@@ -133,7 +133,7 @@ def _check_enough(side: np.ndarray, unit: np.ndarray, stratum: np.ndarray) -> No
         )
 
 
-def _fits(labels: Any) -> bool:
+def _fits(labels: AnyArray) -> bool:
     """Whether JAX would take them as they are."""
     if isinstance(labels, jax.Array):
         return True

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
-from jmmd._pytree import Frozen, PyTree, default_float, is_traced
+from jmmd._pytree import Frozen, default_float, is_traced
+from jmmd._types import PyTree
 
 _LARGEST_WHOLE = 2**24  # that float32 holds
 
@@ -17,9 +19,9 @@ _LARGEST_WHOLE = 2**24  # that float32 holds
 class Layout(NamedTuple):
     """Where each leaf of a row lies in the matrix."""
 
-    structure: Any
+    structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
-    dtypes: tuple[Any, ...]  # None for floats, which come in the working type
+    dtypes: tuple[np.dtype | None, ...]  # None for floats, which come in the working type
 
     @property
     def ends(self) -> np.ndarray:
@@ -47,7 +49,7 @@ def nan_where_rounded(values: Array) -> Array:
 def shared_layout(layouts: Sequence[Layout]) -> Layout:
     """For layouts that differ only in types: the one whose types hold the values of all."""
 
-    def holding(dtypes: tuple[Any, ...]) -> Any:
+    def holding(dtypes: tuple[np.dtype | None, ...]) -> np.dtype | None:
         if any(dtype is None for dtype in dtypes) or np.result_type(*dtypes).kind == "f":
             return None
         return jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
@@ -56,7 +58,7 @@ def shared_layout(layouts: Sequence[Layout]) -> Layout:
     return layouts[0]._replace(dtypes=tuple(map(holding, by_leaf)))
 
 
-def is_tree(rows: Any) -> bool:
+def is_tree(rows: object) -> bool:
     """Lists and plain tuples hold rows, and not the parts of one."""
     if type(rows) in (list, tuple, np.ndarray) or isinstance(rows, Frozen | jax.Array):
         return False
@@ -64,7 +66,9 @@ def is_tree(rows: Any) -> bool:
     return bool(leaves) and leaves[0] is not rows and all(hasattr(v, "shape") for v in leaves)
 
 
-def flattened(structure: Any, leaves: list[Any], axes: int, name: str) -> tuple[Any, Layout]:
+def flattened(
+    structure: PyTreeDef, leaves: list[Array], axes: int, name: str
+) -> tuple[Array, Layout]:
     """The leaves side by side. Their first `axes` count rows."""
     if len({leaf.shape[:axes] for leaf in leaves}) > 1 or not all(leaf.ndim for leaf in leaves):
         raise ValueError(

@@ -1,14 +1,17 @@
 """The way from the host to a device, on which float64 and integer input must keep its digits."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jmmd._arrays import is_readable, on_host, to_host
 from jmmd._pytree import default_float, is_traced
 from jmmd._samples.sample import Sample, kept_on_host
+from jmmd._types import AnyArray
 
 FLOAT32_REACH = 2.0**11  # a difference this much smaller than its terms has under four digits
 _FLATTENING_REACH = 2.0**16  # and one this much smaller has under three
@@ -82,7 +85,7 @@ def _on_host_or_sketched(sample: Sample) -> Sample:
 
 
 @jax.jit
-def _sketch(points: Any, kept: Any, places: Any) -> Any:
+def _sketch(points: Array, kept: AnyArray, places: AnyArray) -> Array:
     counted = jnp.where(kept[:, None], points, points[places[0]])
     return jnp.vstack([counted.min(axis=0), points[places], counted.max(axis=0)])
 
@@ -92,13 +95,15 @@ def some_rows(samples: list[Sample]) -> np.ndarray:
     return np.concatenate(_some_rows(samples, _LOOKED_AT // len(samples) + 1), dtype=float)
 
 
-def crowded(rows: np.ndarray, *origins: Any) -> np.ndarray:
+def crowded(rows: np.ndarray, *origins: np.ndarray | float) -> np.ndarray:
     """For each column, whether float32 would blur more of its cells than chance explains."""
     blurred, distinct = _blurred(rows, origins, FLOAT32_REACH)
     return blurred > np.minimum(distinct / 4, 3 + distinct / 32)
 
 
-def _blurred(rows: np.ndarray, origins: Any, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def _blurred(
+    rows: np.ndarray, origins: Sequence[np.ndarray | float], reach: float
+) -> tuple[np.ndarray, np.ndarray]:
     """For each column, the distinct cells over `reach` spreads from an origin, and all of them.
 
     Rounding moves a cell by 2^-24 of its distance from the origin. The spread of the cells round it
@@ -106,9 +111,9 @@ def _blurred(rows: np.ndarray, origins: Any, reach: float) -> tuple[np.ndarray, 
     """
     columns = np.sort(rows, axis=0)
     gaps, cells = np.diff(columns, axis=0), columns[1:]
-    apart = gaps > _FLOAT64_NOISE * abs(cells)
-    distinct, distances = apart.sum(axis=0), np.max([abs(cells - o) for o in origins], axis=0)
-    return np.sum(apart & (gaps * (reach * distinct) < distances), axis=0), distinct
+    is_gap = gaps > _FLOAT64_NOISE * abs(cells)
+    distinct, distances = is_gap.sum(axis=0), np.max([abs(cells - o) for o in origins], axis=0)
+    return np.sum(is_gap & (gaps * (reach * distinct) < distances), axis=0), distinct
 
 
 def _typical(lengths: np.ndarray) -> float:
@@ -172,7 +177,7 @@ def _is_rounded(sample: Sample) -> bool:
     return jnp.issubdtype(sample.points.dtype, jnp.floating) and not loses_digits(sample.points)
 
 
-def loses_digits(points: Any) -> bool:
+def loses_digits(points: AnyArray) -> bool:
     if not is_readable(points):
         return False
     if points.dtype.kind in "iu":

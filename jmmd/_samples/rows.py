@@ -1,11 +1,12 @@
 """Rows as the engine takes them: any data for each, with its weight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax import Array
 
 from jmmd._arrays import stop_gradient, xp
-from jmmd._pytree import PyTree
+from jmmd._types import MaybeNone, PyTree
 
 
 class Rows(NamedTuple):
@@ -13,8 +14,12 @@ class Rows(NamedTuple):
 
     data: PyTree
     weight: PyTree
-    unit: Any = None  # each row's label, if rows come in groups; loops over tiles ignore it
-    filled: Any = None  # if set, the rows after so many are padding, which a back end may skip
+    unit: Array | MaybeNone = (
+        None  # each row's label, if rows come in groups; loops over tiles ignore it
+    )
+    filled: Array | MaybeNone = (
+        None  # if set, the rows after so many are padding, which a back end may skip
+    )
 
 
 def length(rows: Rows) -> int:
@@ -22,7 +27,7 @@ def length(rows: Rows) -> int:
 
 
 def lengthened(rows: Rows, size: int) -> Rows:
-    def padded(array: Any, repeat: bool) -> Any:
+    def padded(array: Array, repeat: bool) -> Array:
         if len(array) == size:
             return array
         last = stop_gradient(array[-1:]) if repeat else xp.zeros_like(array[-1:])

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._arrays import jax_settings, on_host, xp
+from jmmd._arrays import jax_settings, on_host, to_host, xp
 from jmmd._pytree import STATIC, Frozen, has_tracers, is_traced, is_typed_key
-from jmmd._samples.label_arrays import DESIGNS, as_labels, titles_of
+from jmmd._samples.label_arrays import DESIGNS, LabelsLike, as_labels, titles_of
 from jmmd._samples.layout import Layout, flattened, is_tree
+from jmmd._types import MaybeNone
 
 SampleLike = Any  # a Sample, an array, a numeric data frame or a list of rows
+Samples = Any  # a list or dict of those, or a `Sample` or array with a leading batch axis
 
 
 class Sample(Frozen):
@@ -47,27 +50,27 @@ class Sample(Frozen):
         0.9564
     """
 
-    points: Any
-    mask: Any
-    weights: Any
+    points: Array
+    mask: Array | MaybeNone
+    weights: Array | MaybeNone
     _columns: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
-    groups: Any = None
-    strata: Any = None
+    groups: Array | MaybeNone = None
+    strata: Array | MaybeNone = None
     _layout: Layout | None = dataclasses.field(default=None, metadata=STATIC)
 
     @jax_settings()
     def __init__(
         self,
-        points: Any,
+        points: SampleLike,
         *,
-        mask: Any = None,
-        weights: Any = None,
-        groups: Any = None,
-        strata: Any = None,
+        mask: SampleLike | None = None,
+        weights: SampleLike | None = None,
+        groups: LabelsLike | None = None,
+        strata: LabelsLike | None = None,
     ) -> None:
         self.mask = None if mask is None else as_array(mask, "mask")
-        given = [np.ndim(v) for v in (self.mask, weights, groups, strata) if hasattr(v, "shape")]
-        self.points, self._layout = _as_points(points, "points", max(given, default=1), self.mask)
+        given = [len(getattr(v, "shape", ())) for v in (self.mask, weights, groups, strata)]
+        self.points, self._layout = _as_points(points, "points", max(*given, 1), self.mask)
         self.weights = None if weights is None else as_array(weights, "weights")
         self.groups = None if groups is None else as_labels(groups, "groups", self.mask)
         self.strata = None if strata is None else as_labels(strata, "strata", self.mask)
@@ -82,7 +85,9 @@ def as_sample(sample: SampleLike, name: str) -> Sample:
     return _BARE._replace(points=points, _columns=_column_names(sample), _layout=layout)
 
 
-def _as_points(rows: Any, name: str, axes: int, mask: Any) -> tuple[Any, Layout | None]:
+def _as_points(
+    rows: SampleLike, name: str, axes: int, mask: Array | None
+) -> tuple[Array, Layout | None]:
     if is_tree(rows):
         leaves, structure = jax.tree.flatten(rows)
         return flattened(structure, [as_array(leaf, name) for leaf in leaves], axes, name)
@@ -91,7 +96,7 @@ def _as_points(rows: Any, name: str, axes: int, mask: Any) -> tuple[Any, Layout 
     return as_array(rows, name), None
 
 
-def as_array(values: Any, name: str) -> Any:
+def as_array(values: SampleLike, name: str) -> Array:
     """A real NumPy or JAX array. Host data stays on the host, with all its digits."""
     plain = type(values) is np.ndarray or isinstance(values, jax.Array)
     if plain and values.dtype in (np.float32, np.float64):
@@ -139,7 +144,7 @@ def as_array(values: Any, name: str) -> Any:
     return values
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> ModuleType:
     """NumPy for host arrays, which keeps their float64, and `jax.numpy` otherwise."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
@@ -198,9 +203,9 @@ def check_mask_and_weights(sample: Sample, name: str) -> None:
             raise ValueError(f"Every row of {name} is masked or has weight 0; keep at least one.")
 
 
-def nearby(array: Any) -> Any:
+def nearby(array: Array) -> Array:
     """A NumPy view of an array in this process's memory. Others are checked where they are."""
-    return np.asarray(array) if on_host(array) else array
+    return to_host(array) if on_host(array) else array
 
 
 def _column_names(rows: object) -> tuple[str, ...] | None:

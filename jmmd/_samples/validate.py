@@ -1,6 +1,7 @@
 """Refusing concrete input that cannot be used, by the name of the argument."""
 
 from collections.abc import Collection, Mapping
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -20,11 +21,22 @@ from jmmd._samples.sample import (
 
 Names = tuple[str, ...] | None  # of columns
 # A row's shape, its layout if it is a pytree, and its columns' names.
-Form = tuple[tuple[int, ...], Layout | None, Names]
+RowForm = tuple[tuple[int, ...], Layout | None, Names]
 
 
 class NotFiniteError(ValueError):
     """A sample holds a NaN or an infinity."""
+
+
+class Demands(TypedDict, total=False):
+    """What a function asks of its samples: the options of `validate` that a `Call` passes on."""
+
+    min_rows: int
+    unweighted: bool
+    signed: bool
+    relabelled: bool
+    designs: Collection[str]
+    remedy: str
 
 
 def validate(
@@ -40,8 +52,15 @@ def validate(
 ) -> list[Sample]:
     """Samples whose shapes agree and whose concrete values are usable, or an error by name.
 
-    `min_rows` counts units. `relabelled` samples are for a permutation test. `designs` are the
-    kinds of label that the caller honours, and `signed` says that it honours negative weights.
+    Args:
+        named: The samples, under the names that errors give them.
+        min_rows: The fewest rows in each, or the fewest units if it has groups.
+        any_shape: Whether rows may be images or pytrees.
+        unweighted: Whether to refuse weights.
+        signed: Whether weights may be negative.
+        relabelled: Whether a permutation test will relabel the rows.
+        designs: The kinds of label that the caller honours, among "groups" and "strata".
+        remedy: What to tell the user about too few rows.
     """
     samples = {name: as_sample(sample, name) for name, sample in named.items()}
     for name, sample in samples.items():
@@ -98,7 +117,7 @@ def is_plain(sample: Sample) -> bool:
     return len(jax.tree.leaves(sample)) == 1
 
 
-def form_of(sample: Sample) -> Form:
+def form_of(sample: Sample) -> RowForm:
     return sample.points.shape[1:] or (1,), sample._layout, sample._columns
 
 
@@ -107,7 +126,7 @@ def check_alike(samples: Mapping[str, Sample]) -> None:
     check_forms({name: form_of(sample) for name, sample in samples.items()})
 
 
-def check_forms(forms: Mapping[str, Form]) -> None:
+def check_forms(forms: Mapping[str, RowForm]) -> None:
     (first, shape), *others = ((name, shape) for name, (shape, _, _) in forms.items())
     for name, other in others:
         if other != shape:

@@ -1,6 +1,6 @@
 """Rare classes that stop coming. A mean near 0 has too little room to fall for a chart to see."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Classes(NamedTuple):
         return totals - jnp.minimum(jax.lax.cummin(totals), -start)
 
 
-def rare_classes(reference: Sample, ranks: Ranks, ranked: Any, false_alarm_rows: int) -> Classes:
+def rare_classes(reference: Sample, ranks: Ranks, ranked: Array, false_alarm_rows: int) -> Classes:
     """Each column's cells that are not its median, and the values of columns that have few.
 
     `ranks` holds `ranked` of the reference's rows.

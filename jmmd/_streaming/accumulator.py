@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import for_xp, jax_settings, may_be, xp
 from jmmd._call import Call
@@ -21,28 +22,38 @@ from jmmd._designs.selection import count, take
 from jmmd._devices import Engine, axes_of, engine_or_default
 from jmmd._engine.choose import frame_of
 from jmmd._engine.gram import rows_of
-from jmmd._engine.projection import features_of
+from jmmd._engine.projection import Features, features_of
 from jmmd._estimators.variance import Estimate, mmd2_with_stderr
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import RowType, for_rows
 from jmmd._formulas.plans import PROBE_ROWS, Frame
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import cast, choose, middle
-from jmmd._pytree import STATIC, Frozen, default_float, is_traced
+from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.integers import changes_integers
 from jmmd._samples.precision import FLOAT32_REACH, extent_of, loses_digits
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
 from jmmd._streaming.batches import (
-    agreed,
-    checked,
+    agreed_names,
+    checked_batch,
     from_origin,
+    host_zeros,
     keeps_digits,
     origin_for,
     rounded,
     with_names,
 )
-from jmmd._streaming.summaries import FeatureMoments, KeptRows, Powers, estimate_from, moments_of
+from jmmd._streaming.summaries import (
+    FeatureMoments,
+    KeptRows,
+    Powers,
+    estimate_from,
+    feature_moments,
+)
+from jmmd._types import AnyArray, Flag, Real, SomeKernel
+
+Summary = Any  # `FeatureMoments` or `KeptRows`: an accumulator has one kind for both samples
 
 _TAME = 1e-6, 1e7  # lengths whose fourth powers float32 can add up
 _FEW_ROWS = 64  # say too little of how a stream lies
@@ -72,31 +83,30 @@ class Accumulator(Frozen):
         Chan, Golub and LeVeque (1983), Algorithms for Computing the Sample Variance.
     """
 
-    kernel: Any
+    kernel: SomeKernel
     capacity: int | None = dataclasses.field(metadata=STATIC)
-    _origin: Any  # that rows are measured from, see `in_two`
-    _probe: Any  # typical rows of the first batch, which fix the features
-    _x: Any
-    _y: Any
+    _origin: AnyArray  # that rows are measured from, see `in_two`
+    _probe: Array  # typical rows of the first batch, which fix the features
+    _x: Summary
+    _y: Summary
     _columns: Names = dataclasses.field(default=None, metadata=STATIC)
 
-    def __init__(self, kernel: Kernel, *, dim: Any, capacity: int | None = None) -> None:
+    def __init__(
+        self, kernel: Kernel, *, dim: int | tuple[int, ...], capacity: int | None = None
+    ) -> None:
         shape = tuple(check_count(n, "dim", 1) for n in (dim if isinstance(dim, tuple) else [dim]))
         for_rows(check_is_kernel(kernel), RowType(shape))._check_rows(shape)
-        dtype = default_float()
-        self.kernel, self._origin = kernel, np.zeros((2, *shape), dtype)
-        self._probe = np.zeros((PROBE_ROWS, *shape), dtype)
+        self.kernel, self._origin = kernel, host_zeros(2, *shape)
+        self._probe = host_zeros(PROBE_ROWS, *shape)
         self.capacity = None if capacity is None else check_count(capacity, "capacity", 2)
-        empty: Any
+        empty: Summary
         if kernel._has_features():
             (width,) = jax.eval_shape(
                 lambda probe: _features(kernel, probe).origin, self._probe
             ).shape
             check_fits(16.0 * width**2, f"Moments of {width} features", "Use fewer")
-            zeros = (np.zeros((width,) * axes, dtype) for axes in (2, 1, 0))
-            empty = FeatureMoments.of(
-                np.zeros((), dtype), np.zeros(width, dtype), Powers._make(zeros)
-            )
+            zeros = (host_zeros(*[width] * axes) for axes in (2, 1, 0))
+            empty = FeatureMoments.of(host_zeros(), host_zeros(width), Powers._make(zeros))
         elif self.capacity is None:
             raise ValueError(
                 f"{type(kernel).__name__} needs every row, so give capacity=the most rows a side. "
@@ -104,7 +114,7 @@ class Accumulator(Frozen):
             )
         else:
             check_fits(8.0 * self.capacity * math.prod(shape), "The rows", "Lower capacity")
-            empty = KeptRows(np.zeros((), np.int32), np.zeros((self.capacity, *shape), dtype))
+            empty = KeptRows(host_zeros().astype(np.int32), host_zeros(self.capacity, *shape))
         self._x, self._y, self._columns = empty, empty, None
 
     @jax_settings()
@@ -117,8 +127,8 @@ class Accumulator(Frozen):
             raise ValueError("update got no rows. Give x, y or both.")
         total, columns = for_xp(self), self._columns
         for name, batch in given.items():
-            sample = checked(name, batch, self._probe.shape[1:])
-            columns = agreed(name, sample._columns, columns)
+            sample = checked_batch(name, batch, self._probe.shape[1:])
+            columns = agreed_names(name, sample._columns, columns)
             total = total._with(name, sample, engine)
         return with_names(total, columns)
 
@@ -127,7 +137,7 @@ class Accumulator(Frozen):
         """With the rows of another accumulator for the same kernel too."""
         if not isinstance(other, Accumulator) or self._form != other._form:
             raise ValueError("To merge, both must be accumulators of one kernel, dim and capacity.")
-        columns = agreed("The other accumulator", other._columns, self._columns)
+        columns = agreed_names("The other accumulator", other._columns, self._columns)
         ours, theirs = for_xp(self), for_xp(other)
         kernels = (
             jax.tree.leaves(cast(total.kernel, self._probe.dtype)) for total in (ours, theirs)
@@ -175,7 +185,7 @@ class Accumulator(Frozen):
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), estimate)
 
     @property
-    def _form(self) -> Any:
+    def _form(self) -> object:
         return jax.tree.flatten(jax.tree.map(np.shape, self._replace(_columns=None)))
 
     @property
@@ -201,7 +211,7 @@ class Accumulator(Frozen):
         else:
             yield lambda total: total
 
-    def _held_in(self, dtype: Any) -> Self:
+    def _held_in(self, dtype: DTypeLike) -> Self:
         if not keeps_digits():
             return self
         total = self._replace(_origin=self._origin.astype(dtype), _probe=self._probe.astype(dtype))
@@ -209,7 +219,7 @@ class Accumulator(Frozen):
             return total
         return total._replace(_x=self._x.held_in(dtype), _y=self._y.held_in(dtype))
 
-    def _framed_for(self, probe: Array, real: Any) -> Self:
+    def _framed_for(self, probe: Array, real: Flag) -> Self:
         """With another probe in each column where that is far nearer to 0: ours may be of codes."""
         probe = probe.astype(np.float32).astype(probe.dtype)  # so that storing it changes nothing
         nearer = FLOAT32_REACH * abs(middle(probe)) < abs(middle(self._probe))
@@ -218,7 +228,7 @@ class Accumulator(Frozen):
         sides = self._sides_in(framed, 0.0)
         return framed._replace(_x=sides[0], _y=sides[1])
 
-    def _sides_in(self, other: Self, step: Any) -> list[Any]:
+    def _sides_in(self, other: Self, step: Real) -> list[Summary]:
         """The summaries in the other's frame, whose origin is `step` before this one's."""
         if isinstance(self._x, KeptRows):
             return [side._replace(rows=side.rows + step) for side in (self._x, self._y)]
@@ -264,7 +274,7 @@ class Accumulator(Frozen):
         in_range = _TAME[0] < extent.radius and extent.reach < _TAME[1]
         return not in_range or extent.crowded or self._kernel._float32_fails(extent)
 
-    def _joined(self, name: str, side: Any) -> Self:
+    def _joined(self, name: str, side: Summary) -> Self:
         ours = getattr(self, f"_{name}")
         if self._room and not may_be(ours.size + side.size <= self._room):
             raise ValueError(
@@ -275,7 +285,7 @@ class Accumulator(Frozen):
 
 
 @jax_settings()
-def _features(kernel: Kernel, probe: Array) -> Any:
+def _features(kernel: Kernel, probe: Array) -> Features:
     return features_of(for_rows(kernel, RowType(probe.shape[1:])), Frame(probe))
 
 
@@ -292,10 +302,10 @@ def _probe(engine: Engine, batch: Sample, _: Kernel) -> tuple[Array, Array]:
     return xp.asarray(count(engine, batch), np.int32), frame_of(engine, batch).probe
 
 
-def _summary(engine: Engine, probe: Array, batch: Sample, kernel: Kernel) -> Any:
+def _summary(engine: Engine, probe: Array, batch: Sample, kernel: Kernel) -> Summary:
     """Kept rows are checked when they are all there."""
     rows = xp.asarray(count(engine, batch), np.int32)
     if not kernel._has_features():
         return KeptRows(rows, take(engine, [batch], np.arange(room_in(engine, batch))).points)
     (blocks,) = rows_of(engine, batch)
-    return moments_of(engine, _features(kernel, probe), blocks, rows)
+    return feature_moments(engine, _features(kernel, probe), blocks, rows)

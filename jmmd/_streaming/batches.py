@@ -2,18 +2,21 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
 
-from jmmd._arrays import on_host, tracing
+from jmmd._arrays import on_host, to_host, tracing
 from jmmd._pytree import Frozen, default_float, is_traced
 from jmmd._samples.precision import crowded, shared_centre, some_rows
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import Names, check_names, validate
 from jmmd._series import neighbours_alike
+from jmmd._types import AnyArray
 
 _State = TypeVar("_State", bound=Frozen)
 
@@ -22,7 +25,7 @@ _FALSE_CAUTIONS = 0.003  # the chance that independent rows look alike in any co
 _LEAST_ALIKE = 0.02  # a correlation of neighbours that can matter
 
 
-def checked(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
+def checked_batch(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
     """A batch whose rows have this shape."""
     (sample,) = validate({name: batch}, any_shape=len(shape) > 1, designs=())
     if sample._layout:
@@ -38,16 +41,16 @@ def checked(name: str, batch: SampleLike, shape: tuple[int, ...]) -> Sample:
 
 
 def checked_rows(name: str, batch: SampleLike, columns: int) -> Sample:
-    """`checked`, for a stream that also takes a single row, no rows, or None."""
+    """`checked_batch`, for a stream that also takes a single row, no rows, or None."""
     if batch is None or (not isinstance(batch, Sample) and np.shape(batch) in ((0,), (0, columns))):
         return as_sample(np.zeros((0, columns)), name)
     if not isinstance(batch, Sample) and np.shape(batch) == (columns,):
         named = hasattr(batch, "iloc") and columns > 1  # a row of a pandas frame
         batch = batch.to_frame().T if named else as_sample(batch, name).points[None]
-    return checked(name, batch, (columns,))
+    return checked_batch(name, batch, (columns,))
 
 
-def most_dependent(samples: Sequence[np.ndarray]) -> int | None:
+def most_dependent(samples: Sequence[AnyArray]) -> int | None:
     """The column in which neighbouring rows are most alike, if they clearly are in any."""
     checks = 2 * samples[0].shape[1] * len(samples)
     margin = -statistics.NormalDist().inv_cdf(_FALSE_CAUTIONS / checks)
@@ -55,7 +58,7 @@ def most_dependent(samples: Sequence[np.ndarray]) -> int | None:
     return int(bounds.argmax()) if bounds.max() > _LEAST_ALIKE else None
 
 
-def agreed(name: str, columns: Names, known: Names) -> Names:
+def agreed_names(name: str, columns: Names, known: Names) -> Names:
     """The stream's column names from here on."""
     check_names({"the stream": known, name: columns})
     return known or columns
@@ -71,13 +74,18 @@ def keeps_digits() -> bool:
     return not tracing()
 
 
+def host_zeros(*shape: int) -> Array:
+    """For a new state: zeros of the default float in NumPy, even under a transformation."""
+    return to_host(np.zeros(shape, default_float()))
+
+
 def in_two(values: np.ndarray) -> np.ndarray:
     """Float64 as two rows of the default float, which add up to nearly all its digits."""
     high = values.astype(default_float())
     return np.stack([high, (values - high).astype(high.dtype)])
 
 
-def from_origin(sample: Sample, origin: Any) -> Sample:
+def from_origin(sample: Sample, origin: AnyArray) -> Sample:
     """The rows less an origin from `in_two`, without names: in float64 if they are on the host."""
     sample = sample._replace(_columns=None)
     points, (high, low) = sample.points, origin
@@ -89,7 +97,7 @@ def from_origin(sample: Sample, origin: Any) -> Sample:
         )
 
 
-def rounded(sample: Sample, dtype: Any) -> Sample:
+def rounded(sample: Sample, dtype: DTypeLike) -> Sample:
     with np.errstate(over="ignore"):  # in masked rows
         return sample._replace(points=sample.points.astype(dtype))
 
@@ -100,7 +108,7 @@ def origin_for(sample: Sample) -> np.ndarray:
     A constant column gets none, since its value may be a code. Others are only rounded, so that
     float32 rows tie with float64 ones.
     """
-    centre: Any = np.zeros(sample.points.shape[1:])
+    centre: np.ndarray = np.zeros(sample.points.shape[1:])
     readable = sample.points.ndim == 2 and all(map(on_host, jax.tree.leaves(sample)))
     if readable and (middle := shared_centre([sample])) is not None:
         with np.errstate(all="ignore"):

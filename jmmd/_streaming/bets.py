@@ -97,7 +97,7 @@ class Bettors(Frozen):
 
         paid_out, rate = reserve / (_RESERVE_HALVED + age + 1), 1 / jnp.minimum(age + 2, _MEMORY)
         after = self._replace(
-            latest=jnp.concatenate([rows_of(pairs), self.latest])[:_RANKED_AMONG],
+            latest=jnp.concatenate([unpaired(pairs), self.latest])[:_RANKED_AMONG],
             mean=self.mean + rate * (gaps.mean(axis=0)[: len(self.mean)] - self.mean),
             square=self.square + rate * (jnp.mean(gaps**2, axis=0) - self.square),
             log_wealth=jnp.logaddexp(self.log_wealth + jnp.log(growth), jnp.log(paid_out)),
@@ -130,11 +130,11 @@ def difference(cells: Array, others: Array) -> Array:
     return cells[..., 0] - others[..., 0] + both_exact * (cells[..., 1] - others[..., 1])
 
 
-def rows_of(pairs: Array) -> Array:
+def unpaired(pairs: Array) -> Array:
     return pairs.reshape(-1, *pairs.shape[2:])
 
 
-def ranks(pairs: Array, among: Array, count: Array | int) -> tuple[Array, Array]:
+def cell_ranks(pairs: Array, among: Array, count: Array | int) -> tuple[Array, Array]:
     """Each cell's rank among the first `count` rows, between 0 and 1, and how many it ties with."""
     counted = (jnp.arange(len(among)) < count).astype(among.dtype)
     signs = jnp.sign(difference(pairs[:, :, :, None], among.swapaxes(0, 1))) * counted
@@ -143,7 +143,7 @@ def ranks(pairs: Array, among: Array, count: Array | int) -> tuple[Array, Array]
 
 def _of_columns(pairs: Array, among: Array, count: Array) -> Array:
     """`(ROUND, 2, features, columns)`."""
-    rank, ties = ranks(pairs, among, count)
+    rank, ties = cell_ranks(pairs, among, count)
     score = ndtri(rank)
     features = [
         score,

@@ -1,7 +1,7 @@
 """Running means of features at several rates, their statistics, and a threshold by simulation."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ def running(features: Array, rates: Array, start: Array) -> Array:
 
 
 def calibrated(
-    key: Array, features: Array, size: Any, rates: Any, columns: int, false_alarm_rows: int
+    key: Array, features: Array, size: Array, rates: Array, columns: int, false_alarm_rows: int
 ) -> tuple[Array, Array]:
     """For each rate and statistic, `low` and `high`: it scores 0 at the one and 1 at the other.
 
@@ -121,7 +121,7 @@ def calibrated(
 
 
 @functools.partial(stage, static=1)
-def _simulated(columns: int, keys: Array, features: Array, size: Any, rates: Array) -> Array:
+def _simulated(columns: int, keys: Array, features: Array, size: Array, rates: Array) -> Array:
     """`(rounds, streams, chunks, rates, statistics)`: the largest values."""
 
     def one_round(key: Array) -> Array:
@@ -140,11 +140,11 @@ def _simulated(columns: int, keys: Array, features: Array, size: Any, rates: Arr
             weights @ ours(features) + ours.offset - (centre - ours.centre) / ours.scale,
         )
 
-        def step(carry: Any, rows: Array) -> Any:
+        def step(carry: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
             means = carry[0] + rates[:, None] * (theirs(features[rows])[:, None] - carry[0])
             return (means, jnp.maximum(carry[1], statistics(means, columns))), None
 
-        def chunk(means: Array, rows: Array) -> Any:
+        def chunk(means: Array, rows: Array) -> tuple[Array, Array]:
             return jax.lax.scan(step, (means, 0 * statistics(means, columns)), rows)[0]
 
         start = jnp.zeros((_STREAMS, len(rates), features.shape[1]), features.dtype)

@@ -15,7 +15,7 @@ from jax.scipy.special import logsumexp
 from jmmd._arrays import xp
 from jmmd._numerics import quotient
 from jmmd._pytree import Frozen, default_float
-from jmmd._streaming.bets import ROUND, difference, ranks, rows_of
+from jmmd._streaming.bets import ROUND, cell_ranks, difference, unpaired
 
 _SERIES_STAKES = np.array([0.5, 1.0, 2.0])  # in standard errors of a round's correlation
 _SERIES_SHARES = np.array([[0.8], [0.2]])  # of the cells, and of their distances from the middle
@@ -59,13 +59,13 @@ class Doubts(Frozen):
 
     def after(self, pairs: Array, rounds: Array) -> Self:
         """With one more round, which follows so many `rounds`."""
-        sizes = abs(ranks(pairs, rows_of(pairs), 2 * ROUND)[0] - 0.5)
+        sizes = abs(cell_ranks(pairs, unpaired(pairs), 2 * ROUND)[0] - 0.5)
         gaps = jnp.stack([difference(pairs[:, 0], pairs[:, 1]), sizes[:, 0] - sizes[:, 1]], axis=1)
         stakes = _SERIES_STAKES.astype(gaps.dtype)[:, None, None]
         log_wealth = self.log_wealth + stakes * _likeness(gaps) - stakes**2 / 2
 
-        first_rows = jnp.where(rounds == 0, rows_of(pairs), self.first_rows)
-        rank = ranks(pairs, first_rows, 2 * ROUND)[0]
+        first_rows = jnp.where(rounds == 0, unpaired(pairs), self.first_rows)
+        rank = cell_ranks(pairs, first_rows, 2 * ROUND)[0]
         pooled = jnp.stack([rank, abs(rank - 0.5)], axis=2).mean(axis=1)  # blind to a swap
         n = (rounds + 1).astype(gaps.dtype)
         rates = jnp.stack([jnp.maximum(1 / n, _DRIFT_RATE), 2 / (n + 1), 1 / n, 1 / n])

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jmmd._devices import Engine
 from jmmd._formulas.plans import Frame
 from jmmd._hypothesis.columns import RANK_ROWS, Ranks, ranks_among
 from jmmd._hypothesis.members import check_columns
+from jmmd._kernels.base import Kernel
 from jmmd._kernels.features import RandomFeatures, random_features
 from jmmd._kernels.radial import RBF
 from jmmd._pytree import STATIC, Frozen, is_traced
@@ -30,14 +31,16 @@ from jmmd._scales import sorted_columns
 from jmmd._streaming import charts
 from jmmd._streaming.absences import Classes, rare_classes
 from jmmd._streaming.batches import (
-    agreed,
-    checked,
+    agreed_names,
+    checked_batch,
     checked_rows,
     from_origin,
+    host_zeros,
     most_dependent,
     origin_for,
     rounded,
 )
+from jmmd._types import MaybeNone, PyTree, SomeKernel
 
 _RUNS = 50, 10**7  # that can be asked for
 _REFERENCE_ROWS = 16384  # that are used, at most
@@ -71,19 +74,15 @@ class MonitorInfo(Frozen):
 class Sensor(Frozen):
     """From rows to standardised features, and from their running means to scores."""
 
-    ranks: Any
-    waves: Any
-    standard: Any
-    rates: Any
-    low: Any
-    high: Any
-    classes: Any = None  # the fields of `Classes`; a state of format 2 may have none
-
-    def raw(self, rows: Array) -> Array:
-        cells = Ranks(*self.ranks)(rows)[0]
-        scores = cells[..., 0]
-        waves = self.waves._features(Frame(0 * scores[:1]))(scores) * (_WAVES / 2) ** 0.5
-        return xp.concatenate([scores, abs(scores), cells[..., 3], cells[..., 4], waves], axis=1)
+    ranks: tuple[Array, Array, Array]  # the fields of `Ranks`, which `save` takes as a tuple
+    waves: RandomFeatures
+    standard: tuple[Array, Array, Array]  # the fields of `charts.Standard`
+    rates: Array
+    low: Array
+    high: Array
+    classes: tuple[Array, ...] | MaybeNone = (
+        None  # the fields of `Classes`; a state of format 2 may have none
+    )
 
     def scores(self, means: Array) -> Array:
         return (charts.statistics(means, len(self.ranks[0])) - self.low) / (self.high - self.low)
@@ -92,23 +91,23 @@ class Sensor(Frozen):
 class Watch(Frozen):
     """What changes from row to row."""
 
-    rows: Any
-    means: Any
-    peak: Any  # the highest score
-    at_peak: Any  # the means then
-    history: Any  # a ring of the features of the last rows, up to the alarm
-    alarm_row: Any
-    change_row: Any
-    absences: Any = None  # the sums of `Classes`
-    absences_at_peak: Any = None
+    rows: Array
+    means: Array
+    peak: Array  # the highest score
+    at_peak: Array  # the means then
+    history: Array  # a ring of the features of the last rows, up to the alarm
+    alarm_row: Array
+    change_row: Array
+    absences: Array | MaybeNone = None  # the sums of `Classes`
+    absences_at_peak: Array | MaybeNone = None
 
 
 class Monitor(Frozen):
     """The state that `monitor` makes: a pytree whose methods return a new one."""
 
-    _sensor: Any
-    _watch: Any
-    _origin: Any
+    _sensor: Sensor
+    _watch: Watch
+    _origin: np.ndarray
     _columns: Names = dataclasses.field(metadata=STATIC)
 
     @jax_settings()
@@ -117,7 +116,7 @@ class Monitor(Frozen):
         if batch is None:
             raise TypeError("batch is None. Give (rows, features), or a single row.")
         sample = checked_rows("batch", batch, self._origin.shape[1])
-        agreed("batch", sample._columns, self._columns)
+        agreed_names("batch", sample._columns, self._columns)
         rows = rounded(from_origin(sample, self._origin), self._origin.dtype)
         size = padded_length(max(len(rows.points), 1), 2)
         watch, info = _watched(self._sensor, self._watch, pad(rows, size))
@@ -198,7 +197,7 @@ def started(
     fewest, remedy = math.ceil(100 * math.log10(runs)), "Give it more, or lower false_alarm_rows."
     (given,) = validate({"reference": reference}, min_rows=fewest, remedy=remedy, designs=())
     check_columns(given.points.shape[1], "a network's embedding")
-    sample = checked("reference", given, given.points.shape[1:])
+    sample = checked_batch("reference", given, given.points.shape[1:])
     origin = origin_for(sample)
     rows = from_origin(sample, origin)
     if loses_digits(sample.points) and not is_traced(sample.mask):
@@ -214,42 +213,54 @@ def started(
 
 def _fitted(
     engine: Engine, key: Array, reference: Sample, size: int, runs: int, fewest: int
-) -> Any:
+) -> tuple[PyTree, ...]:
     row_key, wave_key, stream_key = _random.split(key, 3)
     rows, columns = subsample(engine, row_key, [reference], size), reference.points.shape[1]
     head = jax.tree.map(lambda values: values[:RANK_ROWS], rows)
-    ranks, count = tuple(ranks_among(sorted_columns(head), head.mask.sum())), rows.mask.sum()
+    ranks, count = ranks_among(sorted_columns(head), head.mask.sum()), rows.mask.sum()
     kernel = RBF(columns**0.5)
-    waves: Any = random_features(wave_key, kernel, dim=columns, num_features=_WAVES)
-    rates = charts.rates_for(size).astype(rows.points.dtype)
-    features = xp.asarray(Sensor(ranks, waves, *[None] * 4).raw(rows.points), rates.dtype)
+    waves: SomeKernel = random_features(wave_key, kernel, dim=columns, num_features=_WAVES)
+    rates = xp.asarray(charts.rates_for(size), rows.points.dtype)
+    features = xp.asarray(_raw_features(ranks, waves, rows.points), rates.dtype)
     standard = tuple(charts.standard(features, (rows.mask / count).astype(rates.dtype)))
     low, high = charts.calibrated(stream_key, features, count, rates, columns, runs)
     return (
-        ranks,
+        tuple(ranks),
         (waves.kernel, waves.frequencies),
         standard,
         rates,
         low,
         xp.where(count >= fewest, high, np.nan),
-        tuple(rare_classes(rows, Ranks(*ranks), head.mask.sum(), runs)),
+        tuple(rare_classes(rows, ranks, head.mask.sum(), runs)),
     )
 
 
+def _raw_features(ranks: Ranks, waves: Kernel, rows: Array) -> Array:
+    """Each column's `charts.KINDS` of feature, and random features of all the normal scores."""
+    cells = ranks(rows)[0]
+    scores = cells[..., 0]
+    joint = waves._features(Frame(xp.zeros_like(scores[:1])))(scores) * (_WAVES / 2) ** 0.5
+    return xp.concatenate([scores, abs(scores), cells[..., 3], cells[..., 4], joint], axis=1)
+
+
 def _fresh(sensor: Sensor) -> Watch:
+    """The watch that has seen no rows."""
     width, dtype = sensor.standard[0].shape[-1], sensor.low.dtype
-    means, none = np.zeros((len(sensor.rates), width), dtype), np.int32(-1)
+    means, no_rows = (
+        host_zeros(len(sensor.rates), width).astype(dtype),
+        host_zeros().astype(np.int32),
+    )
     absences = sensor.classes and np.zeros(sensor.classes[0].shape[-1], dtype)
     return Watch(
-        np.int32(0),
-        means,
-        np.zeros((), dtype),
-        means,
-        np.zeros((_HISTORY, width), dtype),
-        none,
-        none,
-        absences,
-        absences,
+        rows=no_rows,
+        means=means,
+        peak=host_zeros().astype(dtype),
+        at_peak=means,
+        history=host_zeros(_HISTORY, width).astype(dtype),
+        alarm_row=no_rows - 1,
+        change_row=no_rows - 1,
+        absences=absences,
+        absences_at_peak=absences,
     )
 
 
@@ -286,9 +297,10 @@ def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, Monito
 
 def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Watch, Array]:
     """The watch after the first `count` of these rows, and their highest score."""
-    features = charts.Standard(*sensor.standard)(sensor.raw(rows)).astype(sensor.low.dtype)
+    raw = _raw_features(Ranks(*sensor.ranks), sensor.waves, rows)
+    features = charts.Standard(*sensor.standard)(raw).astype(sensor.low.dtype)
     means = charts.running(features, sensor.rates, watch.means)
-    absences: Any = None
+    absences: Array | MaybeNone = None
     places, scores = jnp.arange(len(rows), dtype=np.int32), sensor.scores(means).max(axis=(1, 2))
     if sensor.classes:
         classes = Classes(*sensor.classes)
@@ -304,7 +316,7 @@ def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Wat
         vanished = raised & (absences[first, absent] > classes.threshold)
         change_row = jnp.where(vanished, jnp.maximum(numbers[first] + 1 - climb, 0), change_row)
 
-    def picked(flag: Array, place: Array, otherwise: tuple[Any, Any]) -> tuple[Any, Any]:
+    def picked(flag: Array, place: Array, otherwise: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen = at((means, absences), place)
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), chosen, otherwise)
 

@@ -1,12 +1,13 @@
 """A two-sample test that may be looked at any time."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jmmd._arrays import (
     any_in_batch,
@@ -28,7 +29,7 @@ from jmmd._samples.buckets import extended
 from jmmd._samples.precision import to_device_precision
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._samples.validate import Names
-from jmmd._streaming.batches import agreed, checked_rows, in_two, with_names
+from jmmd._streaming.batches import agreed_names, checked_rows, in_two, with_names
 from jmmd._streaming.bets import ROUND, Bettors
 from jmmd._streaming.doubts import Doubts
 from jmmd._streaming.queues import Queue
@@ -104,7 +105,7 @@ class SequentialTest(Frozen):
         test, columns, batches = for_xp(self), self._columns, []
         for name, batch in (("x", x), ("y", y)):
             sample = checked_rows(name, batch, self._open_round.shape[2])
-            columns = agreed(name, sample._columns, columns)
+            columns = agreed_names(name, sample._columns, columns)
             batches.append(_cells(name, sample, self._open_round.dtype))
         test = test._with(batches)
         test._check_fair()
@@ -222,7 +223,7 @@ def sequential_test(key: Array, *, dim: int) -> SequentialTest:
     return SequentialTest(game, queues, open_round, count, no, no)
 
 
-def _cells(name: str, batch: Sample, dtype: Any) -> tuple[Array, Array]:
+def _cells(name: str, batch: Sample, dtype: DTypeLike) -> tuple[Array, Array]:
     """Each cell as two floats, which are 0 in masked rows, and the mask."""
     kept = xp.ones(len(batch.points), bool) if batch.mask is None else xp.asarray(batch.mask)
     if not is_addressable(batch.points):

@@ -1,12 +1,13 @@
 """What an accumulator keeps of one sample: the moments of its features, or its rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jmmd._arrays import xp
 from jmmd._devices import Engine
@@ -19,6 +20,9 @@ from jmmd._estimators.variance import Block, Estimate, unexplained, variance_fro
 from jmmd._numerics import nan_along_with, quotient, safe_sqrt
 from jmmd._pytree import Frozen, has_tracers
 from jmmd._samples.rows import Rows
+from jmmd._types import Real
+
+Compensated = tuple[Array, Array]  # a value, and what rounding has taken from it so far
 
 
 class Powers(NamedTuple):
@@ -42,23 +46,23 @@ class Powers(NamedTuple):
 
 
 class FeatureMoments(Frozen):
-    """Each field is a pair: a value, and what rounding has taken from it so far."""
+    """The number of a sample's rows, the mean of their features, and the `Powers` about it."""
 
-    count: Any
-    mean: Any
-    outer: Any
-    third: Any
-    fourth: Any
+    count: Compensated
+    mean: Compensated
+    outer: Compensated
+    third: Compensated
+    fourth: Compensated
 
     @classmethod
-    def of(cls, count: Any, mean: Any, powers: Powers) -> Self:
+    def of(cls, count: Array, mean: Array, powers: Powers) -> Self:
         return cls(*((value, 0 * value) for value in (count, mean, *powers)))
 
-    def held_in(self, dtype: Any) -> Self:
+    def held_in(self, dtype: DTypeLike) -> Self:
         """Concrete moments as pairs of this float type, or of float64 if they leave its range."""
         info = np.finfo(dtype)
 
-        def split(pair: Any) -> tuple[Any, Any]:
+        def split(pair: Compensated) -> tuple[np.ndarray, np.ndarray]:
             whole = np.asarray(pair[0], float) + np.asarray(pair[1], float)
             size = abs(whole).max()
             fits = not size or float(info.tiny / info.eps) < size < float(info.max * info.eps)
@@ -103,8 +107,8 @@ class KeptRows(Frozen):
     Concrete rows keep all their digits.
     """
 
-    count: Any
-    rows: Any
+    count: Array
+    rows: Array
 
     @property
     def size(self) -> Array:
@@ -123,7 +127,7 @@ class KeptRows(Frozen):
         return type(self)(xp.minimum(self.count + other.count, room + 1).astype(np.int32), rows)
 
 
-def moments_of(engine: Engine, features: Features, rows: Rows, count: Any) -> FeatureMoments:
+def feature_moments(engine: Engine, features: Features, rows: Rows, count: Array) -> FeatureMoments:
     mean = over_rows(engine, Partial(_mean, features), rows).total
     powers = over_rows(engine, Partial(_powers, features, mean), rows).total
     return FeatureMoments.of(xp.asarray(count, mean.dtype), mean, powers)
@@ -135,7 +139,7 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
     (cx, *_), (cy, *_) = central = x.powers, y.powers
     about = central[0], central[1].moved(gap)
 
-    def spread(side: int, along: Array, by_norm: Any) -> Array:
+    def spread(side: int, along: Array, by_norm: Real) -> Array:
         """The variance over one sample's rows of along . phi + by_norm |phi|^2."""
         (outer, third, fourth), mean = about[side], side * gap
         norm = xp.trace(outer)
@@ -170,7 +174,7 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
     return Estimate(value, nan_along_with(value, safe_sqrt(variance.total())))
 
 
-def _plus(pair: Any, step: Array) -> tuple[Array, Array]:
+def _plus(pair: Compensated, step: Array) -> tuple[Array, Array]:
     """Knuth's exact sum of two floats."""
     high, step = pair[0], step + pair[1]
     total = high + step

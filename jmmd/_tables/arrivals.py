@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 
 from jmmd._tables.columns import read_cells
-from jmmd._tables.frames import Table, by_folded_name, length, select
+from jmmd._tables.frames import Table, by_folded_name, row_count, select_names
 from jmmd._tables.readings import Reading
 from jmmd._text import listed
 
@@ -19,7 +19,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 def fingerprints(table: Table, keys: Collection[str]) -> np.ndarray:
     """`row_hashes` of the columns with these folded names. A monitor's state keeps them."""
     names = [name for key, name in sorted(by_folded_name(table).items()) if key in keys]
-    return row_hashes(table[name] for name in names) + np.zeros(length(table), np.uint64)
+    return row_hashes(table[name] for name in names) + np.zeros(row_count(table), np.uint64)
 
 
 def row_hashes(columns: Iterable[np.ndarray]) -> np.ndarray:
@@ -73,7 +73,7 @@ def new_rows(
 def periods_of(table: Table, column: str, every: str) -> np.ndarray:
     """For each row the first day of its day, week or month, in UTC. NaT where it is blank."""
     names = by_folded_name(table)
-    values = table[name := names[select(names, column).pop()]]
+    values = table[name := names[select_names(names, column).pop()]]
     cells = Reading(dates=True).later(name, values, ())
     if (bad := np.flatnonzero(~cells.missing & ~np.isfinite(cells.numbers))).size:
         raise ValueError(

@@ -11,12 +11,12 @@ import numpy as np
 
 from jmmd._tables.columns import Cells, as_typed, is_numeric, signs_in
 from jmmd._tables.identifiers import CONSTANT, DATES, EMPTY, IDENTIFIERS, ROW_NUMBERS
-from jmmd._tables.rates import Failure, Labels, Rate, Rules, risen, shares_of
+from jmmd._tables.rates import Allowances, Failure, Rate, TableNames, risen, shares_of
 from jmmd._tables.readings import read_pooled
 from jmmd._tables.recipes import Recipe
 from jmmd._text import listed
 
-LEVEL = 0.001  # of a false caution about a column that is left out
+CAUTION_LEVEL = 0.001  # of a false caution about a column that is left out
 _ROWS, _FEW_ROWS = 20_000, 200  # of each table, drawn at random
 _PLAIN = 0.05  # the share of the rows that must have gained a word
 
@@ -31,8 +31,8 @@ def _is_plain(use: Recipe | str, values: np.ndarray) -> bool:
     return isinstance(use, Recipe) and use.span is not None and is_numeric(values.dtype)
 
 
-def about(
-    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: Labels
+def cautions_about(
+    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> Iterator[str]:
     """From a glimpse of each table's cells, and their recipe or the reason that they have none."""
     if use in (DATES, IDENTIFIERS, ROW_NUMBERS) or (_is_plain(use, a) and _is_plain(use, b)):
@@ -54,7 +54,9 @@ def about(
         if np.ptp(cells.as_text().codes):
             yield f"{name!r} changed, but had no feature: it was constant in {labels[0]}."
     elif isinstance(use, str):
-        gained = risen(_words(name, cells, len(a), labels), Rules(labels, LEVEL, _PLAIN))
+        gained = risen(
+            _words(name, cells, len(a), labels), Allowances(labels, CAUTION_LEVEL, _PLAIN)
+        )
         yield from (failure.text for failure in gained[:1])
     elif reading.dates and not use.reading.dates and cells.words:
         yield f"{name!r} holds dates in {labels[1]} and not in {labels[0]}. Write both alike."
@@ -70,7 +72,7 @@ def about(
             yield f"The tables share no value of {name!r}: {shown}."
 
 
-def _words(name: str, cells: Cells, size: int, labels: Labels) -> Iterator[Rate]:
+def _words(name: str, cells: Cells, size: int, labels: TableNames) -> Iterator[Rate]:
     """The cells that hold each common word or opening pair of digits. `size` are the first's."""
     holders, counts = collections.defaultdict(list), cells.counts
     for code, text in enumerate(cells.words):

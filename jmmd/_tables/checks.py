@@ -11,10 +11,10 @@ import numpy as np
 from jmmd._tables import times
 from jmmd._tables.arrivals import are_the_same, earlier_copies, row_hashes
 from jmmd._tables.columns import Cells
-from jmmd._tables.frames import Table, by_folded_name, length
+from jmmd._tables.frames import Table, by_folded_name, row_count
 from jmmd._tables.identifiers import DATES, IDENTIFIERS, ROW_NUMBERS
 from jmmd._tables.nested import paired_parts
-from jmmd._tables.rates import PLAINLY, Failure, Labels, Rate, Rules, risen, shares_of
+from jmmd._tables.rates import PLAINLY, Allowances, Failure, Rate, TableNames, risen, shares_of
 from jmmd._tables.recipes import kind_of
 from jmmd._text import listed
 
@@ -27,9 +27,11 @@ _MANY = 0.1  # of a file's rows
 _COPIES_COUNTED = 3  # of one row. A row that comes far more often is a default, and no copy
 
 
-def failures(reference: Table, table: Table, keys: Collection[str], rules: Rules) -> list[Failure]:
+def failures(
+    reference: Table, table: Table, keys: Collection[str], rules: Allowances
+) -> list[Failure]:
     """What is broken in `table`. Its columns are looked at if their folded names are in `keys`."""
-    if not length(table):
+    if not row_count(table):
         return [Failure("no rows", None, f"{rules.labels[1]} has no rows.")]
     names = [by_folded_name(reference), by_folded_name(table)]
     failed = [
@@ -43,7 +45,7 @@ def failures(reference: Table, table: Table, keys: Collection[str], rules: Rules
         for ending, pair in paired_parts(name, reference[name], table[names[1][key]]):
             a[name + ending], b[name + ending] = pair
             rates += cell_rates(name, ending, *pair, rules.labels) if key in keys else ()
-    if length(a) == length(table) and not failed and _is_resent(a, b):
+    if row_count(a) == row_count(table) and not failed and _is_resent(a, b):
         return [resent(*rules.labels)]
     failed += risen([*_copies(a, b, rules.labels), *rates], rules)
     copied = any(failure.check == COPIES for failure in failed)
@@ -64,7 +66,7 @@ def resent(earlier: str, later: str) -> Failure:
 
 
 def came_before(
-    rows: np.ndarray, reference: np.ndarray, earlier: Mapping[str, np.ndarray], rules: Rules
+    rows: np.ndarray, reference: np.ndarray, earlier: Mapping[str, np.ndarray], rules: Allowances
 ) -> list[Failure]:
     """Whether many of these hashes are an earlier file's, far more than are the reference's."""
     rates, usual = [], np.isin(reference, rows)
@@ -78,7 +80,7 @@ def came_before(
 
 
 def cell_rates(
-    column: str, ending: str, a: np.ndarray, b: np.ndarray, labels: Labels
+    column: str, ending: str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> Iterator[Rate]:
     """The cells of one part of a column that are blank, unreadable or out of place."""
     name = column + ending
@@ -143,13 +145,13 @@ def copied_columns(reference: Table, check: str) -> list[str]:
     ]
 
 
-def _copies(a: Table, b: Table, labels: Labels) -> Iterator[Rate]:
+def _copies(a: Table, b: Table, labels: TableNames) -> Iterator[Rate]:
     """Rows of `b` that repeat, more often than they would if each column were shuffled.
 
     More rows have more equals by chance. So a far longer reference is taken in stretches, and a
     shorter one counts for less, unless every row of `b` comes twice.
     """
-    rng, stretch = np.random.default_rng(0), np.arange(length(a)) // (_LONGER * length(b))
+    rng, stretch = np.random.default_rng(0), np.arange(row_count(a)) // (_LONGER * row_count(b))
     for check, but in ((RELABELLED, ", but for their identifiers,"), (COPIES, "")):
         if not (names := copied_columns(a, check)):
             continue

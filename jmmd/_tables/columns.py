@@ -4,12 +4,13 @@ import dataclasses
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "-", "?", "."])
+BLANK_WORDS = frozenset(
+    ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "-", "?", "."]
+)
 
 # Numbers by their decimal mark, with or without marks between the thousands.
 SPELLINGS = {
@@ -48,7 +49,7 @@ class Cells:
         """How many cells hold each word."""
         return np.bincount(self.codes[self.codes >= 0], minlength=len(self.words))
 
-    def spread(self, by_word: list[Any], otherwise: Any) -> np.ndarray:
+    def spread(self, by_word: Sequence[object], otherwise: object) -> np.ndarray:
         """A value for each cell, from one for each word."""
         return np.array([*by_word, otherwise])[self.codes]
 
@@ -129,7 +130,7 @@ def read_cells(*parts: np.ndarray) -> Cells:
     if not seen:
         return cells
     words = (fold(text).removesuffix(".") for text in seen)
-    cells = cells.with_words(["" if word in MISSING else word for word in words])
+    cells = cells.with_words(["" if word in BLANK_WORDS else word for word in words])
     values = ((w, to_number(w)) for w in cells.words)
     exact = ((w, v) for w, v in values if not (abs(v) >= EXACT and LONG_INTEGER.fullmatch(w)))
     return cells.with_numbers({w: v for w, v in exact if not math.isnan(v)})
@@ -145,7 +146,7 @@ def as_typed(cells: Cells, a: np.ndarray, b: np.ndarray) -> dict[str, str]:
     }
 
 
-def _text(cell: Any) -> str:
+def _text(cell: object) -> str:
     if type(cell) is str:
         return cell
     if isinstance(cell, np.timedelta64):

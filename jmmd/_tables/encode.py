@@ -7,19 +7,27 @@ the same for every relabelling of the rows, and a permutation test on it stays e
 import dataclasses
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jmmd._tables.cautions import LEVEL, about, glimpse
+from jmmd._tables.cautions import CAUTION_LEVEL, cautions_about, glimpse
 from jmmd._tables.checks import cell_rates
 from jmmd._tables.columns import fold
-from jmmd._tables.frames import Table, as_columns, by_folded_name, joined, natural_order, select
+from jmmd._tables.frames import (
+    DataFrame,
+    Table,
+    as_columns,
+    by_folded_name,
+    natural_order,
+    select_names,
+    stacked_cells,
+)
 from jmmd._tables.identifiers import CONSTANT, EMPTY
-from jmmd._tables.nested import paired_parts, parts_of
-from jmmd._tables.rates import Labels, Rules, risen
-from jmmd._tables.recipes import Recipe, fitted
+from jmmd._tables.nested import items_of, paired_parts
+from jmmd._tables.rates import Allowances, TableNames, risen
+from jmmd._tables.recipes import Recipe, fit_recipe
 from jmmd._text import listed
 
 IGNORED, UNASKED = "ignored on request", "not among the columns asked for"
@@ -55,7 +63,7 @@ class EncodedTables:
     cautions: tuple[str, ...] = ()
     _parts: dict[str, dict[str, Part]] | None = None  # by column, and by the ending of their names
 
-    def encode(self, frame: Any) -> np.ndarray:
+    def encode(self, frame: DataFrame) -> np.ndarray:
         """A later table in the same features, to compare with `x` or `y`.
 
         Nothing is learned from it. A level or a kind of cell that the first two tables lacked gets
@@ -89,8 +97,8 @@ class EncodedTables:
 
 
 def encode_tables(
-    a: Any,
-    b: Any,
+    a: DataFrame,
+    b: DataFrame,
     *,
     columns: Iterable[str] | None = None,
     ignore: Iterable[str] | None = None,
@@ -122,18 +130,18 @@ def encode_tables(
 
 
 def encode_quietly(
-    a: Any,
-    b: Any,
+    a: DataFrame,
+    b: DataFrame,
     columns: Iterable[str] | None,
     ignore: Iterable[str] | None,
-    labels: Labels = ("the first table", "the second table"),
+    labels: TableNames = ("the first table", "the second table"),
     checked: bool = False,
 ) -> EncodedTables:
     """`encode_tables` without warnings, or cautions that would repeat it if they were `checked`."""
     first, second = as_columns(a, "the first table"), as_columns(b, "the second table")
     names_a, names_b = by_folded_name(first), by_folded_name(second)
     names = names_b | names_a
-    asked, ignored = select(names, columns), select(names, ignore)
+    asked, ignored = select_names(names, columns), select_names(names, ignore)
     if not names_a.keys() & names_b.keys():
         raise ValueError(
             f"The tables have no column in common: the first has {listed(first)} and the second "
@@ -156,12 +164,12 @@ def encode_quietly(
             by_ending, reasons = parts.setdefault(name, {}), {}
             for ending, pair in paired_parts(name, first[name], second[names_b[key]]):
                 part = name + ending
-                fit = fitted(part, *pair, key in asked)
+                fit = fit_recipe(part, *pair, key in asked)
                 use = fit if isinstance(fit, str) else fit.recipe
                 x, y = (glimpse(values, use) for values in pair)
-                cautions += about(part, use, x, y, labels)
+                cautions += cautions_about(part, use, x, y, labels)
                 cautions += [] if checked else _broken(part, use, *pair, labels)
-                by_ending[ending] = Part(use, joined(x, y))
+                by_ending[ending] = Part(use, stacked_cells(x, y))
                 if isinstance(fit, str):
                     reasons[part] = fit
                     continue
@@ -184,7 +192,7 @@ def encode_quietly(
     return EncodedTables(x, y, feature_names, sources, *account, parts)
 
 
-def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[str]]:
+def encode_later(tables: EncodedTables, frame: DataFrame) -> tuple[np.ndarray, list[str]]:
     """A later table's features, and cautions."""
     if tables._parts is None:
         raise ValueError("These tables hold no encoding. Make them again with encode_tables.")
@@ -194,12 +202,12 @@ def encode_later(tables: EncodedTables, frame: Any) -> tuple[np.ndarray, list[st
     new, cautions = [name for key, name in names.items() if key not in known], list[str]()
     blank = np.full(len(next(iter(table.values()))), np.nan)
     for name, parts in (item for item in tables._parts.items() if fold(item[0]) in names):
-        cells = parts_of(name, table[names[fold(name)]])
+        cells = items_of(name, table[names[fold(name)]])
         new += [name + ending for ending in cells if ending and ending not in parts]
         for ending, (use, seen) in parts.items():
             values, labels = cells.get(ending, blank), ("the earlier tables", "the later table")
             features += [] if isinstance(use, str) else use.later(name + ending, values)
-            cautions += about(name + ending, use, seen, glimpse(values, use), labels)
+            cautions += cautions_about(name + ending, use, seen, glimpse(values, use), labels)
             cautions += _broken(name + ending, use, seen, values, labels)
     cautions += [f"{listed(new, 5)} changed, but had no feature: it was absent."] * bool(new)
     return np.array(features, dtype=np.float64).T, cautions
@@ -217,11 +225,11 @@ def later_names(tables: EncodedTables, table: Table) -> dict[str, str]:
 
 
 def _broken(
-    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: Labels
+    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> list[str]:
     """What the plain checks find in a column that is left out."""
     rates = cell_rates(name, "", a, b, labels) if isinstance(use, str) else ()
-    return [failure.text for failure in risen(rates, Rules(labels, LEVEL))]
+    return [failure.text for failure in risen(rates, Allowances(labels, CAUTION_LEVEL))]
 
 
 def _warn(cautions: Iterable[str]) -> None:

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from jmmd._tables import layout
-from jmmd._tables.columns import EXACT, MISSING, SPELLINGS, fold, read_cells
+from jmmd._tables.columns import BLANK_WORDS, EXACT, SPELLINGS, fold, read_cells
 from jmmd._tables.frames import Table, as_columns, by_folded_name
 from jmmd._tables.layout import NoRowsError, check_size, complaining
 from jmmd._tables.parquet import read_parquet, read_parts
@@ -189,7 +189,7 @@ def _read_text(
 def _typed(cells: Sequence[str], decimal: str | None) -> np.ndarray:
     """Floats if every cell is missing or a number that they hold, and otherwise text."""
     cells = layout.respelled(cells, decimal) if decimal else cells
-    blanked = ("nan" if cell.strip().lower() in MISSING else cell for cell in cells)
+    blanked = ("nan" if cell.strip().lower() in BLANK_WORDS else cell for cell in cells)
     for spelled in (cells, blanked) if "_" not in "".join(cells) else ():
         with contextlib.suppress(ValueError):
             numbers = np.fromiter(map(float, spelled), float, len(cells))

@@ -3,26 +3,29 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from jmmd._extras import require
+from jmmd._extras import import_extra
 from jmmd._tables.columns import EXACT, fold, is_numeric
 from jmmd._text import listed
 
+DataFrame = Any  # of pandas, Polars or Arrow, or a dict of columns
+ColumnLike = Any  # one column of any of those
 Table = dict[str, np.ndarray]  # a column of equally long vectors has more dimensions
 # NumPy's name for a period of pandas, where they differ. Five business days make a week.
 _PERIODS = {"A": "Y", "Q": "3M", "B": "2016m", "H": "h", "T": "m", "min": "m", "S": "s", "L": "ms"}
 
 
-def as_columns(table: Any, which: str = "the table") -> Table:
+def as_columns(table: DataFrame, which: str = "the table") -> Table:
     if isinstance(table, Mapping):
         pairs = [(str(name), values) for name, values in table.items()]
     else:
-        narwhals = require("narwhals", "tables")
+        narwhals = import_extra("narwhals", "tables")
         if type(table).__name__ == "RecordBatch":
-            table = require("pyarrow", "tables").table(table)
+            table = import_extra("pyarrow", "tables").table(table)
         table = _with_index(table) if hasattr(table, "reset_index") else table
         frame = narwhals.from_native(table, eager_only=True, pass_through=True)
         if not isinstance(frame, narwhals.DataFrame):
@@ -39,7 +42,7 @@ def as_columns(table: Any, which: str = "the table") -> Table:
             for name in frame.columns
         ]
     by_folded_name(name for name, _ in pairs)
-    columns = {name: as_array(values) for name, values in pairs}
+    columns = {name: as_cells(values) for name, values in pairs}
     for name, values in columns.items():
         if not values.ndim or len(values) != len(columns[pairs[0][0]]):
             raise ValueError(
@@ -56,7 +59,7 @@ def as_columns(table: Any, which: str = "the table") -> Table:
     return columns
 
 
-def as_array(values: Any) -> np.ndarray:
+def as_cells(values: ColumnLike) -> np.ndarray:
     """Typed if all the cells share a type of float or a shape of vector, and otherwise objects."""
     if hasattr(values, "to_pylist"):  # Arrow's own conversion fills a dictionary's nulls
         values = values.to_pylist() if values.null_count else np.asarray(values)
@@ -77,26 +80,26 @@ def as_array(values: Any) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def rows_of(table: Table, rows: np.ndarray) -> Table:
+def select_rows(table: Table, rows: np.ndarray) -> Table:
     return {name: cells[rows] for name, cells in table.items()}
 
 
-def length(table: Table) -> int:
+def row_count(table: Table) -> int:
     return len(next(iter(table.values()), ()))
 
 
-def joined(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.concatenate([a, b]) if a.dtype == b.dtype else as_array([*a, *b])
+def stacked_cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.concatenate([a, b]) if a.dtype == b.dtype else as_cells([*a, *b])
 
 
-def _with_index(frame: Any) -> Any:
+def _with_index(frame: DataFrame) -> DataFrame:
     """A pandas frame with its named index as columns, as its Parquet file has it."""
     taken = {fold(str(name)) for name in getattr(frame, "columns", ())}
     named = [n for n in frame.index.names if n is not None and fold(str(n)) not in taken]
     return frame.reset_index(named) if named and taken else frame
 
 
-def _periods(table: Any) -> dict[str, np.ndarray]:
+def _periods(table: DataFrame) -> dict[str, np.ndarray]:
     """The columns of an Arrow table that pandas stored as counts of periods, as dates."""
     by_name = {}
     for field, column in zip(table.schema, table.columns, strict=True):
@@ -116,7 +119,7 @@ def _periods(table: Any) -> dict[str, np.ndarray]:
     return by_name
 
 
-def _cells(series: Any, narwhals: Any) -> Any:
+def _cells(series: ColumnLike, narwhals: ModuleType) -> ColumnLike:
     """NumPy's form where it loses nothing, and otherwise Python's."""
     dtype, nulls = series.dtype, series.is_null().to_numpy()
     if dtype == narwhals.Time and series.implementation.is_pyarrow():  # Python has no nanoseconds
@@ -149,7 +152,7 @@ def natural_order(name: str) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
 
 
-def select(names: Mapping[str, str], wanted: Iterable[str] | None) -> set[str]:
+def select_names(names: Mapping[str, str], wanted: Iterable[str] | None) -> set[str]:
     """The keys of `by_folded_name`'s result that `wanted` refers to."""
     wanted = [wanted] if isinstance(wanted, str) else [] if wanted is None else list(wanted)
     for name in wanted:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jmmd._tables.columns import MISSING, SIGNS, SPELLINGS, fold, is_spelled, to_number
+from jmmd._tables.columns import BLANK_WORDS, SIGNS, SPELLINGS, fold, is_spelled, to_number
 from jmmd._text import listed
 
 MAX_BYTES = 2**31  # after decompression
@@ -96,7 +96,7 @@ def _is_number(cell: str) -> bool:
 
 
 def is_text(cell: str) -> bool:
-    return fold(cell) not in MISSING and not _is_number(cell)
+    return fold(cell) not in BLANK_WORDS and not _is_number(cell)
 
 
 def find_delimiter(lines: list[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jmmd._tables.columns import fold, is_numeric
-from jmmd._tables.frames import Table, as_array, natural_order
+from jmmd._tables.frames import Table, as_cells, natural_order
 from jmmd._tables.layout import MAX_CELLS, MAX_COLUMNS, is_text
 
 _DEPTH, _TEXTS = 4, 8  # levels of nesting, and texts of one list, that are taken apart
@@ -20,7 +20,7 @@ _WRITTEN = re.compile(r"\[.*\]|\{.*\}|\((?=.*,[ )]).*\)", re.DOTALL)  # (1.5) is
 _NESTED = list, tuple, np.ndarray, dict
 
 
-def parts_of(name: str, values: np.ndarray) -> Table:
+def items_of(name: str, values: np.ndarray) -> Table:
     """By the ending of their names: "[0]", " length", ".field", and "" for cells that are plain."""
     if values.ndim == 2 and is_numeric(values.dtype):
         size = np.full(len(values), values.shape[1])
@@ -28,26 +28,26 @@ def parts_of(name: str, values: np.ndarray) -> Table:
     plain = values.ndim == 1 and values.dtype.kind not in "OUT"
     if plain or not any(map(_is_nested, values.tolist())):
         return {"": values}
-    parts: dict[str, list[Any]] = collections.defaultdict(lambda: [None] * len(values))
+    parts: dict[str, list[object]] = collections.defaultdict(lambda: [None] * len(values))
     for row, cell in enumerate(values):
         for ending, item in _items(_parsed(cell), _DEPTH):
             parts[ending][row] = item
             if len(parts) > min(MAX_COLUMNS, MAX_CELLS // len(values)):
                 raise ValueError(f"Column {name!r} has too many items in its cells. Ignore it.")
-    return {ending: as_array(cells) for ending, cells in parts.items()}
+    return {ending: as_cells(cells) for ending, cells in parts.items()}
 
 
 def paired_parts(
     name: str, a: np.ndarray, b: np.ndarray
 ) -> Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]:
     """Each part of a column in both tables. Where one lacks it, its cells are missing."""
-    first, second = parts_of(name, a), parts_of(name, b)
+    first, second = items_of(name, a), items_of(name, b)
     blank = np.full(max(len(a), len(b)), np.nan)
     for ending in sorted(first.keys() | second.keys(), key=natural_order):
         yield ending, (first.get(ending, blank[: len(a)]), second.get(ending, blank[: len(b)]))
 
 
-def _items(cell: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _items(cell: Any, depth: int) -> Iterator[tuple[str, object]]:
     if not (depth and isinstance(cell, _NESTED) and getattr(cell, "ndim", 1)):
         yield "", cell
         return
@@ -62,11 +62,11 @@ def _items(cell: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield from ((start + ending, leaf) for ending, leaf in _items(item, depth - 1))
 
 
-def _is_nested(cell: Any) -> bool:
+def _is_nested(cell: object) -> bool:
     return bool(_WRITTEN.fullmatch(cell)) if isinstance(cell, str) else isinstance(cell, _NESTED)
 
 
-def _parsed(text: Any) -> Any:
+def _parsed(text: object) -> object:
     """What JSON, NumPy or Python wrote in a cell of text, or else that cell."""
     if not (isinstance(text, str) and _WRITTEN.fullmatch(text)):
         return text

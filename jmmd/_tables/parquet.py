@@ -7,9 +7,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from jmmd._extras import require
+from jmmd._extras import import_extra
 from jmmd._tables.frames import Table, as_columns, by_folded_name, natural_order
 from jmmd._tables.layout import check_size, complaining
+
+ArrowTable = Any  # pyarrow is optional
+ParquetSchema = Any
 
 _DAMAGED = "It is damaged, not what its suffix says, or has a type that Arrow lacks. Save it again."
 _NO_PARTS = "It is a folder, and its files are not the parts of one Parquet table."
@@ -26,7 +29,7 @@ def read_parquet(file: IO[bytes]) -> Table:
 def read_parts(folder: Path) -> Table:
     """As Spark and others write one table. Folders such as `year=2024` give columns."""
     _refuse_logs(folder)
-    arrow, paths, frames, rows = require("pyarrow", "tables"), parts_in(folder), [], 0
+    arrow, paths, frames, rows = import_extra("pyarrow", "tables"), parts_in(folder), [], 0
     check_size(size=sum(path.stat().st_size for path in paths), rows=len(paths))
     for path in sorted(paths, key=lambda path: natural_order(str(path))):
         with open(path, "rb") as file:
@@ -63,9 +66,11 @@ def _refuse_logs(folder: Path) -> None:
             )
 
 
-def _arrow_table(file: IO[bytes], complaint: str, earlier_rows: int = 0) -> tuple[Any, Any]:
+def _arrow_table(
+    file: IO[bytes], complaint: str, earlier_rows: int = 0
+) -> tuple[ArrowTable, ParquetSchema]:
     """Arrow's table, and Parquet's own schema. The limit on size counts `earlier_rows` too."""
-    arrow, parquet = require("pyarrow", "tables"), require("pyarrow.parquet", "tables")
+    arrow, parquet = import_extra("pyarrow", "tables"), import_extra("pyarrow.parquet", "tables")
     # Arrow's threads would hold a Python file past the interpreter's end, and abort the process.
     shutil.copyfileobj(file, copy := arrow.BufferOutputStream())
     with complaining(complaint):
@@ -80,7 +85,7 @@ def _arrow_table(file: IO[bytes], complaint: str, earlier_rows: int = 0) -> tupl
         return source.read(), source.schema
 
 
-def _with_intervals(table: Table, schema: Any) -> Table:
+def _with_intervals(table: Table, schema: ParquetSchema) -> Table:
     """In seconds. Arrow leaves them as months, days and milliseconds."""
     for column in schema:
         if column.converted_type == "INTERVAL" and column.path in table:

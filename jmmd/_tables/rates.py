@@ -7,7 +7,7 @@ import numpy as np
 
 from jmmd._text import percent
 
-Labels = tuple[str, str]  # of the reference and of the later table
+TableNames = tuple[str, str]  # of the reference and of the later table
 _MOST_SWING = 0.1  # as a share of the rows
 PLAINLY = 10  # the leeway of a rate to which the reference is only a rough guide
 
@@ -28,15 +28,15 @@ class Rate(NamedTuple):
     worth: float = 1  # what a sound row of the reference counts for
 
 
-class Rules(NamedTuple):
-    labels: Labels
+class Allowances(NamedTuple):
+    labels: TableNames
     level: float  # the most that the chance of any false failure may be
     tolerance: float = 0  # the share of the rows by which a rate may rise
     leeway: float = 1  # the factor by which its odds may grow besides
     units: Sequence[np.ndarray] = ()  # each table's labels, if rows that share one are dependent
 
 
-def risen(rates: Iterable[Rate], rules: Rules) -> list[Failure]:
+def risen(rates: Iterable[Rate], rules: Allowances) -> list[Failure]:
     """By Fisher's exact test, with the level shared among the rates that could fail at all."""
     candidates = [rate for rate in rates if rate.before.sum() + rate.after.sum() > 1]
     level = rules.level / max(1, len(candidates))
@@ -49,7 +49,7 @@ def risen(rates: Iterable[Rate], rules: Rules) -> list[Failure]:
     ]
 
 
-def shares_of(before: np.ndarray, after: np.ndarray, labels: Labels) -> str:
+def shares_of(before: np.ndarray, after: np.ndarray, labels: TableNames) -> str:
     """The end of a failure's sentence."""
     return (
         f"in {after.sum():,} of {len(after):,} rows of {labels[1]} ({percent(after.mean())}), "

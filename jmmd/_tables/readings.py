@@ -1,7 +1,7 @@
 """One spelling for each value of a column: chosen from pooled cells, and applied to later ones."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -117,7 +117,9 @@ def _slack(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
     )
 
 
-def _snapped(numbers: np.ndarray, known: np.ndarray, among: Any = slice(None)) -> np.ndarray:
+def _snapped(
+    numbers: np.ndarray, known: np.ndarray, among: slice | np.ndarray = slice(None)
+) -> np.ndarray:
     """With the least `known` value for each number that only such a loss sets apart from it."""
     slack, targets = _slack(numbers, known), np.append(known[among], np.nan)
     near = targets[targets.searchsorted(numbers - slack)]

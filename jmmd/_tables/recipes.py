@@ -111,7 +111,7 @@ class Fitted(NamedTuple):
     notes: list[str]
 
 
-def fitted(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted | str:
+def fit_recipe(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted | str:
     """One column's recipe, or the reason to leave it out."""
     cells, reading = read_pooled(name, a, b, dated=asked)
     if cells.missing.all():

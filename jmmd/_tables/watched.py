@@ -7,9 +7,9 @@ import numpy as np
 
 from jmmd._tables.columns import fold
 from jmmd._tables.encode import EncodedTables, Part, later_names
-from jmmd._tables.frames import Table, length
+from jmmd._tables.frames import Table, row_count
 from jmmd._tables.identifiers import CONSTANT, EMPTY
-from jmmd._tables.nested import parts_of
+from jmmd._tables.nested import items_of
 from jmmd._tables.readings import read_pooled
 from jmmd._tables.recipes import LEVEL, MARKS, MAX_LEVELS, Recipe
 
@@ -32,7 +32,7 @@ def lasting_features(reference: EncodedTables) -> list[str]:
     return names
 
 
-def columns_of(reference: EncodedTables) -> dict[str, str]:
+def source_columns(reference: EncodedTables) -> dict[str, str]:
     """The column of each feature that this reference can give."""
     return {
         column + part + ending: column
@@ -41,12 +41,12 @@ def columns_of(reference: EncodedTables) -> dict[str, str]:
     }
 
 
-def features_of(reference: EncodedTables, names: Sequence[str], table: Table) -> np.ndarray:
+def watched_features(reference: EncodedTables, names: Sequence[str], table: Table) -> np.ndarray:
     """A constant column that this table lacks, or that is now ignored, has not moved."""
     spelled, wanted = later_names(reference, table), set(names)
-    blank = np.full(length(table), np.nan)
+    blank = np.full(row_count(table), np.nan)
     keys = spelled.keys() & map(fold, reference._parts or ())
-    cells = {key: parts_of(spelled[key], table[spelled[key]]) for key in keys}
+    cells = {key: items_of(spelled[key], table[spelled[key]]) for key in keys}
     by_name = {name: np.zeros(len(blank)) for name in names if name.endswith(MOVED)}
     for column, part, (use, seen) in _parts(reference):
         if fold(column) not in cells:

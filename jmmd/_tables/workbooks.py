@@ -5,14 +5,14 @@ import io
 import warnings
 import zipfile
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO
 
-from jmmd._extras import require
+from jmmd._extras import import_extra
 from jmmd._tables.columns import fold
 from jmmd._tables.layout import check_size, complaining
 from jmmd._text import listed
 
-Sheets = dict[str, list[list[Any]]]
+Sheets = dict[str, list[list[object]]]
 _STRICT = b"http://purl.oclc.org/ooxml/"
 _MOST_CELLS = 0.9  # of a workbook's; a sheet with more is its table, and the others are notes
 
@@ -33,7 +33,7 @@ def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
 
 def _sheets(file: IO[bytes]) -> Sheets:
     """The rows of each visible tab, in order. A chart or an empty tab has none."""
-    openpyxl = require("openpyxl", "tables")
+    openpyxl = import_extra("openpyxl", "tables")
     damaged = "It is damaged, or no workbook. Save it as CSV."
     with (
         complaining(damaged),
@@ -55,12 +55,12 @@ def _sheets(file: IO[bytes]) -> Sheets:
     return sheets
 
 
-def _trimmed(row: Sequence[Any]) -> list[Any]:
+def _trimmed(row: Sequence[object]) -> list[object]:
     """Without the empty cells at its end, which a format alone can put there."""
     return list(row[: max((i + 1 for i, cell in enumerate(row) if cell is not None), default=0)])
 
 
-def _chosen(sheets: Sheets, wanted: str | None) -> list[list[Any]]:
+def _chosen(sheets: Sheets, wanted: str | None) -> list[list[object]]:
     if wanted is not None:
         places = {str(i): name for i, name in enumerate(sheets, 1)}
         if (name := (places | {fold(name): name for name in sheets}).get(fold(wanted))) is None:

@@ -35,7 +35,7 @@ def test_a_folder_that_cannot_be_made_is_done_without(tmp_path):
 
 
 def test_the_oldest_entries_go_and_an_open_folder_is_not_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 25)
+    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 25)
     (folder := tmp_path / "jmmd").mkdir(0o700)
     for age, name in enumerate(["f-1-cache", "f-2-cache", "f-3-cache", "notes"]):
         (folder / name).write_bytes(bytes(10))

@@ -6,8 +6,8 @@ from jmmd._engine.shortcuts import features, sorted, waves
 
 SUMS = (
     "mmd2",
-    "mean",
-    "apply",
+    "totals",
+    "row_sums",
     "within_strata",
     "against",
     "moments",

@@ -24,7 +24,7 @@ LOCK = threading.Lock()  # the interpreter has one global state, and devices cal
 # "large" lowers the thresholds, so that a few rows take the paths of many.
 XLA = ["xla", "xla large", "xla for accelerators", "xla for accelerators, large"]
 TRITON = ["triton", "triton large"]
-NATIVE = [] if ON_GPU else list(_native.widths())
+NATIVE = [] if ON_GPU else list(_native.usable_builds())
 
 
 def choose(platform, monkeypatch):

@@ -13,17 +13,18 @@ from jmmd import _native
 from jmmd._cli import main
 
 native_only = pytest.mark.skipif(
-    not _native.width() or jax.default_backend() != "cpu", reason="needs native code on a CPU"
+    not _native.build_in_use() or jax.default_backend() != "cpu",
+    reason="needs native code on a CPU",
 )
 SERVED = {
     "mmd": "pairs.mmd2",
-    "mean_embedding": "features.apply",
-    "witness": "pairs.apply",
+    "mean_embedding": "features.row_sums",
+    "witness": "pairs.row_sums",
     "power_proxy": "pairs.moments",
     "mmd2_with_stderr": "features.moments",
     "pairwise_mmd2": "pairs.table",
     "stratified_mmd2": "pairs.within_strata",
-    "reference": "pairs.mean",
+    "reference": "pairs.totals",
     "k_sample_test": "pairs.table",
     "block_mmd2": "pairs.mmd2",
     "intervals": "pairs.moments",
@@ -37,18 +38,18 @@ SERVED = {
     "aggregated_test": "pairs.tables features.tables",
     "fuse_test": "pairs.tables",
     "two_sample_test": "pairs.tables",
-    "cross_test": "pairs.apply",
+    "cross_test": "pairs.row_sums",
     "relative_test": "pairs.moments",
     "evaluate": "pairs.moments",
     "kid_cmmd": "pairs.mmd2",
     "kid_subsets": "pairs.mmd2",
     "hsic": "pairs.dependence",
     "independence_test": "",
-    "normal": "pairs.mean",
-    "ksd2": "pairs.mean",
+    "normal": "pairs.totals",
+    "ksd2": "pairs.totals",
     "fit_test": "pairs.table",
-    "balance": "pairs.apply pairs.mmd2",
-    "nystrom": "features.mmd2 features.mean",
+    "balance": "pairs.row_sums pairs.mmd2",
+    "nystrom": "features.mmd2 features.totals",
 }
 
 
@@ -131,7 +132,7 @@ def test_a_step_is_one_custom_call_and_no_loop():
 def test_without_native_code_tiles_serve_and_the_version_says_so(
     built, lowered, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_native, "widths", lambda: ("baseline",) * built)
+    monkeypatch.setattr(_native, "usable_builds", lambda: ("baseline",) * built)
     monkeypatch.setenv("JMMD_NATIVE", "off" * built)
     lower(lambda x, y: jmmd.mmd2(x, y, jmmd.RBF(2.0)), 23, 2)
     assert lowered == {"xla"}
@@ -148,4 +149,4 @@ def test_without_native_code_tiles_serve_and_the_version_says_so(
 def test_a_build_that_the_machine_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("JMMD_NATIVE", "avx9000")
     with pytest.raises(ValueError, match="JMMD_NATIVE must be one of"):
-        _native.width()
+        _native.build_in_use()

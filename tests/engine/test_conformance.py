@@ -145,7 +145,7 @@ def mmd2_factors(case, weights, xp):
 
 
 def by_platform(case, engine, labels, values):
-    own_levels, members = case.operation == "mmd2", case.moving == "none"
+    chooses_levels, members = case.operation == "mmd2", case.moving == "none"
     terms = [
         Term(name, 1.0 if name in ("energy", "constant") else scale, shape, 1, size)
         for name, scale, shape, size in zip(
@@ -153,10 +153,12 @@ def by_platform(case, engine, labels, values):
         )
     ]
     terms = [
-        t._replace(degree=3 if t.profile == "polynomial" else 1, level=None if own_levels else 0.25)
+        t._replace(
+            degree=3 if t.profile == "polynomial" else 1, level=None if chooses_levels else 0.25
+        )
         for t in terms
     ]
-    kernel = PairKernel(engine, [terms], checks_input=own_levels)
+    kernel = PairKernel(engine, [terms], checks_input=chooses_levels)
     if members:
         stacks = [jax.tree.map(lambda leaf: jnp.reshape(leaf, 1), term) for term in terms]
         kernel = kernel._replace(sources=[stacks], members=True)
@@ -174,7 +176,7 @@ def by_platform(case, engine, labels, values):
             side._replace(points=[side.points[0], side.points[0][:, :2]], offsets=offsets)
             for side, offsets in zip(sides, values["offsets"], strict=True)
         ]
-    if own_levels:
+    if chooses_levels:
         factors = mmd2_factors(case, [side.weights for side in sides], jnp)
         return [ops.total(kernel, sides, factors=factors, **options).total]
     if case.operation == "row_sums":

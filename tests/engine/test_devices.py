@@ -55,7 +55,7 @@ def test_rows_stay_on_an_accelerator_and_lengths_share_a_program(accelerator, fe
     x, y = normals(1100, 1050, 2)
     rows = jax.device_put((x, y, y[:1030]))
     found = [jmmd.witness(rows[0], rows[1], jmmd.Energy(), rows[1], engine=accelerator)]
-    assert served == {"pairs.apply"}
+    assert served == {"pairs.row_sums"}
     served.clear()
     found.append(jmmd.witness(rows[0], rows[2], jmmd.Energy(), rows[2], engine=accelerator))
     assert not served and max(fetched) < 1000

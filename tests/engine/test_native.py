@@ -16,10 +16,10 @@ from jmmd import _native
 
 NATIVE, JAX = jmmd.Engine(backend="native"), jmmd.Engine(backend="jax")
 X, Y = normals()
-pytestmark = pytest.mark.skipif(not _native.widths(), reason="the native code was not built")
+pytestmark = pytest.mark.skipif(not _native.usable_builds(), reason="the native code was not built")
 
 
-@pytest.fixture(params=_native.widths())
+@pytest.fixture(params=_native.usable_builds())
 def width(request, monkeypatch):
     monkeypatch.setenv("JMMD_NATIVE", request.param)
     jax.clear_caches()
@@ -124,7 +124,7 @@ def found_by_the_oracle(make, masks, labels, x, y, wx, wy, *parameters):
 SEEDS = [
     pytest.param(seed, widths[seed % len(widths)], marks=[pytest.mark.slow] * (seed != 7))
     for seed in range(int(os.environ.get("JMMD_SEEDS", len(PAIRS))))
-    if (widths := _native.widths())
+    if (widths := _native.usable_builds())
 ]
 
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from jmmd import encode_tables, two_sample_test
 from jmmd._tables.encode import encode_later, encode_quietly
-from jmmd._tables.watched import features_of, lasting_features
+from jmmd._tables.watched import lasting_features, watched_features
 
 PRICES = [0.1, 0.2, 0.7, 19.99]
 THIRDS = [0.01 / 3, 2 / 3, 400 / 3, 2e7 / 3]
@@ -183,7 +183,7 @@ def test_levels_that_were_common_by_luck_do_not_drift_in_later_tables():
         {"c": rng.integers(50, size=n).astype(str) + "th street"} for n in (300, 300, 9000)
     )
     tables = encode_quietly(a, b, None, None)
-    x, y, after = (features_of(tables, lasting_features(tables), own) for own in (a, b, later))
+    x, y, after = (watched_features(tables, lasting_features(tables), own) for own in (a, b, later))
     rows = np.r_[x, y]
     assert rows.std(axis=0).any()
     assert (abs(after.mean(axis=0) - rows.mean(axis=0)) <= 3 * rows.std(axis=0) / 600**0.5).all()

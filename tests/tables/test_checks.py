@@ -8,9 +8,9 @@ from scipy import stats
 from jmmd._tables import checks
 from jmmd._tables.arrivals import new_rows
 from jmmd._tables.frames import as_columns
-from jmmd._tables.rates import Failure, Rate, Rules, risen
+from jmmd._tables.rates import Allowances, Failure, Rate, risen
 
-RULES = Rules(("a", "b"), 0.01)
+RULES = Allowances(("a", "b"), 0.01)
 SOME = np.arange(300) % 16 == 0  # 6% of the rows
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jmmd._extras import require
+from jmmd._extras import import_extra
 from jmmd._tables.encode import encode_tables
 from jmmd._tables.recipes import MARKS, MAX_LEVELS
 
@@ -213,4 +213,4 @@ def test_arrays_are_not_tables():
 
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(ImportError, match=r"pip install .*narwhals.*\.\[tables\]"):
-        require("not_installed", "tables")
+        import_extra("not_installed", "tables")

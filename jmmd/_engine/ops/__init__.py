@@ -13,7 +13,7 @@ from jax import Array
 
 from jmmd._arrays import tracing, xp
 from jmmd._engine.ops import primitive
-from jmmd._engine.ops.spec import SIDES, Arrays, PairKernel, Side, encoded
+from jmmd._engine.ops.spec import SIDES, Arrays, PairKernel, Side, as_operands
 from jmmd._engine.sums import Sums
 from jmmd._engine.tiles import aligned
 from jmmd._samples.buckets import bucket
@@ -30,7 +30,7 @@ def total(
 ) -> Sums:
     """The sum of k. With `factors`, the sum of each of those blocks times its factor."""
     factors = factors or {(0, len(sides) - 1): 1.0}
-    spec, arrays = encoded(kernel, _padded(sides), ["total"], list(factors), distinct, 0)
+    spec, arrays = as_operands(kernel, _padded(sides), ["total"], list(factors), distinct, 0)
     arrays["factors"] = xp.array(list(factors.values()), sides[0].weights.dtype)
     return Sums(primitive.run(spec, arrays)["total"])
 
@@ -56,7 +56,7 @@ def table(
     return Sums((results["table"], results.get("square")))
 
 
-def padded_count(rows: int) -> int:
+def operand_length(rows: int) -> int:
     """One of the few lengths that concrete rows are given, so that they share programs."""
     return bucket(rows, 1, _FEWEST_ROWS)
 
@@ -65,7 +65,7 @@ def _summed(
     kernel: PairKernel, sides: Sequence[Side], results: list[str], distinct: bool, cells: int = 0
 ) -> Arrays:
     blocks = [(0, len(sides) - 1)]
-    return primitive.run(*encoded(kernel, _padded(sides), results, blocks, distinct, cells))
+    return primitive.run(*as_operands(kernel, _padded(sides), results, blocks, distinct, cells))
 
 
 def _padded(sides: Sequence[Side]) -> Sequence[Side]:
@@ -73,7 +73,7 @@ def _padded(sides: Sequence[Side]) -> Sequence[Side]:
 
     def padded(side: Side) -> Side:
         size = len(side.weights)
-        count, length = size if side.filled is None else side.filled, padded_count(size)
+        count, length = size if side.filled is None else side.filled, operand_length(size)
 
         def longer(array: np.ndarray) -> np.ndarray:
             room = aligned((length, *array.shape[1:]), array.dtype)

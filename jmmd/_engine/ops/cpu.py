@@ -18,7 +18,7 @@ from jmmd._numerics import vary_alike
 def is_default(engine: Engine) -> bool:
     """Whether this engine has the handler sum built-in kernels, where its program runs on a CPU."""
     wanted = engine.backend == "native" or (engine.backend == "auto" and engine.tile_size is None)
-    return wanted and _is_loaded(_native.width())
+    return wanted and _is_loaded(_native.build_in_use())
 
 
 def supports(spec: Spec) -> bool:
@@ -28,7 +28,7 @@ def supports(spec: Spec) -> bool:
 
 
 def require(spec: Spec) -> None:
-    if not _is_loaded(build := _native.width()):
+    if not _is_loaded(build := _native.build_in_use()):
         reason = "was built for a newer jaxlib" if build else f"has {_native.description()}"
         raise ValueError(
             f'Engine(backend="native") cannot run: jmmd {reason}. Install it where there is a '
@@ -69,7 +69,9 @@ def _offset_gradients(spec: Spec, arrays: Arrays) -> Arrays:
 def _call(spec: Spec, outputs: Sequence[str], arrays: Arrays) -> Arrays:
     dtype = spec.dtype
     types = [jax.ShapeDtypeStruct(shape_of(spec, arrays, name), dtype) for name in outputs]
-    call = jax.ffi.ffi_call(_target(_native.width(), dtype.name), types, vmap_method="expand_dims")
+    call = jax.ffi.ffi_call(
+        _target(_native.build_in_use(), dtype.name), types, vmap_method="expand_dims"
+    )
     terms = [(PROFILES.index(p), degree) for group in spec.groups for p, degree in group.terms]
     groups = [(group.source, len(group.terms)) for group in spec.groups]
     results = call(
@@ -79,9 +81,9 @@ def _call(spec: Spec, outputs: Sequence[str], arrays: Arrays) -> Arrays:
         groups=np.array(groups, np.int64).ravel(),
         blocks=np.array(spec.blocks, np.int64).ravel(),
         distinct=spec.distinct,
-        own_levels=spec.own_levels,
+        chooses_levels=spec.chooses_levels,
         checks_steps=spec.checks_input,
-        apart=spec.members,
+        members=spec.members,
         second_source=np.int64(spec.second_source),
         max_squared_radius=np.float64(MAX_SQUARED_RADIUS),
     )

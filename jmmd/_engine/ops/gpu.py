@@ -6,7 +6,7 @@ tiles of columns, for the terms that share one distance.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -224,13 +224,15 @@ def _summed(
 
 def _scaled_terms(distance: _Distance, offsets: Array) -> tuple[Array, Array]:
     """The scale that distances are in, and each term's weight, stretch, shape and level."""
-    first, scale = distance.terms[0], distance.scale
+    first = distance.terms[0]
     if first.profile == "energy":  # in which the rows' offsets can be squared
         reach = abs(offsets).max()
         scale = jnp.where(reach > 0, reach, 1)
     elif not first.is_radial:
         scale = jnp.ones((), offsets.dtype)
-    elif scale is None:
+    elif distance.scale is not None:
+        scale = distance.scale
+    else:
         scales = [term.scale for term in distance.terms if term.is_radial]
         scale = first.scale if len(scales) == 1 else shared_scale(jnp.stack(scales))
 
@@ -291,7 +293,7 @@ def _totals(spec: Spec, arrays: Arrays, pool: _Pool, first: Results, weights: Ar
         _, pull = jax.vjp(functools.partial(_side_factors, spec), arrays["factors"])
         (outputs["dfactors"],) = pull(by_sides)
     if "table" in spec.outputs:
-        side: Any = pool.sides[0]
+        side = pool.sides[0]
         sums = first.by_cell.sum(axis=0)[: len(side.weights), : spec.cells]
         table = by_cell(side.cells, side.weights, sums, spec.cells)
         outputs["table"] = (table + table.T) / 2 if spec.sides == "a" else table

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmmd._extras import require
+from jmmd._extras import import_extra
 
 _ENOUGH_PROGRAMS = 264  # two for each multiprocessor of an H100
 _MOST_TURNS = 512  # in a forward pass, so that no long chain of additions rounds a sum
@@ -81,11 +81,11 @@ def launch(
     constants: dict[str, Any],
 ) -> list[Array]:
     """Run the kernel on the card. The tests put Triton's interpreter in its place."""
-    driver = require("triton.backends.nvidia.driver", "triton")
+    driver = import_extra("triton.backends.nvidia.driver", "triton")
     vars(driver).setdefault("TMA_TF32", 0)  # jax-triton expects Triton 3.7, and this lets 3.6 serve
-    return require("jax_triton", "triton").triton_call(
+    return import_extra("jax_triton", "triton").triton_call(
         *inputs,
-        kernel=require("jmmd._engine.ops.triton_kernel", "triton").sum_over_pairs,
+        kernel=import_extra("jmmd._engine.ops.triton_kernel", "triton").sum_over_pairs,
         out_type=types,
         grid=grid,
         num_warps=8 if constants["TILE"] > 64 else 4,

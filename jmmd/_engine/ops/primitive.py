@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -26,8 +26,9 @@ from jmmd._arrays import jax_settings, stage, tracing
 from jmmd._devices import as_axes
 from jmmd._engine.ops import cpu, gpu, xla
 from jmmd._engine.ops.spec import Arrays, Spec, derivatives, shape_of
-from jmmd._numerics import vary_alike
+from jmmd._numerics import added_up, vary_alike
 from jmmd._pytree import is_float, is_traced
+from jmmd._types import PyTree
 
 FUSED: dict[str, ModuleType] = {"cpu": cpu, "cuda": gpu}  # beside `xla`, which serves everywhere
 
@@ -39,7 +40,7 @@ def run(spec: Spec, arrays: Arrays) -> Arrays:
     """The results of a sum: traced under a transformation, and otherwise as NumPy arrays."""
     if not tracing():
         # As if masked, so that all concrete calls share one program.
-        return _compiled(spec._replace(masked=True), _native.width(), arrays)
+        return _compiled(spec._replace(masked=True), _native.build_in_use(), arrays)
     arrays = vary_alike(jax.tree.map(jnp.asarray, arrays))
     if spec.tiles and _closes_over_tracers(spec, arrays):
         # They would be gone by the time of lowering. JAX's own rules reach them, and need loops of
@@ -159,7 +160,7 @@ def _mesh(types: dict[str, ShapedArray]) -> jax.sharding.AbstractMesh:
     return max((aval.sharding.mesh for aval in types.values()), key=lambda mesh: mesh.size)
 
 
-def _batch_axes(types: dict[str, ShapedArray], rank: int) -> list[Any]:
+def _batch_axes(types: dict[str, ShapedArray], rank: int) -> list[Hashable]:
     """For each axis of the batch, the Explicit axes of the mesh that it is split over."""
     specs = [aval.sharding.spec for aval in types.values()]
     return [next((spec[axis] for spec in specs if spec[axis]), None) for axis in range(rank)]
@@ -180,7 +181,9 @@ def _output_types(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
     ]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, spec: Spec
+) -> tuple[list[Array], list[Array]]:
     arrays = _named(spec, primals)
     moving = {
         name: tangent
@@ -201,13 +204,15 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, spec: Spec) -> tu
                 jnp.sum(gradient * tangent, range(spec.batch_rank, gradient.ndim), value.dtype)
                 for gradient, tangent in zip(gradients, moving.values(), strict=True)
             )
-            return [value], [functools.reduce(operator.add, changes)]
+            return [value], [added_up(changes)]
         given = arrays | dict(zip(derivatives(derived.moving), moving.values(), strict=True))
         pushed = _bind(derived._replace(mode="tangent"), given)
         return list(_bind(spec, arrays).values()), list(pushed.values())
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, spec: Spec) -> list[Array | None]:
+def _transpose(
+    cotangents: Sequence[Array | ad.Zero], *operands: Any, spec: Spec
+) -> list[Array | None]:
     """Of a tangent pass, which is linear in its tangents."""
     named, tangents = _named(spec, operands), derivatives(spec.moving)
     arrays = {name: array for name, array in named.items() if name not in tangents}
@@ -225,7 +230,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, spec: Spec) -> list[Ar
         ]
 
 
-def _batched(_: Any, operands: Sequence[Array], axes: Sequence[Any], *, spec: Spec) -> Any:
+def _batched(
+    _: object, operands: Sequence[Array], axes: Sequence[int | None], *, spec: Spec
+) -> tuple[Sequence[Array], Sequence[int | None]]:
     if all(axis is None for axis in axes):
         return sum_p.bind(*operands, spec=spec), [None] * len(spec.outputs)
     with _settings(spec):
@@ -237,7 +244,9 @@ def _batched(_: Any, operands: Sequence[Array], axes: Sequence[Any], *, spec: Sp
     return outputs, [0] * len(outputs)
 
 
-def _lowered(platform: str, context: mlir.LoweringRuleContext, *operands: Any, spec: Spec) -> Any:
+def _lowered(
+    platform: str, context: mlir.LoweringRuleContext, *operands: PyTree, spec: Spec
+) -> PyTree:
     compute = functools.partial(_computed, spec, _platform(spec, platform), platform == "cpu")
     with _settings(spec):
         return mlir.lower_fun(compute)(context, *operands)

@@ -16,12 +16,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
+from jax.tree_util import Partial, PyTreeDef
 
 from jmmd._arrays import stop_gradient, xp
 from jmmd._devices import Engine
 from jmmd._formulas.terms import Term, grouped
-from jmmd._pytree import PyTree
+from jmmd._types import MaybeNone, PyTree
 
 Arrays = dict[str, Any]  # of JAX under a transformation, and otherwise of NumPy
 SIDES = "ab"
@@ -36,7 +36,7 @@ class Side(NamedTuple):
     filled: Array | None = None  # the number of rows before the padding, which may hold anything
     units: Array | None = None  # pairs within one do not count
     strata: Array | None = None  # only pairs within one count
-    cells: Array | None = None  # of a table
+    cells: Array | MaybeNone = None  # of a table
     offsets: Array | None = None  # both rows' are subtracted from the kernel's last factor
 
 
@@ -76,10 +76,12 @@ class Spec(NamedTuple):
     distinct: bool  # whether a row's pair with itself is left out
     cells: int
     groups: tuple[Group, ...]
-    tiles: Any  # if there are no groups, the `PyTreeDef` of the tiles and that of a side's points
+    tiles: (
+        tuple[PyTreeDef, PyTreeDef] | MaybeNone
+    )  # if there are no groups, the `PyTreeDef` of the tiles and that of a side's points
     second_source: int
     members: bool  # whether each term is a kernel, along a first axis of the results
-    own_levels: bool  # whether the platform chooses the levels, which must then cancel
+    chooses_levels: bool  # whether the platform chooses the levels, which must then cancel
     masked: bool
     checks_input: bool  # whether bad rows or parameters make every result NaN
     mode: Literal["forward", "backward", "tangent"] = "forward"
@@ -107,7 +109,7 @@ def derivatives(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(f"d{name}" for name in names)
 
 
-def encoded(
+def as_operands(
     kernel: PairKernel,
     sides: Sequence[Side],
     results: Sequence[str],
@@ -118,7 +120,8 @@ def encoded(
     dtype, structures = sides[0].weights.dtype, None
     if kernel.tiles:
         leaves, structure = jax.tree.flatten(list(kernel.tiles))
-        groups, arrays = (), {f"tiles.{i}": leaf for i, leaf in enumerate(leaves)}
+        groups: tuple[Group, ...] = ()
+        arrays = {f"tiles.{i}": leaf for i, leaf in enumerate(leaves)}
         structures = structure, jax.tree.structure(sides[0].points)
     else:
         groups, arrays = (_member_arrays if kernel.members else _term_arrays)(kernel.sources, dtype)
@@ -148,7 +151,9 @@ def encoded(
     return spec, arrays
 
 
-def _term_arrays(sources: Sequence[Sequence[Term]], dtype: np.dtype) -> tuple[Any, Arrays]:
+def _term_arrays(
+    sources: Sequence[Sequence[Term]], dtype: np.dtype
+) -> tuple[tuple[Group, ...], Arrays]:
     """The groups, and the "parameters": each term's weight, scale, shape and level."""
     groups: list[Group] = []
     parameters: list[list[Array | float]] = []
@@ -163,7 +168,9 @@ def _term_arrays(sources: Sequence[Sequence[Term]], dtype: np.dtype) -> tuple[An
     return tuple(groups), arrays | {"parameters": xp.array(parameters, dtype)}
 
 
-def _member_arrays(sources: Sequence[Sequence[Term]], dtype: np.dtype) -> tuple[Any, Arrays]:
+def _member_arrays(
+    sources: Sequence[Sequence[Term]], dtype: np.dtype
+) -> tuple[tuple[Group, ...], Arrays]:
     """The groups and the parameters of stacks of radial terms, which come ordered by metric."""
     (stacks,) = sources
     groups = tuple(

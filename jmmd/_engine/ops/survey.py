@@ -15,6 +15,7 @@ from jmmd._formulas.planning import level_of
 from jmmd._formulas.plans import counted_places, probe_ranks
 from jmmd._formulas.terms import Term
 from jmmd._numerics import choose, flattened_by_rounding, middle
+from jmmd._types import AnyArray
 
 # Pairs times columns, up to which an accelerator takes differences. They need no origin and no
 # branch, and on so few rows a launch costs more than the arithmetic.
@@ -50,7 +51,7 @@ def differences_in(spec: Spec, sides: list[Side]) -> int:
     return pairs * max(matrix.shape[1] for matrix in sides[0].points)
 
 
-def _probe_places(spec: Spec, side: Side) -> Array:
+def _probe_places(spec: Spec, side: Side) -> AnyArray:
     """The places of a few rows that count."""
     if spec.masked:
         return counted_places(side.weights != 0, probe_ranks)
@@ -75,7 +76,10 @@ def typical(spec: Spec, arrays: Arrays, first: Side) -> Typical:
     places = _probe_places(spec, first)
     probes = [stop_gradient(matrix)[places] for matrix in first.points]
     levels = [
-        [level_of(term, probes[group.source]) if spec.own_levels else term.level for term in terms]
+        [
+            level_of(term, probes[group.source]) if spec.chooses_levels else term.level
+            for term in terms
+        ]
         for group, terms in zip(spec.groups, terms_in(spec, arrays), strict=True)
     ]
     return Typical(list(map(middle, probes)), levels)

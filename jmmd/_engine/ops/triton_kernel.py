@@ -233,8 +233,8 @@ def _from_products(
         norms = a[:, None] + b[None, :]
         products = norms - 2 * products
         if KINK:
-            apart = (products > MIN_SEPARATION * norms) | (rows[:, None] == columns[None, :])
-            exact = tl.min(apart.to(tl.int32)) > 0
+            separated = (products > MIN_SEPARATION * norms) | (rows[:, None] == columns[None, :])
+            exact = tl.min(separated.to(tl.int32)) > 0
         else:  # a distance between a far row and a near one is large, and has digits to spare
             a, b = tl.max(a), tl.max(b)
             exact = (tl.minimum(a, b) < MAX_SQUARED_RADIUS) & (a + b < FAR)

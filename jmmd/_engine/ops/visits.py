@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jmmd._engine.sums import Sums, by_cell
 from jmmd._formulas.family import of_each_member
 from jmmd._pytree import STATIC, Frozen
 from jmmd._samples.rows import Rows, length
+from jmmd._types import MaybeNone, PyTree
 
 _STRIPS = 8
 _ENTRIES_AT_ONCE = 2**25  # up to here, an accelerator takes all members' tiles in one step
@@ -27,9 +27,9 @@ class Shared(Frozen):
     spec: Spec = dataclasses.field(metadata=STATIC)
     on_cpu: bool = dataclasses.field(metadata=STATIC)
     block: int | None = dataclasses.field(metadata=STATIC)  # None if both sides' rows are pooled
-    tiles: list[Any]  # a `Partial` for each factor, or a `Family` for each metric of the members
-    factors: Array | None  # of a total's blocks
-    cotangents: dict[str, Array | None]  # of the results that are not for each row
+    tiles: list[PyTree]  # a `Partial` for each factor, or a `Family` for each metric of the members
+    factors: Array | MaybeNone  # of a total's blocks
+    cotangents: dict[str, Array | MaybeNone]  # of the results that are not for each row
 
 
 def visit(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Sums:
@@ -67,7 +67,7 @@ def objective(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Ar
         return totals["total"]
     within, cotangents = shared.spec.sides == "a", dict(shared.cotangents)
     if within and "table" in totals:
-        cotangents["table"] = (cotangents["table"] + cotangents["table"].mT) / 2  # type: ignore
+        cotangents["table"] = (cotangents["table"] + cotangents["table"].mT) / 2
     parts = [jnp.sum(cotangents[name] * total) for name, total in totals.items()]
     for rows, sums in zip((a, b), per_row, strict=True):
         if sums is not None:
@@ -96,7 +96,7 @@ def _values(shared: Shared, a: Rows, b: Rows) -> Array:
 
 
 def _total(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Array:
-    factors: Any = shared.factors
+    factors = shared.factors
 
     def values(rows: Rows, first_row: int = 0) -> Array:
         k = _counted(off_diagonal(_values(shared, rows, b), first_row), rows, b)

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,18 @@ from jax.tree_util import Partial
 from jmmd._arrays import any_in_batch, stop_gradient
 from jmmd._engine.ops import survey
 from jmmd._engine.ops.spec import Arrays, Side, Spec, derivatives, numbered, sides_in, terms_in
-from jmmd._engine.ops.visits import Shared, objective, visit
+from jmmd._engine.ops.visits import OffDiagonal, Shared, objective, visit
 from jmmd._engine.sums import Sums, added
 from jmmd._engine.tiles import Tiles, cut, over_tiles, padded_tile, tile_limit
 from jmmd._formulas import distances
-from jmmd._formulas.distances import Form
+from jmmd._formulas.distances import DistanceForm
 from jmmd._formulas.family import family
 from jmmd._formulas.planning import plan_of, shared_scale
 from jmmd._formulas.plans import Frame, sum_plan
 from jmmd._numerics import nan_unless
-from jmmd._pytree import PyTree, filled, is_float
+from jmmd._pytree import filled, is_float
 from jmmd._samples.rows import Rows, length
+from jmmd._types import PyTree
 
 _KINKED = {"laplace", "matern1", "energy"}  # whose slope jumps at a tie
 _FEW_COLUMNS = 16  # up to here, an accelerator takes differences however many the rows are
@@ -39,7 +40,7 @@ _SMALL_ON_CPU = 2**23  # pairs times columns, up to which one tile of both sides
 
 class _Style(NamedTuple):
     on_cpu: bool
-    form: Form
+    form: DistanceForm
     typical: survey.Typical | None  # None for a kernel's own `tiles`
 
 
@@ -81,7 +82,7 @@ def _in_one_form(
     summed: Callable[[Spec, Arrays, _Style], Arrays], spec: Spec, arrays: Arrays, on_cpu: bool
 ) -> Arrays:
     if spec.tiles:
-        return summed(spec, arrays, _Style(on_cpu, Form.BY_TILE, None))
+        return summed(spec, arrays, _Style(on_cpu, DistanceForm.BY_TILE, None))
     profiles = {profile for group in spec.groups for profile, _ in group.terms}
     if not on_cpu:
         arrays = _fenced(arrays, lambda name: name.startswith("d"))
@@ -90,18 +91,22 @@ def _in_one_form(
     sides = survey.cleaned_sides(spec, stop_gradient(arrays))
     typical = survey.typical(spec, arrays, sides[0])
 
-    def in_form(form: Form) -> Arrays:
+    def in_form(form: DistanceForm) -> Arrays:
         return summed(spec, arrays, _Style(on_cpu, form, typical))
 
     columns = max(matrix.shape[1] for matrix in sides[0].points)
     few = columns <= _FEW_COLUMNS or survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
     if not on_cpu and (few or profiles <= {"laplace", "constant"}):
-        outputs = in_form(Form.BROADCAST)
+        outputs = in_form(DistanceForm.BROADCAST)
     elif (far := _any_far(spec, stop_gradient(arrays), sides, typical)) is None:
-        outputs = in_form(Form.BY_TILE)
+        outputs = in_form(DistanceForm.BY_TILE)
     else:
-        by_differences = functools.partial(in_form, Form.DIFFERENCES if on_cpu else Form.BROADCAST)
-        outputs = jax.lax.cond(any_in_batch(far), by_differences, lambda: in_form(Form.PRODUCTS))
+        by_differences = functools.partial(
+            in_form, DistanceForm.DIFFERENCES if on_cpu else DistanceForm.BROADCAST
+        )
+        outputs = jax.lax.cond(
+            any_in_batch(far), by_differences, lambda: in_form(DistanceForm.PRODUCTS)
+        )
     if not on_cpu and "total" not in spec.results:
         outputs = _fenced(outputs, lambda _: True)
     return nan_unless(survey.is_sound(spec, arrays), outputs)
@@ -175,7 +180,7 @@ def _backward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
 
 
 def _with_gradients(
-    spec: Spec, names: tuple[str, str], shared: Shared, a: Rows, b: Rows, off_diagonal: Any
+    spec: Spec, names: tuple[str, str], shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal
 ) -> Sums:
     def of_moving(*moved: PyTree) -> Array:
         here, ours, theirs = filled(moved, (shared, a, b))
@@ -229,7 +234,7 @@ def _is_quicker_pooled(spec: Spec, arrays: Arrays, style: _Style) -> bool:
     columns = sum(leaf[0].size for leaf in jax.tree.leaves(sides[0].points))
     small = style.on_cpu and not spec.tiles and rows**2 * (columns + 32) <= _SMALL_ON_CPU
     alike = spec.moves("a.points") == spec.moves("b.points")
-    return small or alike or style.form in (Form.BROADCAST, Form.DIFFERENCES)
+    return small or alike or style.form in (DistanceForm.BROADCAST, DistanceForm.DIFFERENCES)
 
 
 def _arranged(
@@ -273,7 +278,7 @@ def _arranged(
 
 def _kernel(
     spec: Spec, arrays: Arrays, style: _Style
-) -> tuple[list[Any], Callable[[list[PyTree]], list[PyTree]]]:
+) -> tuple[list[PyTree], Callable[[list[PyTree]], list[PyTree]]]:
     """Each factor's tile, or each family of members; and the map from a side's points to theirs."""
     if style.typical is None:
         return spec.tiles[0].unflatten(numbered(arrays, "tiles.")), list
@@ -320,7 +325,7 @@ def _limit(spec: Spec, rows: Rows, style: _Style) -> int:
         return padded_tile(spec.engine, length(rows))
     limit = tile_limit(spec.engine, length(rows), style.on_cpu)
     takes_differences = any(g.terms[0][0] not in ("polynomial", "constant") for g in spec.groups)
-    if style.form is Form.BROADCAST and takes_differences and not spec.engine.tile_size:
+    if style.form is DistanceForm.BROADCAST and takes_differences and not spec.engine.tile_size:
         columns = max(matrix.shape[1] for matrix in rows.data["points"])
         return min(limit, max(math.isqrt(_MOST_DIFFERENCES // columns) // 16 * 16, 16))
     return limit

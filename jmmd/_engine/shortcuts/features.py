@@ -27,6 +27,7 @@ from jmmd._engine.sums import Binned, Sums
 from jmmd._formulas.terms import Term
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
+from jmmd._types import PyTree, Real
 
 _MANY_FEATURES = 512
 _FACTORS = (0, 1), (0, 0), (1, 1)  # the kernels of HSIC itself, and of each one's with itself
@@ -38,7 +39,7 @@ class FeatureSummand(Summand):
 
     features: Features = dataclasses.field(kw_only=True)
 
-    def over(self, rows: Rows, visit: Callable[..., Sums], *args: Any) -> Sums:
+    def over(self, rows: Rows, visit: Callable[..., Sums], *args: PyTree) -> Sums:
         """`visit(features, *args, tile)` for each tile of the rows."""
         rows = Rows(self.widened(rows.data), rows.weight)
         return over_rows(self.engine, Partial(visit, self.features, *args), rows)
@@ -48,7 +49,7 @@ class FeatureSummand(Summand):
             return super().offsets(points, anchors)
         return self.over(Rows(points, None), _along, self.features.origin).a
 
-    def rounding(self, samples: Sequence[Rows], anchors: Any = None) -> Rounding:
+    def rounding(self, samples: Sequence[Rows], anchors: Sequence[Array] | None = None) -> Rounding:
         if anchors is not None:
             return super().rounding(samples, anchors)
 
@@ -86,10 +87,10 @@ class FeatureGram(Gram):
         return self.summand.features
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
-        sums = self.mean([x, y], list(MMD2), unbiased)
+        sums = self.totals([x, y], list(MMD2), unbiased)
         return from_sums(sums, block_weights(self.engine, x, y, unbiased))
 
-    def mean(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
+    def totals(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Taken about the first sample's mean, where nothing large is left to cancel."""
         means = [self._over(self._with_excess(rows), _mean).total for rows in samples]
 
@@ -103,7 +104,7 @@ class FeatureGram(Gram):
 
         return [block(i, j) for i, j in pairs]
 
-    def apply(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
+    def row_sums(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         origin = self.features.origin * (not self.summand.levelled)
         used = dict.fromkeys(j for _, j in pairs)
         means = {
@@ -139,7 +140,7 @@ class FeatureGram(Gram):
         blocks = zip(moments_of(self.engine, inner, sides, pairs), pairs, strict=True)
         return [block._replace(shift=phi[i].total) if i == j else block for block, (i, j) in blocks]
 
-    def dependence(self, other: Gram, rows: Rows, size: Any, alone: bool) -> Dependence:
+    def dependence(self, other: Gram, rows: Rows, size: Real | None, alone: bool) -> Dependence:
         if not isinstance(other, FeatureGram) or self._are_few([rows]) or other._are_few([rows]):
             return super().dependence(other, rows, size, alone)
         grams, weight, maps = (self, other), rows.weight, [self.features, other.features]
@@ -180,7 +181,7 @@ class FeatureGram(Gram):
     def _of(self, features: Features) -> "FeatureGram":
         return FeatureGram(dataclasses.replace(self.summand, features=features))
 
-    def _over(self, rows: Rows, visit: Callable[..., Sums], *args: Any) -> Sums:
+    def _over(self, rows: Rows, visit: Callable[..., Sums], *args: PyTree) -> Sums:
         return self.summand.over(rows, visit, *args)
 
     def _are_few(self, samples: Sequence[Rows]) -> bool:
@@ -238,7 +239,7 @@ def _table(
     if distinct and parts.unit is not None:
         with_mates = _within_units(engine, parts, Rows((points, part, None), weight), features)
 
-    def without(table: Array, number: Any) -> tuple[Array, None]:
+    def without(table: Array, number: Array) -> tuple[Array, None]:
         cells = parts.side[part] * size + parts.side[parts.mate(part, number)[0]]
         within = combine(engine, add_by(weight * with_mates[:, number], cells, size**2))
         return table - within.reshape(size, size), None

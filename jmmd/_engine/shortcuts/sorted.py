@@ -7,7 +7,7 @@ through a state, which a matrix moves along the line.
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from jmmd._engine.sums import Sums
 from jmmd._formulas.terms import Term
 from jmmd._pytree import STATIC, Frozen, is_traced
 from jmmd._samples.rows import Rows, lengthened
+from jmmd._types import PyTree, Real
 
 _BLOCK, _LABELLED_BLOCK = 16, 128  # rows; many labellings have large states
 _FEW = 256  # pooled rows, whose order is blind to the labels, that give the kernel's size
@@ -45,7 +46,7 @@ class Line(Frozen):
     the distance. So nothing cancels under a wide kernel.
     """
 
-    length: Any
+    length: Real
     terms: tuple[float, ...] = dataclasses.field(metadata=STATIC)
 
     def moved(self, distance: Array) -> Array:
@@ -66,7 +67,7 @@ class Line(Frozen):
         )
 
     @property
-    def kink(self) -> Any:
+    def kink(self) -> Real:
         """The kernel's slope just beyond a tie."""
         return -(len(self.terms) < 2) / self.length
 
@@ -95,7 +96,7 @@ class SortedGram(Gram):
         rows = Rows(points, xp.stack(columns, axis=1))
         form, _ = self._forms(rows, Partial(_as_given), _BLOCK)
         if is_traced(points) and len(self.line.terms) < 2:
-            ties = [_ties_apart(points, stop_gradient(column)) for column in columns]
+            ties = [_tied_distances(points, stop_gradient(column)) for column in columns]
             form -= self.line.kink * xp.stack(ties)
         whole = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)
         if not unbiased:
@@ -131,7 +132,9 @@ class SortedGram(Gram):
         typical = self.summand.magnitude * xp.sqrt(xp.mean((values / self.summand.magnitude) ** 2))
         return typical[None], xp.mean((values + self.summand.level) ** 2)[None]
 
-    def _along(self, within: Any, rows: Rows, columns: Partial, height: int) -> tuple[Any, ...]:
+    def _along(
+        self, within: Callable[[Array, Array], Sums], rows: Rows, columns: Partial, height: int
+    ) -> tuple[PyTree, PyTree, Array, Array]:
         """What `within` finds in the blocks; for each later one, its reader and what arrives."""
         rows = lengthened(rows, -(-len(rows.weight) // height) * height)
         blocks = jax.tree.map(lambda array: array.reshape(-1, height, *array.shape[1:]), rows)
@@ -173,7 +176,7 @@ def _in_cells(cells: Array, block: Rows) -> tuple[Array, Array]:
 def _blocks(
     line: Line, tile: Partial, level: Array, columns: Partial, within: Partial, rows: Rows
 ) -> Sums:
-    def one(block: Rows, start: Array, end: Array) -> Any:
+    def one(block: Rows, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
         points, v = columns(block)
         inside = jnp.where(jnp.eye(len(v), dtype=bool), 0, tile([points], [points])) @ v
         sent = line.moved(end - points)[..., 0].T @ v
@@ -197,7 +200,7 @@ def _carried(line: Line, ends: Array, sent: Array) -> Array:
     """At the end of each block, the state of all rows so far. Each step doubles its reach."""
     places, steps = xp.arange(len(ends)), (len(ends) - 1).bit_length()
 
-    def step(states: Array, reach: Any) -> tuple[Array, None]:
+    def step(states: Array, reach: Array) -> tuple[Array, None]:
         source = xp.maximum(places - reach, 0)
         move = line.moved(ends - ends[source]) * (places >= reach)[:, None, None]
         earlier = states[source]
@@ -215,7 +218,7 @@ def _tail(s: Array, poisson: list[Array], first: int) -> Array:
 
 
 @jax.custom_jvp
-def _ties_apart(points: Array, weight: Array) -> Array:
+def _tied_distances(points: Array, weight: Array) -> Array:
     """The weighted distances between tied rows of different blocks: 0, but with a slope.
 
     States give a tie the slope of one side, where tiles give it none.
@@ -223,8 +226,10 @@ def _ties_apart(points: Array, weight: Array) -> Array:
     return jnp.zeros_like(points, shape=())
 
 
-@_ties_apart.defjvp
-def _ties_apart_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@_tied_distances.defjvp
+def _tied_distances_jvp(
+    primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
     points, weight = primals
     places, size = jnp.arange(len(points)), len(points)
     new = jnp.append(True, points[1:] != points[:-1])
@@ -234,4 +239,4 @@ def _ties_apart_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     earlier = before[start] - before[jnp.minimum(first, start)]
     stop = jnp.minimum(start + _BLOCK, size)
     later = before[jnp.maximum(end, stop)] - before[stop]
-    return _ties_apart(*primals), 2 * (weight * (earlier - later)) @ tangents[0]
+    return _tied_distances(*primals), 2 * (weight * (earlier - later)) @ tangents[0]

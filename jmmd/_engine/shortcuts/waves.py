@@ -7,7 +7,6 @@ off by under 4e-8 for each column.
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -42,7 +41,7 @@ def affordable(rows: int, columns: int, saving: float = 2) -> list[int]:
 class WaveGram(Gram):
     """`mmd2` takes linear time if the rows span few enough bandwidths. All else takes pairs."""
 
-    sigma: Any
+    sigma: Array
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         samples = x, y
