@@ -47,7 +47,7 @@ def trace_state() -> object:
 
 
 def in_shard_map() -> bool:
-    """Or in `pmap`, which is one."""
+    """Whether the caller is inside a `shard_map`, or a `pmap`, which is one."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -92,6 +92,7 @@ def platform(array: object = None) -> str:
 
 
 def is_committed(array: object) -> TypeGuard[Array]:
+    """Whether it is a concrete array that the user has put on a device."""
     return isinstance(array, jax.Array) and not is_traced(array) and array.committed
 
 
@@ -180,14 +181,17 @@ def each(function: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
 
 
 def at(tree: PyTree, index: Count | np.ndarray) -> PyTree:
+    """Each leaf of the tree at this index."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def stacked(trees: Iterable[PyTree]) -> PyTree:
+    """One tree from several of one structure, whose leaves gain a first axis."""
     return jax.tree.map(lambda *leaves: xp.stack(leaves), *trees)
 
 
 def joined(trees: Iterable[PyTree]) -> PyTree:
+    """One tree from several of one structure, with their leaves laid end to end."""
     return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *trees)
 
 
@@ -217,10 +221,12 @@ def barrier(array: Array) -> Array:
 
 
 def stop_gradient(tree: PyTree) -> PyTree:
+    """`jax.lax.stop_gradient`."""
     return jax.lax.stop_gradient(tree) if tracing() else tree
 
 
 def all_finite(tree: PyTree) -> Array:
+    """Whether every float in the tree is finite."""
     return xp.all(xp.array([xp.isfinite(v).all() for v in jax.tree.leaves(tree) if is_float(v)]))
 
 
@@ -238,12 +244,14 @@ def least_of_rows(values: Array, count: int) -> Array:
 
 
 def normal_quantile(shares: Array) -> Array:
+    """The standard normal's quantile at each share."""
     if tracing():
         return jax.scipy.special.ndtri(shares)
     return np.vectorize(statistics.NormalDist().inv_cdf, [shares.dtype])(shares)
 
 
 def normal_tail(z: Array) -> Real:
+    """The chance that a standard normal is above z."""
     return jax.scipy.stats.norm.sf(z) if tracing() else math.erfc(z / 2**0.5) / 2
 
 

@@ -45,6 +45,7 @@ def is_key(value: object) -> bool:
 
 
 def check_key(key: PyTree) -> jax.Array:
+    """The key, once it is known to be one JAX random key."""
     if not is_key(key):
         shape = getattr(key, "shape", None)
         raise TypeError(
@@ -71,13 +72,14 @@ def keyed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
 
 
 def require(condition: Array, message: str) -> Array:
-    """In a core, refuse concrete input that fails. The condition is returned, for traced input."""
+    """Raise if a concrete condition fails. Return it, so that a traced one can make a NaN."""
     if not may_be(condition):
         raise ValueError(message)
     return condition
 
 
 def check_fits(size: float, what: str, remedy: str, limit: int = MAX_ARRAY_BYTES) -> None:
+    """Refuse `what` before it is allocated, if its `size` in bytes is past the limit."""
     if size > limit:
         raise MemoryError(
             f"{what} would take {size / 2**30:.1f} GiB of memory, past the limit of "

@@ -126,10 +126,12 @@ def _replicated(given: object, axes: AxisNames) -> tuple[tuple[str, AxisNames], 
 
 
 def as_axes(names: object) -> AxisNames:
+    """A tuple of axes' names, from None, one name or several."""
     return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
 def axes_of(engine: Engine) -> AxisNames:
+    """The axes of the mesh that hold the rows."""
     return as_axes(engine.axis_name)
 
 
@@ -137,6 +139,7 @@ _DEFAULT = Engine()
 
 
 def engine_or_default(engine: object) -> Engine:
+    """The caller's `engine` argument, checked."""
     if not isinstance(engine, Engine | None):
         raise TypeError(f"engine must be a jmmd.Engine or None, but is {engine!r:.80}.")
     return engine or _DEFAULT
@@ -148,10 +151,12 @@ def along(engine: Engine, axes: Sequence[Hashable]) -> Engine:
 
 
 def num_devices(engine: Engine) -> int:
+    """How many devices share the rows."""
     return 1 if engine.axis_name is None else jax.lax.axis_size(engine.axis_name)
 
 
 def device_index(engine: Engine) -> Count:
+    """This device's place among those that share the rows."""
     return 0 if engine.axis_name is None else jax.lax.axis_index(engine.axis_name)
 
 

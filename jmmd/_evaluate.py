@@ -222,8 +222,8 @@ def kid_subsets(
         A `SubsetEstimate`.
 
     Examples:
-        >>> found = jmmd.kid_subsets(jax.random.key(0), np.zeros(9), np.ones(9), subset_size=4)
-        >>> print(f"{found.mean:.1f}")
+        >>> result = jmmd.kid_subsets(jax.random.key(0), np.zeros(9), np.ones(9), subset_size=4)
+        >>> print(f"{result.mean:.1f}")
         7.0
 
     References:

@@ -33,10 +33,12 @@ def build_in_use() -> str | None:
 
 
 def handler(build: str, dtype: str) -> object:
+    """The XLA handler of one build and float type."""
     return getattr(_library(build, dtype), _HANDLER)
 
 
 def description() -> str:
+    """Which code does the sums, as `jmmd --version` says it."""
     if build := build_in_use():
         return f"native sums, {build}"
     return "JAX sums; native code is " + ("turned off" if usable_builds() else "not built")

@@ -84,7 +84,7 @@ def horner(coefficients: Iterable[float], at: Array) -> Array:
 
 
 def cos_and_sin(phase: Array) -> tuple[Array, Array]:
-    """In float32, from the half angle's series, which vectorises where XLA's own do not."""
+    """Cosine and sine. In float32 they come from a series, which vectorises where XLA's do not."""
     if phase.dtype != np.float32:
         return xp.cos(phase), xp.sin(phase)
     turns = phase * (0.5 / math.pi)
@@ -116,8 +116,8 @@ def nan_unless(flag: Flag, tree: PyTree) -> PyTree:
 
 
 def nan_along_with(other: Array, value: Array) -> Array:
-    """The value, but NaN if the other is, as when that has lost its digits."""
-    return value + 0 * other
+    """The value, but NaN if the other is not finite, as when that has lost its digits."""
+    return value + 0 * other  # unlike a `where`, this makes the gradient NaN too
 
 
 def with_gradient_if(flag: Flag, tree: PyTree) -> PyTree:
@@ -130,17 +130,18 @@ def with_gradient_if(flag: Flag, tree: PyTree) -> PyTree:
 
 
 def working_dtype(*points: Array) -> np.dtype:
-    """At least float32, and the default float for integers."""
+    """The float type for these rows: float32 if all are narrow floats, and else the default."""
     narrow = all(is_float_dtype(p.dtype) and p.dtype.itemsize <= 4 for p in points)
     return np.dtype(np.float32) if narrow else default_float()
 
 
 def cast(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """The tree with its floats in this type."""
     return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
 def vary_alike(tree: PyTree) -> PyTree:
-    """Under `shard_map`, mark every float leaf as differing between devices if any leaf does.
+    """Mark every float leaf as differing between the devices of a `shard_map`, if any does.
 
     The gradient of a shared value is otherwise summed over devices where it is used, which could
     be inside a branch that only some of them take.

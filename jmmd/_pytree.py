@@ -83,7 +83,16 @@ class Frozen(metaclass=_Sealing):
         return _made(type(self), vars(self) | changes)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A value in a tree that must not be traced, such as a size among a `Partial`'s arguments."""
+
+    value: Any
+
+
 def is_traced(value: object) -> bool:
+    """Whether a transformation stands in for this value, so that it cannot be read."""
     return isinstance(value, jax.core.Tracer)
 
 
@@ -93,16 +102,18 @@ def is_typed_key(value: object) -> TypeGuard[jax.Array]:
 
 
 def has_tracers(tree: PyTree) -> bool:
-    """If not, no gradient can be asked for in it, and work that only serves one can be skipped."""
+    """Whether any leaf is traced. If none is, work that only serves a gradient can be skipped."""
     return any(map(is_traced, jax.tree.leaves(tree)))
 
 
 def is_float(value: PyTree) -> bool:
+    """Whether an array or a Python number is of floats, of any width."""
     return is_float_dtype(value.dtype if hasattr(value, "dtype") else jax.typeof(value).dtype)
 
 
 @functools.cache
 def is_float_dtype(dtype: DTypeLike) -> bool:
+    """Whether it is a float type. NumPy's own test misses bfloat16."""
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 

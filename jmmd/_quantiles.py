@@ -58,7 +58,7 @@ def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
             turn + 1,
         )
 
-    none, _, least = split(0 * wanted)
-    whole, most, _ = split(np.inf + 0 * wanted)
+    none, _, least = split(jnp.zeros_like(wanted))
+    whole, most, _ = split(jnp.full_like(wanted, np.inf))
     start = (least, none), (most, whole), 0
     return jax.lax.while_loop(lambda s: s[0][0] < s[1][0], narrow, start)[1][0]

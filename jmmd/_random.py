@@ -14,18 +14,21 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def split(key: Array, shape: int | tuple[int, ...] = 2) -> Array:
+    """`jax.random.split`."""
     if not _is_plain(key):
         return jax.random.split(typed(key), shape)
     return _threefry(key, np.arange(np.prod(shape))).reshape(*np.atleast_1d(shape), 2)
 
 
 def fold_in(key: Array, number: Count) -> Array:
+    """`jax.random.fold_in`."""
     if not _is_plain(key):
         return jax.random.fold_in(typed(key), number)
     return _threefry(key, np.array([number]))[0]
 
 
 def bits(key: Array, shape: tuple[int, ...]) -> Array:
+    """`jax.random.bits`, in words of 32."""
     if not _is_plain(key):
         return xp.asarray(jax.random.bits(typed(key), shape, np.uint32))
     words = _threefry(key, np.arange(math.prod(shape)))
@@ -33,7 +36,7 @@ def bits(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def typed(key: Array) -> Array:
-    """A raw key does not say its generator. It is the default one's if it has that shape."""
+    """The key with its generator. A raw one gets the default if it has that one's shape."""
     if key.dtype != np.uint32:
         return key
     default = jax.random.PRNGKey(0).shape == key.shape

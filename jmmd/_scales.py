@@ -83,6 +83,7 @@ def fixed_order() -> Array:
 
 
 def median_distance(engine: Engine, key: Array, *samples: Sample) -> Array:
+    """The core of `median_heuristic`."""
     return median_of(engine, subsample(engine, key, samples, MEDIAN_ROWS), samples)
 
 
@@ -130,7 +131,7 @@ def bandwidths_by_grid(
 def distance_quantiles(
     engine: Engine, rows: Sample, samples: Sequence[Sample], shares: list[Real]
 ) -> Array:
-    """Of the positive distances between `rows`, a subsample of `samples`."""
+    """Quantiles of the positive distances between `rows`, a subsample of `samples`."""
     return _quantiles_by_metric(engine, rows, samples, shares, [False])[0]
 
 

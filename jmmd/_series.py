@@ -51,7 +51,7 @@ def time_blocks(
 
     Args:
         x: Rows in the order of time, evenly spaced. Mask the gaps.
-        y: Likewise, from another stretch of time, if there is a second series.
+        y: A second series with the same spacing, from another stretch of time, if there is one.
         length: Rows in a block, if you know better. No row is then masked.
         chains: Each series is `(chains, draws, features)`, `(chains, draws)` or a pytree of arrays
             that start with those two axes. The chains are laid end to end, and no block spans two.
@@ -168,7 +168,7 @@ def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Count, Count, Flag
 
 
 def _reach(sample: Sample) -> Array:
-    """In rows: how much of a long mean's variance lies across one cut, over that of one row."""
+    """How many rows dependence reaches: a long mean's variance across a cut, over one row's."""
     means, span, reaches = rank_features(sample), 1, []
     # Chance alone passes this many standard errors for about one feature and span in all.
     margin = math.sqrt(2 * math.log(means.shape[1] * math.log2(len(means))))
@@ -191,9 +191,10 @@ def rank_features(sample: Sample) -> Array:
 
 
 def neighbour_correlation(values: Array, margin: ArrayLike, size: ArrayLike | None = None) -> Array:
-    """Of each row with the next, less `margin` standard errors, on Fisher's scale.
+    """Each column's correlation between a row and the next, less `margin` standard errors.
 
-    If only the first `size` rows count, they must be centred already, and the others 0.
+    The margin is on Fisher's scale. If only the first `size` rows count, they must be centred
+    already, and the others 0.
     """
     size = len(values) if size is None else size
     values = values - values.mean(axis=0)

@@ -18,7 +18,7 @@ def listed(texts: Iterable[str], limit: int = 20) -> str:
 
 
 def display_width(text: str) -> int:
-    """In a terminal's cells, of which a Chinese or Japanese character takes two."""
+    """The width in a terminal's cells, of which a Chinese or Japanese character takes two."""
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
@@ -32,11 +32,12 @@ def shortened(text: str, limit: int) -> str:
 
 
 def percent(share: float, digits: int = 0, down: bool = False) -> str:
-    """With as many more digits as keep it from looking like none or all. A bound rounds `down`."""
+    """A share in percent, with digits enough not to look like none or all. Bounds round `down`."""
     nearest = min(share, 1 - share)
     digits = max(digits, math.ceil(-math.log10(nearest)) - 2 if nearest > 1e-9 else 0)
     return f"{share - down * 0.4999 * 10.0 ** (-2 - digits):.{digits}%}"
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in "1 row" and "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

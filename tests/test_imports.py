@@ -1,6 +1,7 @@
-"""The package's imports run one way."""
+"""The package's imports run one way, its names mean one thing, and few modules see tracing."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -42,24 +43,45 @@ LAYERS = [
     "_cli",
     "__main__",
 ]
+# Where concrete and traced input part ways. All other code is written once, for both.
+BOUNDARY = (
+    "_arrays",
+    "_call.",
+    "_quantiles",
+    "_random",
+    "_samples.buckets",
+    "_streaming.batches",
+    "_engine.choose",
+    "_engine.ops.__init__",
+    "_engine.ops.primitive",
+    "_engine.ring",
+    "_engine.rows",
+    "_engine.shortcuts.waves",
+    "_engine.tiles",
+)
+# Their functions are always called with the module's name, as `cpu.forward` and `plot.witness` are.
+QUALIFIED = ("plot", "_engine.ops.", "_cli.commands", "_cli.compare", "_cli.watch")
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for path in ROOT.rglob("*.py")
+}
 
 
 def imports():
     """For each module, those of the package that it imports, at its top or in a function."""
-    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in ROOT.rglob("*.py")}
-    found = {}
-    for module, path in paths.items():
-        found[module] = set()
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    graph = {}
+    for module, tree in MODULES.items():
+        graph[module] = set()
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jmmd"):
                 names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-                found[module] |= {name.removeprefix("jmmd.") for name in names} & paths.keys()
-    return found
+                graph[module] |= {name.removeprefix("jmmd.") for name in names} & MODULES.keys()
+    return graph
 
 
 def test_there_is_no_circle():
-    found = imports()
-    assert set(graphlib.TopologicalSorter(found).static_order()) == found.keys()
+    graph = imports()
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
 
 
 def test_layers_import_only_those_below_and_loops_are_the_engines():
@@ -69,3 +91,23 @@ def test_layers_import_only_those_below_and_loops_are_the_engines():
             assert LAYERS.index(other.split(".")[0]) <= LAYERS.index(layer), (module, other)
             private = other.startswith(("_engine.ops", "_engine.shortcuts", "_engine.tiles"))
             assert layer == "_engine" or not private, (module, other)
+
+
+def test_only_the_boundary_asks_whether_jax_is_tracing():
+    asking = {
+        module
+        for module, tree in MODULES.items()
+        if any(isinstance(node, ast.Name) and node.id == "tracing" for node in ast.walk(tree))
+    }
+    assert "_arrays" in asking
+    assert [module for module in asking if not module.startswith(BOUNDARY)] == []
+
+
+def test_no_function_or_class_that_modules_share_has_a_namesake():
+    homes = collections.defaultdict(set)
+    for module, tree in MODULES.items():
+        for node in () if module.startswith(QUALIFIED) else tree.body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
+                homes[node.name].add(module)
+    assert homes["mmd2"] == {"_estimators.mmd"}
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

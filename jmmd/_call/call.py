@@ -64,7 +64,7 @@ from jmmd._types import Flag, PyTree
 
 
 class Given(AbstractKernel):
-    """In a core's result, stands for the caller's own kernel, or for what was learned from it."""
+    """A stand-in, in a core's result, for the caller's kernel or for what was learned from it."""
 
     index: int = dataclasses.field(metadata=STATIC)
     learned: PyTree = None
@@ -175,7 +175,10 @@ class Call:
         return int(self.samples[0].points.shape[1])
 
     def run(self, core: Core, engine: Engine | None, *args: PyTree, **options: PyTree) -> PyTree:
-        """`_run`, again in float64 if the core has lost digits or a polynomial has overflowed."""
+        """Run a core, and again in float64 if it has lost digits or a polynomial has overflowed.
+
+        `_run` describes the core and the options.
+        """
         try:
             result = self._run(core, engine, *args, **options)
             if not (self._may_overflow() and not is_finite(result) and self._widen()):
@@ -192,7 +195,7 @@ class Call:
     def run_as_stored(
         self, core: Core, engine: Engine | None, *args: PyTree, **options: PyTree
     ) -> PyTree:
-        """For a core that takes sums which were stored, and so are no good in float64."""
+        """Run a core that takes stored sums. Those are float32, so float64 is never tried."""
         if self._in_float64:
             raise LostDigitsError("These rows need float64.")
         return self._run(core, engine, *args, **options)
@@ -287,7 +290,7 @@ class Call:
         samples: Sequence[Sample],
         takes_replicas: bool,
     ) -> PyTree:
-        """Inside the caller's `shard_map` or `pmap`."""
+        """Run a core inside the caller's `shard_map` or `pmap`."""
         engine, shards = shards_of(engine, self._named(samples))
         sound = lie_as_said(engine, shards, samples, self._copies_matter)
         shares, replicas = zip(*map(functools.partial(dealt, engine), shards, samples), strict=True)
@@ -336,4 +339,5 @@ def _as_given(old: Array, new: Array | None) -> Array:
 
 
 def optional(kernel: AbstractKernel | None) -> list[AbstractKernel]:
+    """The kernels of a `Call`, from an argument that may be None."""
     return [] if kernel is None else [kernel]

@@ -36,6 +36,7 @@ def cleaned(engine: Engine, args: PyTree) -> tuple[np.dtype, PyTree]:
 
 
 def clean_sample(engine: Engine, sample: Sample, dtype: DTypeLike) -> Sample:
+    """The sample in the working type, with a real row for each masked one and weights up to 1."""
     points, mask, weights = xp.asarray(sample.points, dtype), sample.mask, sample.weights
     if mask is not None:
         # A real row, and not zeros, since a kernel need not be finite at 0.
@@ -61,6 +62,8 @@ def has_enough(engine: Engine, args: PyTree, least: int) -> Flag:
 
 
 def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Flag:
+    """Whether no weight is negative or, if they may be `signed`, whether each sum is positive."""
+
     def in_range(weights: Array) -> Array:
         return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
 
@@ -105,6 +108,7 @@ def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree
 
 
 def samples_in(tree: PyTree) -> list[Sample]:
+    """The `Sample`s among the tree's nodes."""
     return list(filter(_is_sample, jax.tree.leaves(tree, is_leaf=_is_sample)))
 
 

@@ -15,11 +15,12 @@ from jmmd._types import PyTree
 
 
 def are_readable(tree: PyTree) -> bool:
+    """Whether every leaf is concrete, and lies whole on the host or on one device."""
     return all(map(is_readable, jax.tree.leaves(tree)))
 
 
 def may_take_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
-    """Under a transformation, it is only for concrete rows that float32 would round."""
+    """Whether float64 is open to this input. A transformation allows it only for rounded rows."""
     if not are_readable(samples):
         return False
     if working_dtype(*(sample.points for sample in samples)) != np.float32:
@@ -30,6 +31,7 @@ def may_take_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bo
 
 
 def needs_float64(samples: list[Sample], kernels: list[AbstractKernel]) -> bool:
+    """Whether float32 would keep fewer than three digits of an MMD of these concrete rows."""
     exact = not any(loses_digits(sample.points) for sample in samples)
     if exact and kernels and all(k._is_bounded() and k._terms() for k in kernels):
         return False  # nothing is rounded, and such kernels take differences where they must
@@ -67,6 +69,7 @@ def takes_float64(kernel: AbstractKernel, shape: tuple[int, ...]) -> bool:
 
 
 def is_finite(result: PyTree) -> bool:
+    """Whether every float of the result that can be read here is finite."""
     leaves = filter(is_float, jax.tree.leaves(result))
     return all(np.isfinite(np.asarray(leaf)).all() for leaf in leaves if is_readable(leaf))
 

@@ -73,7 +73,7 @@ class Paired(Call):
         return any(widened)
 
     def _gather(self) -> None:
-        """In the caller's `shard_map` they are one sample, which lies on the devices in one way."""
+        """Collect the calls' samples. In the caller's `shard_map` they are joined into one."""
         self._in_float64 = any(call._in_float64 for call in self._calls)
         self.samples = [call.samples[0] for call in self._calls]
         if self._on_shard:
@@ -93,6 +93,7 @@ class Paired(Call):
 
 
 def side_by_side(samples: Sequence[Sample]) -> Sample:
+    """One sample with the columns of all, which keeps the first one's mask and labels."""
     flat = [sample.points.reshape(len(sample.points), -1) for sample in samples]
     return samples[0]._replace(points=namespace(*flat).concatenate(flat, axis=1))
 
@@ -149,7 +150,7 @@ def _agree(field: str, ours: AnyArray, theirs: AnyArray) -> Flag:
 
 
 def _one_hot(rows: SampleLike, name: str, mask: AnyArray | None) -> SampleLike:
-    """With a column for each class, in sorted order, in place of each column of labels."""
+    """The rows with a column for each class, in sorted order, in place of a column of labels."""
     if isinstance(rows, Sample | jax.Array) or is_tree(rows):
         return rows
     columns = columns_of(rows)

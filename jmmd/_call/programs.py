@@ -94,6 +94,8 @@ def _on_device(scalar: np.ndarray) -> AnyArray:
 
 @functools.cache
 def compiled(core: Core) -> Callable[..., PyTree]:
+    """The core as one jitted program, which cleans its input and gives NaN where that is bad."""
+
     def run(
         engine: Engine,
         options: tuple[tuple[str, Hashable], ...],

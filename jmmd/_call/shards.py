@@ -83,7 +83,7 @@ def _may_vary(tree: PyTree, axis: Hashable) -> bool:
 
 
 def dealt(engine: Engine, shards: Shards, rows: Sample | PerRow) -> tuple[PyTree, Replica | None]:
-    """This device's share of a `Sample` or `PerRow`, in the rows' order, and all that it holds."""
+    """The share of a `Sample` or `PerRow` that this device sums, and all that it holds of it."""
     return (rows, None) if shards.split == axes_of(engine) else _dealt(engine, shards.split, rows)
 
 
@@ -122,7 +122,7 @@ def _plan(engine: Engine, split: AxisNames, rows: int) -> tuple[Engine, Engine]:
 
 
 def with_one_key(engine: Engine, arg: PyTree) -> PyTree:
-    """In place of a key, the first device's: all must make the same random choices."""
+    """The argument, or the first device's if it is a key: all must make the same choices."""
     if not is_key(arg) or not any(_may_vary(arg, axis) for axis in axes_of(engine)):
         return arg
     key = _random.typed(arg)

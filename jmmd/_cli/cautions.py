@@ -66,6 +66,7 @@ def about_unused_rows(samples: list[Sample], labels: Sequence[str], unused: int)
 
 
 def about_sizes(tables: EncodedTables, alpha: float) -> Iterator[str]:
+    """A caution if the samples are too small for any p-value to reach `alpha`."""
     m, n = len(tables.x), len(tables.y)
     # With equal sizes, each split ties with its mirror image.
     if min(m, n) < 50 and (least := (1 + (m == n)) / math.comb(m + n, m)) > alpha:
@@ -73,6 +74,7 @@ def about_sizes(tables: EncodedTables, alpha: float) -> Iterator[str]:
 
 
 def about_units(tables: EncodedTables) -> Iterator[str]:
+    """A caution if one column's unit lets it drown the others."""
     variances = np.concatenate([tables.x, tables.y]).var(axis=0)
     if len(set(tables.columns)) > 1 and (share := variances.max() / variances.sum()) > 0.9:
         yield (

@@ -27,6 +27,8 @@ _KINDS = {
 
 
 class Change(NamedTuple):
+    """One thing that happened to a column, such as a shift of its median."""
+
     what: str
     before: float | list[float]  # a share, a value or a range
     after: float | list[float]
@@ -48,6 +50,8 @@ class Numbers(NamedTuple):
 
 
 class Column(NamedTuple):
+    """All that a report or a picture says of one column."""
+
     name: str
     share: float  # a lower confidence bound on the share of rows that changed here
     changes: list[Change]  # the largest first
@@ -66,7 +70,7 @@ class Column(NamedTuple):
 def column(
     tables: EncodedTables, name: str, rows: Both, weights: Both, bounds: np.ndarray
 ) -> Column:
-    """From both samples' encoded rows, what each row counts for, and each feature's bound."""
+    """Describe a column from both samples' encoded rows and weights, and each feature's bound."""
     assert tables._parts is not None
     first, parts = tables.columns.index(name), {}
     for ending, (use, _) in tables._parts[name].items():
@@ -77,7 +81,7 @@ def column(
     likeliest = sorted(parts, key=lambda e: -bounds[list(parts[e][1].values())].max())[:_ITEMS]
     by_part = {e: _described(name, *parts[e], rows, weights, bounds) for e in likeliest}
     ending = max(by_part, key=lambda ending: by_part[ending].size)
-    start = f"in {name}{ending}, " * bool(ending)
+    start = f"in {name}{ending}, " if ending else ""
     told = [change._replace(text=start + change.text) for change in by_part[ending].changes]
     return by_part[ending]._replace(changes=told)
 
@@ -207,7 +211,7 @@ def _of_shares(what: str, before: float, after: float) -> Change:
 
 
 def _texts(reading: Reading, values: Sequence[float] | np.ndarray) -> list[str]:
-    """With three digits, or more if it takes them to show the differences."""
+    """The values as text with three digits, or more if it takes them to show the differences."""
     if reading.dates:
         with contextlib.suppress(OverflowError, ValueError, OSError):
             moments = (datetime.datetime.fromtimestamp(86400 * v, datetime.UTC) for v in values)

@@ -18,6 +18,7 @@ _ARD_STEPS = 200  # a command has no way to ask for more
 
 
 def run(arguments: Namespace) -> int:
+    """Run the command that was asked for, and return its exit status."""
     saving.check_targets(arguments)
     command = {
         "test": compare.run,

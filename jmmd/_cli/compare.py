@@ -37,6 +37,8 @@ from jmmd._tables.rates import Failure
 
 
 class Tested(NamedTuple):
+    """The test's result, and the two samples that the report goes on to describe."""
+
     result: jmmd.TwoSampleTestResult | jmmd.KSampleTestResult
     pair: tuple[int, int]  # the two samples that are described: of many, the farthest apart
     by_column: dict[str, float] | None  # p-values, if there are only two
@@ -44,6 +46,8 @@ class Tested(NamedTuple):
 
 
 class Measured(NamedTuple):
+    """How large the change is, and where it lies."""
+
     share: float = 0.0
     auc: float | None = None
     columns: Sequence[Column] = ()  # the most changed first
@@ -60,6 +64,7 @@ UNTESTED |= {k: {} for k in ("tested", "left_out", "given")}
 
 
 def run(arguments: Namespace) -> int:
+    """Check, test, measure and report. Return the exit status."""
     alpha, permutations = arguments.alpha, arguments.permutations
     if not 0 < alpha < 1:
         raise ValueError(f"--alpha must be between 0 and 1, such as 0.05, but is {alpha}.")
@@ -130,6 +135,7 @@ def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
 
 
 def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measured) -> Report:
+    """The part of a report that says what the test and the measurement showed."""
     alpha, unused = arguments.alpha, int(tested.result.rows_left_out or 0)
     notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
     if not given.design.numbers:  # that test leaves out no rows
@@ -155,6 +161,7 @@ def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measure
 
 
 def test_two(arguments: Namespace, given: Compared) -> Tested:
+    """Test two samples, given the context if there is one."""
     key, (x, y) = jax.random.key(arguments.seed), given.samples
     options: dict[str, Any] = {"num_permutations": arguments.permutations}
     if numbers := given.design.numbers:
@@ -201,6 +208,7 @@ def _test_many(arguments: Namespace, given: Compared) -> Tested:
 
 
 def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
+    """Bound the share of rows that changed, and describe the columns and relations that did."""
     x, y = (given.samples[i] for i in tested.pair)
     tables, pvalues, key = given.tables, tested.by_column, jax.random.key(arguments.seed)
     rows, size, bounds = (

@@ -93,7 +93,7 @@ def periods(arguments: Namespace, table: Table, notes: list[str]) -> dict[str, n
     """The places of each period's rows, the earliest first. `notes` gains what is passed over."""
     every = arguments.every or "month"
     starts = arrivals.periods_of(table, arguments.period, every)
-    distinct, prefix = np.unique(starts[~np.isnat(starts)]), "week of " * (every == "week")
+    distinct, prefix = np.unique(starts[~np.isnat(starts)]), ("week of " if every == "week" else "")
     if blank := np.isnat(starts).sum():
         notes.append(f"Passed over {counted(blank, 'row')} with no {arguments.period!r}.")
     steps = np.diff(distinct).astype(int) // (7 if every == "week" else 1)

@@ -17,7 +17,7 @@ _FEW_NUMBERS = 12  # a context with no more distinct values is compared value by
 
 
 class DesignColumns(NamedTuple):
-    """Of the rows of both tables, end to end."""
+    """What the design's columns say of each row of both tables, end to end."""
 
     labels: dict[str, np.ndarray]  # the `groups` and the `strata` of a `Sample`, if there are any
     numbers: list[np.ndarray]  # the columns of the context that are no strata
@@ -61,6 +61,7 @@ def bands(design: DesignColumns) -> np.ndarray:
 
 
 def notes(arguments: Namespace, samples: list[Sample]) -> Iterator[str]:
+    """Sentences that say how blocks or units were relabelled."""
     if arguments.ordered:
         length, mask = np.sum(samples[0].groups == 0), samples[0].mask
         gaps = "" if mask is None else f", of which {np.sum(~mask[: 2 * length])} are a gap"

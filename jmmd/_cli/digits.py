@@ -23,7 +23,7 @@ def at_one_precision(x: np.ndarray, y: np.ndarray) -> tuple[list[np.ndarray], di
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-    """With a value of the coarser sample in place of each that only its last digits set apart."""
+    """Both columns, with the coarser one's value for each that differs in its last digits only."""
     some = [np.unique(values[:: len(values) // _LOOKED_AT + 1]) for values in (a, b)]
     decimals, spread = list(map(_decimals, some)), min(a.std(), b.std())
     unit, counts = 10.0 ** -min(decimals), list(map(len, some))
@@ -43,7 +43,7 @@ def _alike(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
 
 
 def _decimals(values: np.ndarray) -> int:
-    """That nine values in ten need at most. One more may be the median that fills the blanks."""
+    """The decimals that suffice for nine values in ten, and for all but a filled-in median."""
     unfit = (np.sum(~np.isclose(values, values.round(n), 1e-15, 0)) for n in range(_MOST_DECIMALS))
     spared = max(len(values) // 10, len(values) > 2)
     return next((n for n, count in enumerate(unfit) if count <= spared), _MOST_DECIMALS)

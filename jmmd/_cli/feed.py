@@ -20,7 +20,7 @@ LEVEL_SHARE = 0.2  # the checks' level, as a share of the test's
 
 
 def failed_checks(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
-    """Of the second file against the first. A split has no first, so its samples go in a ring."""
+    """The checks that the second file fails. In a split, each sample is held to the one before."""
     pairs = list(zip(sources, [*sources[1:], *sources[: bool(arguments.split)]], strict=False))
     tables = [source.table for source in sources]
     columns, ignored, _, labels = inputs.chosen(arguments, *tables)

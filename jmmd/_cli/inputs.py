@@ -38,6 +38,8 @@ class Source(NamedTuple):
 
 
 class Compared(NamedTuple):
+    """The samples as a test takes them, and how they were made."""
+
     tables: EncodedTables  # of the first sample, and of all the others together
     samples: list[Sample]  # each with the design that was asked for
     sources: list[Source]
@@ -67,6 +69,7 @@ class Chosen(NamedTuple):
 
 
 def chosen(arguments: Namespace, *tables: Table) -> Chosen:
+    """The columns that the options name, among those of these tables."""
     names = {key: name for table in tables for key, name in by_folded_name(table).items()}
     texts = arguments.columns, arguments.ignore, arguments.given
     columns, ignore, given = (split_names(each, names) for each in texts)
@@ -137,7 +140,8 @@ def _tables(
 
 
 def read(path: str, arguments: Namespace, may_be_empty: bool = False) -> Table:
-    with _telling_of_sheets(path), contextlib.suppress(*[NoRowsError] * may_be_empty):
+    """A file's table, read with the command line's options."""
+    with _telling_of_sheets(path), contextlib.suppress(*([NoRowsError] if may_be_empty else [])):
         options = reading_options(arguments)
         return with_progress(f"Reading {path}", lambda: read_table(path, **options))
     return {}
@@ -259,11 +263,12 @@ def samples_of(arguments: Namespace, min_rows: int) -> tuple[list[Source], list[
 
 
 def whole(path: str, table: Table) -> Source:
+    """A whole file as one sample."""
     return Source(path, path, table, 1 + np.arange(row_count(table)))
 
 
 def named_alike(a: Table, b: Table) -> tuple[Table, Table]:
-    """Without names, columns match by position. A separator at each line's end adds none."""
+    """Both tables, with unnamed columns matched by position. A trailing separator adds none."""
     narrow, wide = sorted((a, b), key=len)
     longer = narrow and _numbered(a) and _numbered(b) and len(wide) == len(narrow) + 1
     if longer and read_cells(wide[str(len(wide))]).missing.all():
@@ -280,6 +285,7 @@ def _counted_like(table: Table, other: Table) -> Table:
 
 
 def reading_options(arguments: Namespace) -> dict[str, Any]:
+    """The command line's options that `read_table` takes."""
     names = "header", "delimiter", "decimal", "encoding", "skip", "sheet"
     return {name: getattr(arguments, name) for name in names}
 

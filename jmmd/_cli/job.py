@@ -52,7 +52,7 @@ def begun(setup: Setup) -> Job:
 
 
 def upgraded(job: Job) -> Job:
-    """With today's keys. Release 0.1.0 had the running monitor alone, and left it in its alarm."""
+    """The job with today's keys. Release 0.1.0 had only the running monitor, left in its alarm."""
 
     def entry(old: Report, place: int) -> Report:
         blank = _BLANK_ENTRY | {
@@ -70,7 +70,7 @@ def upgraded(job: Job) -> Job:
 
 
 def afresh(job: Job) -> Job:
-    """With a running monitor that has seen no rows."""
+    """The job with a running monitor that has seen no rows."""
     return job | {"state": job["state"].reset(), "recent": None}
 
 
@@ -156,7 +156,8 @@ def _watched(job: Job, setup: Setup, table: Table, entry: Report) -> tuple[Job, 
         order = np.argsort(-info.feature_scores)[: np.sum(info.feature_scores > _MOVED)]
         moved = list(dict.fromkeys(columns[job["features"][i]] for i in order))
         entry["running"] = {"began_in": label(first), "columns": moved}
-        entry["changed"] = entry["changed"] or moved * (not entry["drift"])
+        if not (entry["changed"] or entry["drift"]):
+            entry["changed"] = moved
     state = state.reset() if info.alarm or entry["drift"] else state
     return job | {"state": state, "recent": None if back else recent}, entry
 

@@ -10,6 +10,7 @@ from jmmd._types import Real
 
 
 def computed(label: str, work: Callable[[], T]) -> T:
+    """The result of `work` on the host. A terminal shows the label meanwhile."""
     return with_progress(label, lambda: jax.device_get(work()))
 
 

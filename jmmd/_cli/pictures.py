@@ -67,11 +67,13 @@ def of_columns(
 
 
 def of_pairs(result: jmmd.KSampleTestResult, names: Sequence[str], alpha: float) -> Figure:
+    """A heat map of the MMD² between every two samples."""
     side = min(4 + 0.25 * len(names), 14)
     return plot.pairwise(result, names, alpha=alpha, ax=_figure(side + 1.5, side).subplots()).figure
 
 
 def of_ranking(result: jmmd.Evaluation, names: list[str]) -> Figure:
+    """The candidates' scores with their error bars."""
     return plot.ranking(
         result, names, ax=_figure(8, min(1.8 + 0.3 * len(names), 60)).subplots()
     ).figure
@@ -104,7 +106,9 @@ def of_periods(entries: list[Report], tolerance: float | None) -> Figure:
         top.axhline(tolerance, color="black", linestyle="--", linewidth=1, label="tolerance")
     resets = [place - 0.5 for place, entry in enumerate(entries) if entry["reset"]]
     for ax, place in itertools.product((top, grid, bottom), resets):
-        ax.axvline(place, color="#1b7837", label="reset" * (ax is bottom and place == resets[0]))
+        ax.axvline(
+            place, color="#1b7837", label="reset" if ax is bottom and place == resets[0] else ""
+        )
     top.set(ylabel="rows changed,\nat least", ylim=(0, max(top.get_ylim()[1], 0.1)))
     top.yaxis.set_major_formatter(_as_percent)
 
@@ -117,8 +121,8 @@ def of_periods(entries: list[Report], tolerance: float | None) -> Figure:
         bar.ax.set(ylim=(0, most), ylabel="at least")
     for (row, name), place in itertools.product(enumerate(names), places):
         share, colour = cells[row, place], "white" if cells[row, place] > most / 2 else "black"
-        text = percent(share, down=True) if share >= 0.001 else "·" * bool(share >= 0)
-        if text := text * (len(entries) <= 20) + "✖" * (name in failed[place]):
+        text = percent(share, down=True) if share >= 0.001 else ("·" if share >= 0 else "")
+        if text := (text if len(entries) <= 20 else "") + ("✖" if name in failed[place] else ""):
             grid.text(place, row, text, color=colour, ha="center", va="center", fontsize=8)
     rows = [shortened(name, _NAME) for name in names] or ["(no test)"]
     plot._name_rows(grid, rows, np.arange(len(rows)))
@@ -141,9 +145,9 @@ def of_periods(entries: list[Report], tolerance: float | None) -> Figure:
 
 
 def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
-    """Under a picture that is saved without its report."""
+    """The figure with warnings written under it, for a picture that is saved with no report."""
     texts, (across, height) = list(dict.fromkeys(texts)), figure.get_size_inches()
-    more = [f"{len(texts) - _WARNINGS} more are in the report."] * (len(texts) > _WARNINGS)
+    more = [f"{len(texts) - _WARNINGS} more are in the report."] if len(texts) > _WARNINGS else []
     if lines := [s for text in texts[:_WARNINGS] + more for s in _wrapped(text, int(14 * across))]:
         added = 0.15 * len(lines) + 0.15
         figure.set_size_inches(across, height + added)
@@ -155,7 +159,7 @@ def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
 
 
 def save_figure(figure: Figure, path: str) -> None:
-    """With any installed font that has the letters. A word that none has is given by its codes."""
+    """Save in any installed font that has the letters. A word that none has is shown as codes."""
     fonts, texts = import_extra("matplotlib.font_manager", "plot"), _texts_of(figure)
     lacking, families = set("".join(text.get_text() for text in texts)) - {"\n"}, list[str]()
     for font in sorted(fonts.fontManager.ttflist, key=lambda font: font.name != "DejaVu Sans"):

@@ -38,7 +38,8 @@ def changed(tables: EncodedTables, rows: Both, weights: Both, least: float) -> l
             excess.setdefault(frozenset(members), beyond)
     told: list[frozenset[int]] = []
     for group in sorted(excess, key=lambda group: -excess[group]):
-        told += [group] * (not any(group <= other or other <= group for other in told))
+        if not any(group <= other or other <= group for other in told):
+            told.append(group)
     return [[names[i] for i in sorted(group)] for group in told[:_TOLD]]
 
 

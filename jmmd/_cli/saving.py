@@ -98,7 +98,7 @@ def save_page(
     panels: Mapping[str, Figure] = {},
     periods: Sequence[Section] = (),
 ) -> None:
-    """With the pictures inside the one file: wide `figures`, and small `panels` by their titles."""
+    """Write one HTML file that holds its pictures: wide `figures`, and small `panels` by title."""
     jinja2 = import_extra("jinja2", "plot")
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("jmmd._cli", ""),
@@ -119,7 +119,7 @@ def _replaceable(path: Path, opening: str, inputs: list[Path]) -> bool:
 
 
 def _cell(value: object) -> str:
-    """As text that a spreadsheet will not run as a formula."""
+    """The value as text that a spreadsheet will not run as a formula."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     elif isinstance(value, np.timedelta64):
@@ -128,4 +128,4 @@ def _cell(value: object) -> str:
     if isinstance(value, float | np.floating):
         return text.removesuffix(".0")
     risky = text.lstrip().startswith(("=", "+", "-", "@")) and np.isnan(to_number(fold(text)))
-    return "'" * bool(risky) + _FORMULA_WITHIN.sub(r"\1'", text)
+    return ("'" if risky else "") + _FORMULA_WITHIN.sub(r"\1'", text)

@@ -14,6 +14,7 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
+    """Print lines, with control characters and letters that the stream lacks spelled out."""
     file = file or sys.stdout
     encoding = file.encoding or "utf-8"
     for line in lines:

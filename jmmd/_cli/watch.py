@@ -29,6 +29,7 @@ _ZERO_PERIODS = "1970-01", "1970-01-01", "1969-12-29"
 
 
 def run(arguments: Namespace) -> int:
+    """Take the new files under the state's lock, and return the exit status."""
     if not (arguments.files or arguments.period):
         raise ValueError(
             "Give files to watch, or --period COLUMN to cut the one file by its dates."
@@ -85,7 +86,7 @@ def _run_alone(arguments: Namespace) -> int:
 
 
 def _section(entry: Report, cautioned: set[str]) -> wording.Section:
-    """With the cautions that no earlier one had."""
+    """An entry's section, with only the cautions that no earlier entry had."""
     cautions = [text for text in entry["cautions"] if text not in cautioned]
     cautioned.update(cautions)
     return wording.of_file(entry)._replace(cautions=cautions)

@@ -17,11 +17,15 @@ _PADDED = 28  # the width up to which a terminal's cells are lined up
 
 
 class Listing(NamedTuple):
+    """A title over rows of cells."""
+
     title: str
     rows: Sequence[Sequence[str]] = ()
 
 
 class Section(NamedTuple):
+    """A part of a report in words, which a terminal or a page can show."""
+
     sentences: list[str]  # the first is its heading
     cautions: Sequence[str] = ()
     listings: Sequence[Listing] = ()
@@ -34,7 +38,7 @@ class Section(NamedTuple):
     def lines(self, spaced: bool = True) -> Iterator[str]:
         yield from (*self.sentences, *self.warnings)
         for title, rows in self.listings:
-            yield from [""] * spaced + [title]
+            yield from ([""] if spaced else []) + [title]
             texts = [list(map(printable, row)) for row in rows]
             widths = [
                 min(max(map(display_width, cells)), _PADDED) for cells in zip(*texts, strict=True)
@@ -48,6 +52,7 @@ class Section(NamedTuple):
 
 
 def show(report: Report, section: Section, as_json: bool) -> None:
+    """Print the report as JSON, or its section as text."""
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -77,13 +82,15 @@ def account(report: Report, title: str = "Columns:", told: Told | None = None) -
     quiet = [name for name in tested if name not in told]
     rows = [[share, name, text] for name, (share, text) in told.items()]
     rows += [["", name, f"tested as {tested[name]}"] for name in quiet[: 5 * _SHOWN]]
-    rows += [["", "...", "--json lists every tested column"]] * (len(quiet) > 5 * _SHOWN)
+    if len(quiet) > 5 * _SHOWN:
+        rows.append(["", "...", "--json lists every tested column"])
     rows += [["", k, f"not tested: {why}"] for k, why in left_out.items() if k not in tested | told]
     notes = Listing("Notes:", [[note] for note in report["notes"]])
     return [listing for listing in (Listing(title, rows), notes) if listing.rows]
 
 
 def sizes(given: Compared) -> str:
+    """A sentence on how many rows and columns were compared."""
     rows, labels = [len(sample.points) for sample in given.samples], given.labels
     what = f"{rows[0]:,} rows of {labels[0]} with {rows[1]:,} of {labels[1]}"
     if len(rows) > 2:
@@ -93,11 +100,13 @@ def sizes(given: Compared) -> str:
 
 
 def of_test(report: Report, compared: list[str]) -> Section:
+    """The section for `jmmd test`."""
     allowed = [f"{name!r} (as {kind})" for name, kind in report["given"].items()]
     sentences = [*headline(report), *compared]
     if allowed:
         sentences.append(f"Allowed for {', '.join(allowed)}.")
-        sentences += ["The level is approximate."] * ("numbers" in report["given"].values())
+        if "numbers" in report["given"].values():
+            sentences.append("The level is approximate.")
         sentences.append("Medians and shares are of both samples weighted to one mix of those.")
     title = _SHARES if any(column["share"] for column in report["columns"]) else "Columns:"
     listings = [*_pairs(report), *_relations(report), *account(report, title, _changes(report))]
@@ -110,11 +119,12 @@ def of_file(entry: Report) -> Section:
     if running and not entry["drift"]:
         where = f", in {listed(running['columns'], 5)}" if running["columns"] else ""
         verdict.append(f"The running monitor finds a change since {running['began_in']}{where}.")
-    verdict += ["The alarm was reset before this."] * entry["reset"]
-    seen = " (seen before, not counted again)" * entry.get("seen_before", False)
+    if entry["reset"]:
+        verdict.append("The alarm was reset before this.")
+    seen = " (seen before, not counted again)" if entry.get("seen_before", False) else ""
     first = f"{label(entry)}: {counted(entry['rows'], 'row')}{seen}. {verdict[0]}"
     rows = [[share, name, text] for name, (share, text) in _changes(entry).items() if share]
-    listings = [*[Listing(_SHARES, rows)] * bool(rows), *_relations(entry)]
+    listings = [*([Listing(_SHARES, rows)] if rows else []), *_relations(entry)]
     return Section([first, *verdict[1:]], entry["cautions"], listings, _failures(entry))
 
 
@@ -129,6 +139,7 @@ def of_job(report: Report, entries: list[Report]) -> Section:
 
 
 def label(entry: Report) -> str:
+    """The name of a monitor's entry: its period, or else its file."""
     return entry["period"] or entry["file"]
 
 
@@ -141,7 +152,7 @@ def differs(report: Report) -> bool:
 def headline(report: Report) -> list[str]:
     """The verdicts and the size."""
     pvalue, alpha, share = (report[key] for key in ("pvalue", "alpha", "changed_share"))
-    lines = [f"{counted(len(report['failures']), 'check')} failed."] * bool(report["failures"])
+    lines = [f"{counted(len(report['failures']), 'check')} failed."] if report["failures"] else []
     if pvalue is None:
         return lines
     verdict = "The samples differ" if differs(report) else "No difference found"
@@ -152,10 +163,8 @@ def headline(report: Report) -> list[str]:
         verdict = "The test finds no other difference"
     smallest = pvalue * (report["permutations"] + 1) < 1.5
     floor = ", the smallest these permutations can give" if smallest else ""
-    lines, where = (
-        [*lines * (not differs(report)), f"{verdict}: p = {pvalue:.3g}{floor} (level {alpha:g})."],
-        "",
-    )
+    sentence = f"{verdict}: p = {pvalue:.3g}{floor} (level {alpha:g})."
+    lines, where = [sentence] if differs(report) else [*lines, sentence], ""
     if "pairs" in report:
         where = " from {} to {} (the farthest pair)".format(*report["pairs"][0]["samples"])
     if share > 0:
@@ -177,13 +186,13 @@ def _pairs(report: Report) -> Iterator[Listing]:
     ]
     if rows:
         title = f"Pairs that differ, {len(rows):,} of {len(pairs):,}, the farthest first:"
-        more = [["...", "--json lists them all"]] * (len(rows) > _SHOWN)
+        more = [["...", "--json lists them all"]] if len(rows) > _SHOWN else []
         yield Listing(title, rows[:_SHOWN] + more)
 
 
 def _failures(report: Report) -> list[str]:
     texts = [failure["text"] for failure in report["failures"]]
-    more = [f"{len(texts) - _SHOWN:,} more, which --json lists."] * (len(texts) > _SHOWN)
+    more = [f"{len(texts) - _SHOWN:,} more, which --json lists."] if len(texts) > _SHOWN else []
     return texts[:_SHOWN] + more
 
 
@@ -196,7 +205,9 @@ def _changes(report: Report) -> Told:
         told[name] = f"{percent(share, down=True) if share else '-':>4}", text
     for failure in (failure for failure in report["failures"] if failure["column"] is not None):
         name, failed = failure["column"], f"failed the check for {failure['check']}"
-        share, text = told.get(name, ("", "not in both tables" * (failure["check"] == "schema")))
+        share, text = told.get(
+            name, ("", ("not in both tables" if failure["check"] == "schema" else ""))
+        )
         told[name] = share, f"{text}; {failed}" if text else _untested(report, name) + failed
     return told
 

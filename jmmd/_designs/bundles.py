@@ -169,7 +169,7 @@ def pooled(
     num_permutations: int,
     held: Sequence[Sample] | None = None,
 ) -> Pool:
-    """`held` are the samples' second parts from `Holdout.parts`, which keep their labels."""
+    """Pool two samples for a test. Rows that are `held`, from a `Holdout`, keep their labels."""
     bits, dealing = _drawn(key, num_permutations, capacity(engine, x, y))
     if x.groups is None and x.strata is None:
         pool = _plain(engine, bits, dealing, x, y, held)
@@ -183,7 +183,7 @@ def pooled(
 def pooled_sides(
     engine: Engine, key: Array, rows: Sample, num_permutations: int, cells: int, fewest: int
 ) -> Pool:
-    """Of any number of samples, from `end_to_end`. The smallest gets `fewest` bundles."""
+    """Pool any number of samples, from `end_to_end`. The smallest gets `fewest` bundles."""
     bits, dealing = _drawn(key, num_permutations, capacity(engine, rows))
     side, bare = gathered(engine, rows.strata), rows._replace(strata=None)
     return _restricted(engine, bits, dealing, [bare], side, None, cells, fewest)

@@ -217,7 +217,7 @@ def _in_blocks(lots: _Lots, unit: Array) -> tuple[Array, Array]:
 
 
 def _in_tiers(cells: int, fewest: int, lots: _Lots, unit: Array) -> tuple[Array, Array]:
-    """As `_in_blocks`. A bundle of shared units is a block, so those need no common size."""
+    """Each part's tier and bundle, for many samples. Shared units need no common bundle size."""
     alone = xp.asarray(add_by((lots.real & ~lots.shared) * 1, lots.side, cells))
     sizes, counts = tiers(alone, fewest)
     rows = (counts * sizes[:, None])[:, lots.side]

@@ -114,7 +114,7 @@ def take(engine: Engine, samples: Sequence[Sample], ranks: AnyArray) -> Sample:
 
 
 def subsample(engine: Engine, key: Array, samples: Sequence[Sample], size: int) -> Sample:
-    """At most `size` random rows of the pooled samples, the same on every device."""
+    """Up to `size` random rows of the pooled samples, weighted alike, the same on every device."""
     if any(sample.weights is not None for sample in samples):  # each relative to its sample's mean
         samples = [s._replace(weights=_relative_weights(engine, s)) for s in samples]
     if samples[0].groups is not None:

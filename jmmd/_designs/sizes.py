@@ -22,9 +22,10 @@ _TIERS, _TIER_SPAN = 3, 4
 
 
 def bundle_size(smaller: Count, whole: Count, cells: Callable[[Array], Array]) -> Array:
-    """For blocks whose smaller sides have so many of `whole` items. 1 if no table would do.
+    """The items in a bundle, where blocks' smaller sides have so many of `whole` items.
 
-    `cells` counts the bundles that a size gives, with those of the items that are left over.
+    It is 1 if no table would do. `cells` counts the bundles that a size gives, with those of the
+    items that are left over.
     """
     module = np if isinstance(whole, int) else xp
     most = whole // module.clip(whole // _ROWS_PER_WANTED, *_WANTED)
@@ -48,7 +49,7 @@ def rooms_for(cells: Count, most: int) -> tuple[int | None, ...]:
 
 
 def tiers(counts: AnyArray, fewest: int) -> tuple[AnyArray, AnyArray]:
-    """For samples of so many items: each tier's size of bundle, and each sample's number of them.
+    """Each tier's size of bundle and each sample's number of them, from the samples' sizes.
 
     The first tier gives the smallest sample `fewest` bundles, and no sample more than a few times
     that. The next is for the smallest sample that has items left. So every two samples have bundles

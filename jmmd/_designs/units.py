@@ -29,7 +29,7 @@ class Parts(Frozen):
     """
 
     part: Array  # for each row of all devices
-    weight: Array  # likewise
+    weight: Array  # of each of those rows
     side: Array  # for each part, its cell
     unit: (
         Array | MaybeNone
@@ -71,7 +71,7 @@ class Parts(Frozen):
         return scan(add, start, xp.arange(self.depth), self.depth)[0].reshape(size, size)
 
     def padded(self) -> Self:
-        """With concrete arrays cut or padded to a few lengths, which share their programs."""
+        """The parts with concrete arrays cut or padded to a few lengths, which share programs."""
         rows = padded_length(len(self.part), 1, _LEAST_LENGTH)
         parts = padded_length(at_most(self.part.max() + 1, len(self.side)), 1, _LEAST_LENGTH)
         arrays = {
@@ -85,7 +85,7 @@ class Parts(Frozen):
 
 
 def parts_of(side: Array, weight: Array, unit: Array | None, sides: int) -> Parts:
-    """From an entry for each row of all devices. `unit` is from `renumbered`, or None."""
+    """The parts, from the cell, weight and unit (or None) of each row of all devices."""
     if unit is None:
         return Parts(xp.arange(len(side)), weight, side, None, sides, 1).padded()
     part = renumbered([unit, side], weight != 0)
@@ -102,6 +102,7 @@ def first_parts(part: Array, label: Array) -> Array:
 
 
 def depth_of(first: Array, part: Array, sides: int) -> int:
+    """The most parts that any unit has, or the number of samples if that cannot be read."""
     return at_most((part - first[part]).max() + 1, sides)
 
 
@@ -169,6 +170,7 @@ def by_sample(engine: Engine, values: Array, samples: Sequence[Sample]) -> list[
 
 
 def sides_of(engine: Engine, samples: Sequence[Sample]) -> Array:
+    """For each pooled row, the place of its sample in the list."""
     return pooled_labels(engine, [np.full(len(s.points), i) for i, s in enumerate(samples)])
 
 
@@ -194,6 +196,7 @@ def part_sizes(engine: Engine, sample: Sample) -> Array:
 
 
 def count_units(engine: Engine, sample: Sample) -> Array:
+    """The number of units that count, which are rows if the sample has no groups."""
     if sample.groups is None:
         return total(engine, kept_rows(sample))
     unit, kept = unit_numbers(engine, sample)
@@ -201,4 +204,5 @@ def count_units(engine: Engine, sample: Sample) -> Array:
 
 
 def look_up(entries: Array, index: Count) -> Array:
+    """The entries at an index, which is clipped to their range."""
     return xp.take(entries, index, axis=0, mode="clip")

@@ -37,7 +37,7 @@ class Dictionary(NamedTuple):
 
 
 def dictionary(head: Subsample, width: int) -> Dictionary:
-    """For rows padded to `width`. Two knots in three are quantiles, and the rest evenly spaced."""
+    """The features of rows padded to `width`. A third of the knots are even, the rest quantiles."""
     columns, size = head.rows.shape[1], head.size
     third = max(min(_STEPS, _STEP_BUDGET // columns) // 3, 1)
     shares = 1 / (1 + np.exp(np.linspace(4, -4, 2 * third + 2)[1:-1]))

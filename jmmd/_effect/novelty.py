@@ -49,7 +49,7 @@ class NoveltyCues(NamedTuple):
 def novelty_cues(
     engine: Engine, head: Sample, anchors: Sample, in_y: Array, width: int
 ) -> NoveltyCues:
-    """For rows padded to `width`. `anchors` have weights, and their slices as `strata`."""
+    """The map to cues for rows padded to `width`. `anchors` have weights, and slices as strata."""
     ranges = xp.ptp(anchors.points, axis=0)
     ranges = xp.where(ranges > 0, ranges, 1)
     head, points = head._replace(points=head.points / ranges), anchors.points / ranges
@@ -69,7 +69,7 @@ def novelty_cues(
 
 
 def novelty(evidence: Array, among: Array, kept: Array) -> Array:
-    """From each row's signs: how far their normal scores, `among` some rows', pass the usual."""
+    """How far the normal scores of each row's cues, `among` some rows' cues, pass the usual."""
     shares = (xp.minimum(xp.arange(len(among) + 1), kept.sum()) + 1) / (kept.sum() + 2)
     excess = xp.maximum(normal_quantile(shares.astype(evidence.dtype)) - _USUAL, 0)
     ordered = xp.sort(xp.where(kept[:, None], among, np.inf), axis=0)
@@ -79,7 +79,7 @@ def novelty(evidence: Array, among: Array, kept: Array) -> Array:
 
 
 def novelty_share(engine: Engine, x: Array, y: Array, new: Array, scores: Array) -> Array:
-    """Its weight beside the scores, which is high unless they part the samples more clearly.
+    """The weight of novelty beside the scores: high, unless those part the samples more clearly.
 
     `x` and `y` are the samples' weights on this device.
     """

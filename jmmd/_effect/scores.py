@@ -97,7 +97,7 @@ class Witnesses(NamedTuple):
 def cross_fitted_scores(
     engine: Engine, key: Array, x: Sample, y: Sample, rows: int
 ) -> tuple[Array, Array]:
-    """For this device's rows of x and then y: the score, and whether it is past its fold's cut.
+    """The score of this device's rows of x and then y, and whether each is past its fold's cut.
 
     The samples have weights, and their slices as `strata`. `rows` is their length before padding.
     """
@@ -194,7 +194,7 @@ def _embeddings(
 
 
 def _blend(fit: TrainingRows, witnesses: Array, fold: Array) -> tuple[Array, Array, Array]:
-    """For one fold: non-negative least squares weights for the kinds, an offset, and the cut."""
+    """One fold's non-negative least squares weights for the kinds of witness, offset and cut."""
     lacks = xp.asarray(~_FITTED.T)
     held_out = xp.sum(witnesses * (lacks[fold] & lacks[fit.fold])[..., None], axis=1)
     weight = fit.balanced(xp.arange(FOLDS) != fold)
@@ -207,7 +207,7 @@ def _blend(fit: TrainingRows, witnesses: Array, fold: Array) -> tuple[Array, Arr
         return xp.maximum(blend + step * (xp.arange(len(gap)) == kind), 0), None
 
     kinds = xp.arange(20 * len(gap)) % len(gap)
-    blend, _ = scan(descend, 0 * gap, kinds, len(kinds))
+    blend, _ = scan(descend, xp.zeros_like(gap), kinds, len(kinds))
     scores = held_out @ blend
     low, high = (sign * xp.max(sign * scores * (weight > 0)) for sign in (-1, 1))
     cuts = low + (high - low) * np.linspace(0, 1, _CUTS, dtype=low.dtype)

@@ -48,6 +48,7 @@ class Ordered(NamedTuple):
 
 
 def in_order(sides: SampleWeights, values: Array) -> Ordered:
+    """One value for each pooled row, sorted, with both samples' running shares."""
     kept = sides.x + sides.y > 0
     values = xp.where(kept, values, np.inf)
     order = xp.argsort(values)

@@ -40,11 +40,11 @@ class EffectSize(Frozen):
         auc: The chance that a row of y scores above a row of x: about 0.5 if nothing changed.
         changed_share: At least this share of the rows must change to turn one distribution into
             the other. 0 means that no change was shown, not that there is none.
-        feature_shares: The same for each column on its own.
+        feature_shares: For each column, the least share of the rows that must change in it alone.
         feature_shifts: For each column, P(y > x) - P(y < x), from -1 to 1.
-        scores_x: For each row, from about -1, where only x has such rows, to 1, where only y has.
-            A masked row has 0.
-        scores_y: Likewise. The rows that are new in y score highest.
+        scores_x: A score for each row of x, from about -1, where only x has such rows, to 1, where
+            only y has. A masked row has 0.
+        scores_y: A score for each row of y, on that scale. The rows that are new score highest.
     """
 
     auc: Array
@@ -78,10 +78,10 @@ def effect_size(
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 1000, 3))
         >>> y[:200, 1] += 10
-        >>> found = jmmd.effect_size(jax.random.key(0), x, y)
-        >>> print(f"{found.changed_share:.2f}", found.feature_shares > 0)
+        >>> result = jmmd.effect_size(jax.random.key(0), x, y)
+        >>> print(f"{result.changed_share:.2f}", result.feature_shares > 0)
         0.16 [False  True False]
-        >>> bool(found.scores_y[:200].min() > found.scores_y[200:].max())
+        >>> bool(result.scores_y[:200].min() > result.scores_y[200:].max())
         True
 
     References:

@@ -40,7 +40,7 @@ _FEWEST_IN_A_BATCH = 8  # rows a side; with fewer, native code's vectors are mos
 
 
 def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
-    """With `all_pairs`, the Gram will serve only `mmd2`, `tables` or `quadratic`."""
+    """Where these samples' rows lie. With `all_pairs`, only `mmd2` or a test will sum them."""
     first = (
         samples[0]
         if samples[0].weights is None
@@ -155,7 +155,7 @@ class KernelSets(NamedTuple):
 def _sets(
     engine: Engine, kernels: Sequence[AbstractKernel], frame: Frame
 ) -> list[tuple[list[int], Grams]]:
-    """Each with its members' places in the family."""
+    """The sets of kernels that share their work, each with its members' places in `kernels`."""
     by_metric: dict[Hashable, dict[str, dict[int, Term]]] = {}
     by_form: dict[tuple[PyTree, ...], dict[int, Features]] = {}
     sets: list[tuple[list[int], Grams]] = []

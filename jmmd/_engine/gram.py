@@ -53,8 +53,8 @@ class Dependence(NamedTuple):
 
     joint: Array  # of k with l
     alone: list[Array]  # of k with itself and of l with itself, if they were asked for
-    squares: list[Array]  # likewise, the sums of k² and of l²
-    remainders: list[Array]  # and the sums of squares that `alone` was left from
+    squares: list[Array]  # the sums of k² and of l², if `alone` was asked for
+    remainders: list[Array]  # the sums of squares that `alone` was left from
 
 
 class Strata(NamedTuple):
@@ -257,6 +257,7 @@ class Gram:
 def moments_of(
     engine: Engine, kernel: PairKernel, sides: Sequence[Side], pairs: Pairs
 ) -> list[Moments]:
+    """Each block's `Moments`, over all devices."""
     meet = functools.partial(ops.row_sums, kernel, distinct=True, both=True, square=True)
     return [Moments(a, b, square) for square, a, b in over_blocks(engine, meet, sides, pairs)]
 
@@ -289,6 +290,7 @@ def rows_of(engine: Engine, *samples: Sample) -> list[Rows]:
 
 
 def unserved(what: str) -> ValueError:
+    """The error for a sum that `Engine(backend="native")` cannot run."""
     return ValueError(
         f"Native code cannot compute {what}. It serves the estimators, tests and optimiser for "
         'built-in kernels and their sums, multiples and Deep versions. Use Engine(backend="auto").'

@@ -28,7 +28,7 @@ class Quadratic(NamedTuple):
     """Sums under centred labels v, for K that is 0 within units. The first axis is the kernel."""
 
     form: Array  # v'Kv, for each labelling
-    linear: Array  # v'K1, likewise
+    linear: Array  # v'K1, for each labelling
     total: Array  # 1'K1
     typical: Array  # the size of the terms that were added, and so of their rounding
     mean_square: Array  # of k over distinct pairs; NaN if no tile was made

@@ -98,6 +98,7 @@ def _split_axes(leaf: Array) -> bool:
 
 
 def on_mesh(engine: Engine, function: Callable[..., PyTree], args: PyTree, per_row: bool) -> PyTree:
+    """Run `function` on each device's share of the samples among `args`."""
     mesh, axes = engine.mesh, axes_of(engine)
     specs = tuple(P(axes) if isinstance(arg, Sample | PerRow) else P() for arg in args)
     args = tuple(divisible(arg, _size(mesh, axes)) for arg in args)
@@ -129,6 +130,7 @@ def divisible(arg: PyTree, devices: int) -> PyTree:
 
 
 def padded_to(arg: Sample | PerRow, size: int) -> Sample | PerRow:
+    """The sample, or the values for its rows, with padding up to `size` rows."""
     if isinstance(arg, Sample):
         return pad(arg, size)
     return jax.tree.map(lambda values: extended(values, size), arg)

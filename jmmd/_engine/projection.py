@@ -19,6 +19,7 @@ from jmmd._engine.sums import Binned, Sums
 from jmmd._formulas.interface import AbstractKernel, made_for
 from jmmd._formulas.plans import Frame
 from jmmd._numerics import cast, middle
+from jmmd._pytree import Static
 from jmmd._samples.rows import Rows
 from jmmd._types import MaybeNone
 
@@ -31,7 +32,7 @@ class Features(NamedTuple):
     norms: Array | MaybeNone = None  # |phi - origin|^2 for the rows of the probe
 
     def __call__(self, points: Array, strata: Array | None = None) -> Array:
-        """With `strata`, random signs give pairs within one their added weight, on average."""
+        """The rows' features. Random signs by stratum give pairs within one their added weight."""
         values = self.phi(points) - self.origin
         if strata is None:
             return values
@@ -73,16 +74,16 @@ def by_cells(
 ) -> tuple[Array, Array, Array]:
     """Each cell's weighted sum of the features, the sum of their squares, and each row's."""
     part, weight, *_ = parts.places(engine, len(points))
-    visit = Partial(_by_cells, features, np.empty((parts.cells, 0), bool))
+    visit = Partial(_by_cells, features, Static(parts.cells))
     (sums, squares), norms, _ = over_rows(engine, visit, Rows((points, parts.side[part]), weight))
     return sums.values, squares, norms
 
 
-def _by_cells(features: Features, cells: Array, rows: Rows) -> Sums:
-    """Only the length of `cells` matters."""
+def _by_cells(features: Features, cells: Static, rows: Rows) -> Sums:
+    """One tile's part of `by_cells`."""
     points, cell = rows.data
     phi = features(points)
-    sums, squares = Binned(cell, rows.weight[:, None] * phi, len(cells)), phi**2
+    sums, squares = Binned(cell, rows.weight[:, None] * phi, cells.value), phi**2
     return Sums((sums, rows.weight @ squares), squares @ jnp.ones_like(phi[0]))
 
 

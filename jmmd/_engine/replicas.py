@@ -25,7 +25,7 @@ class Replica(Frozen):
     split: int = dataclasses.field(metadata=STATIC)  # along so many of the first axes, rows differ
 
     def engines(self, engine: Engine) -> tuple[Engine, Engine]:
-        """For the devices that hold other rows, and for those that hold the same."""
+        """The engine of the devices that hold other rows, and that of those which hold the same."""
         axes = axes_of(engine)
         return along(engine, axes[: self.split]), along(engine, axes[self.split :])
 
@@ -42,7 +42,7 @@ def spare_the_ring(gram: Gram, replicas: Replicas) -> bool:
 def totals_with_replicas(
     gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs, distinct: bool
 ) -> list[Array]:
-    """`gram.totals`."""
+    """`Gram.totals`, with no ring for a block that has a replicated sample."""
     if not spare_the_ring(gram, replicas):
         return gram.totals(samples, pairs, distinct)
 
@@ -62,7 +62,7 @@ def totals_with_replicas(
 def row_sums_with_replicas(
     gram: Gram, samples: Sequence[Rows], replicas: Replicas, pairs: Pairs
 ) -> list[Array]:
-    """`gram.row_sums`, for blocks between two samples."""
+    """`Gram.row_sums` between two samples, with no ring if either is replicated."""
     if not spare_the_ring(gram, replicas):
         return gram.row_sums(samples, pairs)
 

@@ -57,6 +57,7 @@ def with_digits(value: Array, rounding: Rounding, unbiased: bool) -> Array:
 
 
 def if_digits_hold(holds: Array, value: Array) -> Array:
+    """The value if its digits hold. If not, it raises for concrete input and is NaN if traced."""
     if not may_be(holds.all()):
         raise LostDigitsError(
             f"The kernel's values are so far in size from the result that {value.dtype} cannot "
@@ -79,7 +80,7 @@ def of_terms(
     anchors: Sequence[Array] | None,
     equal_weights: bool,
 ) -> Rounding:
-    """Of built-in terms. A source has the map to the rows that its terms take, and their frame."""
+    """The rounding of built-in terms. A source has the map to its rows, its terms and a frame."""
     weight, roundings = _weights(samples), []
     few = _few(weight, equal_weights)
     for matrix, terms, frame in sources:
@@ -99,10 +100,12 @@ def of_terms(
             sizes, bases = (xp.concatenate(column) for column in zip(*parts, strict=True))
             steps = _between(near)
             if is_energy:
-                ordinary = _sizes(term, steps, 0 * steps)[0]
+                ordinary = _sizes(term, steps, xp.zeros_like(steps))[0]
                 roundings.append(_additive(engine, weight, sizes, ordinary))
             else:
-                ordinary = _root_of_own(term, CentredRows(steps, 0 * steps[:, 0], bases.min()))
+                ordinary = _root_of_own(
+                    term, CentredRows(steps, xp.zeros_like(steps[:, 0]), bases.min())
+                )
                 roundings.append(_multiplicative(engine, weight, sizes, ordinary))
     return functools.reduce(added, roundings)
 
@@ -143,7 +146,7 @@ def _pooled_at(matrices: Sequence[Array], places: Array) -> Array:
 def of_features(
     engine: Engine, phi: Callable[[Array], Array], norms: Sequence[Array], samples: Sequence[Rows]
 ) -> Rounding:
-    """From the length of each row's features, as they are added up."""
+    """The rounding of finite features, from the length of each row's as they are added up."""
     weight, lengths = _weights(samples), xp.concatenate(norms)
     few = stop_gradient(phi(_pooled_at([rows.data for rows in samples], _few(weight, False))))
     rounding = _multiplicative(engine, weight, lengths, xp.linalg.norm(_between(few), axis=1))
@@ -151,9 +154,9 @@ def of_features(
 
 
 def of_plain_values(engine: Engine, probe: Array, level: Real, samples: Sequence[Rows]) -> Rounding:
-    """Of a kernel that is rounded before its level is taken off, from its matrix on the probe.
+    """The rounding of a kernel that is rounded before its level is taken off.
 
-    Those roundings are independent, and so mostly cancel.
+    `probe` is its matrix on a few rows. Those roundings are independent, and so mostly cancel.
     """
     probe, level = stop_gradient((probe, level))
     diagonal, scarcity = xp.diag(probe), total(engine, _weights(samples) ** 2)
@@ -167,7 +170,7 @@ def _weights(samples: Sequence[Rows]) -> Array:
 
 
 def _additive(engine: Engine, weight: Array, sizes: Array, near: Array) -> Rounding:
-    """For terms up to size(x) + size(y). One wild row cancels out of U, and so adds no chance."""
+    """The rounding of terms up to size(x) + size(y). One wild row cancels, and adds no chance."""
     parts, scarcity = weight * sizes, total(engine, weight**2)
     whole = total(engine, parts)
     chance = scarcity * (whole - largest(engine, parts))
@@ -175,7 +178,7 @@ def _additive(engine: Engine, weight: Array, sizes: Array, near: Array) -> Round
 
 
 def _multiplicative(engine: Engine, weight: Array, sizes: Array, near: Array) -> Rounding:
-    """For terms up to size(x) size(y). Here too, one wild row adds no chance."""
+    """The rounding of terms up to size(x) size(y). One wild row adds no chance."""
     parts = weight * sizes
     pairs, ordinary = distinct_share(engine, parts), _ordinary(engine, near)
     chance = total(engine, weight**2) * (total(engine, parts) - largest(engine, parts)) ** 2

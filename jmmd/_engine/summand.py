@@ -181,7 +181,7 @@ class Summand:
 
     @property
     def _bare_sources(self) -> list[list[Term]]:
-        """Without levels. A polynomial may need its number of columns, which only a frame knows."""
+        """The terms of each formula with no levels. A polynomial's default scale is filled in."""
         if not self.has_polynomials:
             return [terms for _, terms in self.formulas]
         pairs = zip(self.formulas, self._frames, strict=True)

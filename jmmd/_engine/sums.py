@@ -44,15 +44,18 @@ def both_orders(sums: Sums) -> Sums:
 
 
 def tile_at(tiles: PyTree, index: Count) -> PyTree:
+    """One tile, from arrays that have a first axis of tiles."""
     take = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda t: take(t, index, keepdims=False), tiles)
 
 
 def zeros_of(tree: PyTree, *leading: int) -> PyTree:
+    """Zeros like each leaf, with these axes in front."""
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=(*leading, *leaf.shape)), tree)
 
 
 def added(first: PyTree, second: PyTree) -> PyTree:
+    """The sum of two trees."""
     return jax.tree.map(xp.add, first, second)
 
 

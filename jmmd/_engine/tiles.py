@@ -32,6 +32,8 @@ _LARGE_TOTAL = 2**16  # entries, from which a total is not kept apart for each t
 
 
 class Tiles(NamedTuple):
+    """Rows that have been cut into tiles of one height."""
+
     rows: Rows  # whose arrays have a first axis of tiles
     used: Array | None = None  # if set, the tiles after so many are padding
 
@@ -106,6 +108,7 @@ def _packed(rows: Rows, height: int) -> Tiles:
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA can use without copying it."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -165,6 +168,7 @@ def _over_tiles(distinct: bool, visit: Partial, a: Tiles, other: Tiles | None) -
 
 
 def untiled(tiles: PyTree, size: int | None = None) -> PyTree:
+    """The first `size` rows of arrays that have a first axis of tiles."""
     return jax.tree.map(lambda t: t.reshape(-1, *t.shape[2:])[:size], tiles)
 
 

@@ -47,8 +47,8 @@ def block_mmd2(
 
     Examples:
         >>> x, y = np.zeros(8), np.ones(8)
-        >>> found = jmmd.block_mmd2(jax.random.key(0), x, y, jmmd.RBF(1.0), block_size=4)
-        >>> print(f"{found.value:.4f}")
+        >>> result = jmmd.block_mmd2(jax.random.key(0), x, y, jmmd.RBF(1.0), block_size=4)
+        >>> print(f"{result.value:.4f}")
         0.7869
 
     References:

@@ -131,7 +131,7 @@ def _rescaled(
 
 
 def _exponent(size: Array, like: Sample) -> Array:
-    """Of a power of two near the size that the sample's type can hold, or 0 for a size of 0."""
+    """The exponent of a power of two near the size, within the sample's float type. 0 for 0."""
     most = np.finfo(like.points.dtype).maxexp * 7 // 8
     return xp.clip(xp.frexp(stop_gradient(size))[1], -most, most)
 

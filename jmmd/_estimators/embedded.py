@@ -42,6 +42,7 @@ def through_networks(
 
 
 def after_networks(kernel: Kernel) -> Kernel:
+    """The kernel for rows from `through_networks`, which gives the same values."""
     if not _has_networks(kernel):
         return kernel
     entries = iter(range(len(_terms(kernel))))
@@ -73,7 +74,7 @@ def _terms(kernel: Kernel) -> list[Kernel]:
 
 
 def _has_networks(kernel: Kernel) -> bool:
-    """And all within reach, which those inside `nystrom` are not."""
+    """Whether it has networks, and all can be run ahead, which those in `nystrom` cannot."""
     return {isinstance(term, Deep) for term in _terms(kernel) if term._any_shape()} == {True}
 
 

@@ -90,8 +90,8 @@ def mmd_interval(
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 500))
-        >>> found = jmmd.mmd_interval(x, y + 1, jmmd.RBF(1.0))
-        >>> print(f"{found.low:.2f} {found.high:.2f}")
+        >>> result = jmmd.mmd_interval(x, y + 1, jmmd.RBF(1.0))
+        >>> print(f"{result.low:.2f} {result.high:.2f}")
         0.36 0.48
 
     References:
@@ -122,8 +122,8 @@ def rows_needed(
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 2000))
-        >>> found = jmmd.rows_needed(x, y + 0.3, jmmd.RBF(1.0))
-        >>> print(int(found.low), int(found.rows), int(found.high))
+        >>> result = jmmd.rows_needed(x, y + 0.3, jmmd.RBF(1.0))
+        >>> print(int(result.low), int(result.rows), int(result.high))
         156 241 399
 
     References:
@@ -230,13 +230,13 @@ def _rows_needed(
         return xp.where(enough(2 ** (doublings - step)), doublings - step, doublings), None
 
     steps = (_DOUBLINGS / 2 ** np.arange(1, 21)).astype(theta.dtype)
-    doublings, _ = scan(narrow, _DOUBLINGS + 0 * theta, steps, len(steps))
+    doublings, _ = scan(narrow, xp.full_like(theta, _DOUBLINGS), steps, len(steps))
     fewest = max(2, 1 + np.log(2 / alpha).item() / np.log(4).item())  # for a p-value to reach alpha
     rows = xp.ceil(xp.maximum(2**doublings, fewest))
     return RowsNeeded(*xp.where((theta == 0) | (doublings == _DOUBLINGS), np.inf, rows))
 
 
 def _chi_square_quantile(share: float, variance: Array, scale: Array) -> Array:
-    """Of scale * chi-square less its mean, by Wilson and Hilferty's cube."""
+    """A quantile of scale * chi-square less its mean, by Wilson and Hilferty's cube."""
     c = xp.clip(quotient(4 * scale**2, 9 * variance), 1e-4, 2 / 9)  # 2 / (9 degrees of freedom)
     return safe_sqrt(variance / (9 * c)) * ((1 - c + _quantile(share) * c**0.5) ** 3 - 1)

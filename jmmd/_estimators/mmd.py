@@ -30,7 +30,7 @@ def mmd2(
 
     Args:
         x: `(m, d)` rows, `(m,)` numbers or a `Sample`.
-        y: Likewise, with any number of rows; or a `Normal`.
+        y: A sample with the same features and any number of rows, or a `Normal`.
         kernel: A `Kernel`.
         unbiased: Leave i = j out of the first two means. This needs two rows a side. With
             groups it leaves out every pair within a unit, and needs two units.
@@ -85,7 +85,7 @@ def _run_options(kernel: Kernel) -> dict[str, bool]:
 def squared_mmd(
     engine: Engine, x: Sample, y: Sample, kernel: Kernel, unbiased: bool, replicas: Replicas = ()
 ) -> Array:
-    """It checks traced input, since on a small batch that is best left to the sum's own pass."""
+    """The core of `mmd2`. It checks traced input itself, in the sum's pass where it can."""
     by_units, rows = unbiased and x.groups is not None, rows_of(engine, x, y)
     gram = bind(
         engine,

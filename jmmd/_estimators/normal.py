@@ -33,7 +33,7 @@ class Normal(Frozen):
 
     Args:
         mean: One number, or one per feature.
-        std: Likewise, and not negative.
+        std: The standard deviation: one number that is not negative, or one per feature.
 
     Examples:
         >>> print(f"{jmmd.mmd2([0.0], jmmd.Normal(0.0, 1.0), jmmd.RBF(1.0)):.4f}")

@@ -27,15 +27,15 @@ def pairwise_mmd2(
     Args:
         samples: A list or dict of samples of any lengths, or a stacked `Sample` or array.
         kernel: A `Kernel`.
-        unbiased: As for `mmd2`.
+        unbiased: Leave out each row's pair with itself or, with groups, all pairs within a unit.
         engine: How the sums are run.
 
     Returns:
         A symmetric `(k, k)` matrix in the samples' order, with zeros on its diagonal.
 
     Examples:
-        >>> found = jmmd.pairwise_mmd2([[0, 1, 2], [1, 2, 4], [0, 1]], jmmd.RBF(1.0))
-        >>> print(found.shape, f"{found[0, 1]:.4f}")
+        >>> result = jmmd.pairwise_mmd2([[0, 1, 2], [1, 2, 4], [0, 1]], jmmd.RBF(1.0))
+        >>> print(result.shape, f"{result[0, 1]:.4f}")
         (3, 3) 0.2221
 
     References:
@@ -47,6 +47,7 @@ def pairwise_mmd2(
 
 
 def named_samples(samples: Samples, alone: bool = True) -> dict[str, SampleLike]:
+    """Many samples under the names that errors give them. Two are needed if they are `alone`."""
     named = dict(unstacked(samples, "samples"))
     if len(named) < 1 + alone:
         raise ValueError(f"samples holds {len(named)} sample(s); give a list of two or more.")
@@ -55,7 +56,7 @@ def named_samples(samples: Samples, alone: bool = True) -> dict[str, SampleLike]
 
 
 def all_discrepancies(means: Array) -> Array:
-    """From block means along the last two axes."""
+    """MMD² between every two samples, from the blocks' means along the last two axes."""
     within = xp.diagonal(means, 0, -2, -1)
     return discrepancy(within[..., :, None], within[..., None, :], means)
 
@@ -86,7 +87,7 @@ def _pairwise_mmd2(
 
 
 def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
-    """Of a joined sample, with each row's share of its own sample as its weight."""
+    """The parts of a joined sample, with each row's share of its own sample as its weight."""
     weight = kept_rows(rows).astype(rows.points.dtype) if rows.weights is None else rows.weights
     side, weight, unit = gathered(engine, rows.strata), gathered(engine, weight), None
     if rows.groups is not None:

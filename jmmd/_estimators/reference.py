@@ -104,7 +104,7 @@ def against(
 
 
 def _copied(sample: Sample) -> Sample:
-    """So that writing to the caller's arrays cannot part the rows from their sums."""
+    """A copy, so that writing to the caller's arrays cannot part the rows from their sums."""
     return jax.tree.map(lambda v: v.copy() if isinstance(v, np.ndarray) else v, sample)
 
 

@@ -108,6 +108,7 @@ def evaluated(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
 
 
 def stein_gram(engine: Engine, kernel: Kernel, scored: Sample) -> Gram:
+    """The sums of the Stein kernel, over rows that have their scores beside them."""
     return bind(engine, Stein(kernel), frame_of(engine, scored), levelled=False)
 
 

@@ -66,9 +66,9 @@ def stratified_mmd2(
 
     Args:
         x: A `Sample` with `strata`.
-        y: Likewise.
+        y: Another `Sample` with `strata`, whose labels are spelled in the same way.
         kernel: A `Kernel`.
-        unbiased: As for `mmd2`.
+        unbiased: Leave out each row's pair with itself or, with groups, all pairs within a unit.
         num_strata: Says that labels are integers below this, so that `per_stratum[c]` is class
             c's. Otherwise there is an entry for each label that occurs, and traced labels are
             followed by NaN entries up to the number of rows.
@@ -80,8 +80,8 @@ def stratified_mmd2(
     Examples:
         >>> x = jmmd.Sample([0, 1, 2, 7], strata=["cat", "cat", "cat", "dog"])
         >>> y = jmmd.Sample([1, 2, 4], strata=["cat", "cat", "cat"])
-        >>> found = jmmd.stratified_mmd2(x, y, jmmd.RBF(1.0))
-        >>> print(f"{found.value:.4f}", found.strata, np.isnan(found.per_stratum))
+        >>> result = jmmd.stratified_mmd2(x, y, jmmd.RBF(1.0))
+        >>> print(f"{result.value:.4f}", result.strata, np.isnan(result.per_stratum))
         0.2221 ['cat' 'dog'] [False  True]
 
     References:
@@ -155,7 +155,7 @@ def _stratified(
     rows = [s._replace(weight=quotient(s.weight, masses[i][strata[i]])) for i, s in enumerate(rows)]
     anchors = _anchors(engine, [x, y], strata, size)
     gram = bind(engine, kernel, frame_of(engine, _first_stratum(engine, x)))
-    blocks = [XX, YY, XY, *[(1, 0)] * (unbiased and x.groups is not None)]
+    blocks = [XX, YY, XY, *([(1, 0)] if unbiased and x.groups is not None else [])]
     row_sums = gram.within_strata(rows, list(map(Strata, strata, anchors)), blocks, unbiased)
     sums = [
         [by_stratum(rows[i].weight * v, i) for v in both]

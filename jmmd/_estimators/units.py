@@ -34,7 +34,7 @@ class Decomposition(NamedTuple):
 
 
 def pool_of(engine: Engine, samples: Sequence[Rows]) -> tuple[Array, Parts]:
-    """This device's rows of all samples, and their parts, with a cell for each sample."""
+    """The rows of all samples on this device, and their parts, with a cell for each sample."""
     points, weight, unit = (
         xp.concatenate([getattr(rows, name) for rows in samples])
         for name in ("data", "weight", "unit")
@@ -53,7 +53,7 @@ def pair_weights(parts: Parts) -> Array:
 
 
 def block_means(gram: Gram, points: Array, parts: Parts, sums: Array) -> Array:
-    """From the sums over pairs of different units, with a cell for each sample."""
+    """Each block's mean over pairs of different units, from a table with a cell a sample."""
     offsets = gram.summand.offsets(points)
     if offsets is not None:
         # Dropping a unit's own pairs counts its rows less, so a(x) + a(y) no longer cancels.
@@ -102,7 +102,7 @@ def decomposition(gram: Gram, samples: Sequence[Rows], terms: BlockFactors) -> D
 
 
 def variance_by_units(effects: Sequence[Array], weights: Sequence[Array]) -> Array:
-    """Of a sum of means, from each unit's weighted deviation in each. A unit's parts covary."""
+    """The variance of a sum of means, from each unit's weighted deviation in each of them."""
     scaled = (
         e / xp.sqrt(w @ weight_of_others(Engine(), w))
         for e, w in zip(effects, weights, strict=True)
@@ -132,7 +132,7 @@ def _clusters(parts: Parts) -> tuple[Array, int]:
 
 def _additive(sums: Array, weights: Array) -> tuple[Array, Array]:
     """The row and column effects that fit a block best. A unit's own pair is missing from it."""
-    second = 0 * sums[0]
+    second = xp.zeros_like(sums[0])
     for _ in range(_SWEEPS):
         first = quotient(sums.sum(axis=1) - weights @ second, weights.sum(axis=1))
         second = quotient(sums.sum(axis=0) - first @ weights, weights.sum(axis=0))

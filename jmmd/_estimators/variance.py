@@ -48,7 +48,7 @@ class Block(NamedTuple):
     square: Array  # the mean of k^2
     noise: Array  # the variance of `mean` that row effects do not explain, of order 1 / n^2
     first: Array | MaybeNone  # for each row of the first sample, the mean of k
-    second: Array | MaybeNone  # likewise for the second
+    second: Array | MaybeNone  # for each row of the second sample, the mean of k
 
 
 class Variance(NamedTuple):
@@ -77,6 +77,8 @@ class Variance(NamedTuple):
 
 
 class Proxy(NamedTuple):
+    """The power proxy of one kernel, or of each of several."""
+
     value: Array
     mmd2: Array  # its numerator
     smooth: Array  # the value, but with a slope everywhere; at most 0.4% lower
@@ -98,8 +100,8 @@ def mmd2_with_stderr(
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 100))
-        >>> found = jmmd.mmd2_with_stderr(x, y + 1, jmmd.RBF(1.0))
-        >>> print(f"{found.value:.2f} +- {found.stderr:.2f}")
+        >>> result = jmmd.mmd2_with_stderr(x, y + 1, jmmd.RBF(1.0))
+        >>> print(f"{result.value:.2f} +- {result.stderr:.2f}")
         0.16 +- 0.05
 
     References:
@@ -134,6 +136,7 @@ def power_proxy(
 
 
 def blocks(gram: Gram, rows: Sequence[Rows], pairs: Pairs) -> list[Block]:
+    """A summary of each of these blocks, for independent rows."""
     return _blocks(gram.engine, gram.moments(rows, pairs), rows, pairs)
 
 
@@ -185,7 +188,7 @@ def variance_from(
     scarcity: Array,
     peak: Real = 0,
 ) -> Variance:
-    """For independent rows. `spreads` are the variances of the samples' means of half an effect."""
+    """The variance for independent rows. `spreads` are those of the means of half an effect."""
     each, square = [4 * spread for spread in spreads], added_up(block.square for block in summaries)
     noises = (
         factor**2 * block.noise for factor, block in zip(terms.values(), summaries, strict=True)
@@ -201,7 +204,7 @@ def unexplained(mean: Array, square: Array, row_variance: Array, column_variance
 
 
 def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) -> Array:
-    """Of the sum of the samples' means of a value for each row."""
+    """The variance of the sum of the samples' means of a value for each row."""
     pairs = list(zip(values, samples, strict=True))
     if samples[0].unit is None:
         return added_up(variance_of_mean(engine, per_row, rows.weight) for per_row, rows in pairs)
@@ -216,6 +219,7 @@ def _mean(engine: Engine, weights: Array, values: Array) -> Array:
 
 
 def variance_of_mean(engine: Engine, values: Array, weights: Array) -> Array:
+    """The variance of a weighted mean of independent values."""
     deviations = values - _mean(engine, weights, values)
     return total(engine, (weights * deviations) ** 2) / distinct_share(engine, weights)
 
@@ -229,7 +233,7 @@ def z_score(value: Array, variance: Array) -> Array:
 def with_stderr(
     engine: Engine, x: Sample, y: Sample, kernel: Kernel, xx: Block | None = None
 ) -> Estimate:
-    """`xx` may be known."""
+    """The core of `mmd2_with_stderr`. The block `xx` of x with itself may be known already."""
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
     means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
     value = gram.summand.checked(gram.summand.magnitude * discrepancy(*means), rows, True)
@@ -238,6 +242,7 @@ def with_stderr(
 
 
 def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
+    """The power proxy of the Gram's kernel on two samples."""
     means, variance = contrast(gram, rows, MMD2)
     # Only a kernel with one peak value, as kernels of x - y have, can be narrow.
     peak = gram.summand.diagonal.mean()

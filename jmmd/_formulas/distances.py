@@ -27,9 +27,8 @@ _SOME_FEATURES = 32  # up to here, norms are quicker to add inside the matmul th
 # The matmul form is off by a few roundings of |a|^2 + |b|^2, measured from the origin.
 # Past this many squared bandwidths, every platform takes differences.
 MAX_SQUARED_RADIUS = 512.0
-MIN_SEPARATION = (
-    1e-2  # likewise for a kernel with a kink, if |a - b|^2 is under this share of those
-)
+# A kernel with a kink takes differences where |a - b|^2 is under this share of that sum.
+MIN_SEPARATION = 1e-2
 
 
 class DistanceForm(enum.Enum):
@@ -42,6 +41,7 @@ class DistanceForm(enum.Enum):
 
 
 def in_form(metric: Callable[..., Array], form: DistanceForm) -> Callable[..., Array]:
+    """The function that computes a metric in this form."""
     if form is DistanceForm.BROADCAST:
         return _broadcast_l1 if metric is l1 else _broadcast_squares
     if metric is squared_l2 and form is not DistanceForm.BY_TILE:
@@ -129,7 +129,7 @@ def _broadcast(
 
 
 def _scaled(origin: Array, scale: Array, a: Array, b: Array) -> tuple[Array, Array, Array, Array]:
-    """Both sets of rows measured from `origin` in `scale`, and their squared norms."""
+    """The two sets of rows measured from `origin` in `scale`, and their squared norms."""
     za, zb = (a - origin) * _reciprocal(scale), (b - origin) * _reciprocal(scale)
     return za, zb, jnp.sum(za * za, axis=1), jnp.sum(zb * zb, axis=1)
 

@@ -54,7 +54,7 @@ def levelled(stack: Term, frame: Frame) -> Term:
 
 
 def family(stacks: Sequence[Term], frame: Frame) -> Family:
-    """From stacks that are `levelled`, all with one metric. Rows come from `lay_out`."""
+    """The family of `levelled` stacks that all have one metric. Its rows come from `lay_out`."""
     scale = shared_scale(xp.concatenate([stack.scale for stack in stacks]))
     profiles = [Profiles(profile_in(stack, scale), stack.level) for stack in stacks]
     return Family(distance_tile(stacks[0], frame, scale), profiles)

@@ -138,18 +138,22 @@ class AbstractKernel(Frozen):
 
 
 def is_kernel(value: object) -> bool:
+    """Whether it is a kernel. Trees are cut off at those."""
     return isinstance(value, AbstractKernel)
 
 
 def kernels_in(tree: PyTree) -> list[AbstractKernel]:
+    """The outermost kernels among the tree's nodes."""
     return list(filter(is_kernel, jax.tree.leaves(tree, is_leaf=is_kernel)))
 
 
 def map_kernels(change: Callable[[SomeKernel], PyTree], tree: PyTree) -> PyTree:
+    """The tree with `change` applied to each of its outermost kernels."""
     return jax.tree.map(lambda v: change(v) if is_kernel(v) else v, tree, is_leaf=is_kernel)
 
 
 def check_is_kernel(kernel: _Kernel) -> _Kernel:
+    """The argument, once it is known to be a kernel."""
     if not is_kernel(kernel):
         raise TypeError(
             f"kernel must be a jmmd.Kernel such as jmmd.RBF(1.0), but is {kernel!r:.80}. "

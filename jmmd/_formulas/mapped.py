@@ -92,7 +92,7 @@ class RowType(NamedTuple):
     """How the rows of a call were given, before they became floats in one array."""
 
     shape: tuple[int, ...]  # of a row that is an array
-    dtype: np.dtype | None = None  # likewise, unless it holds floats
+    dtype: np.dtype | None = None  # of such a row, unless it holds floats
     layout: Layout | Halves | None = None  # if the floats are a flattened form of the rows
 
 
@@ -115,6 +115,7 @@ class OnGivenRows(AbstractKernel):
 
 
 def type_of_rows(given: Sequence[Sample], layout: Layout | Halves | None) -> RowType:
+    """The form in which these samples' rows were given."""
     dtypes = [sample.points.dtype for sample in given]
     whole = not any(map(is_float_dtype, dtypes))
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes)) if whole else None

@@ -25,6 +25,7 @@ def with_levels(terms: Sequence[Term], frame: Frame, levelled: bool) -> list[Ter
 
 
 def level_of(term: Term, probe: Array) -> Array:
+    """A typical value of the term between the probe's rows, with no weight and no gradient."""
     if term.profile == "constant":
         return np.ones((), probe.dtype)  # type: ignore[return-value]
     term, probe = stop_gradient((term, probe))
@@ -39,6 +40,7 @@ def level_of(term: Term, probe: Array) -> Array:
 
 
 def plan_for(terms: Sequence[Term], frame: Frame, levelled: bool) -> Plan:
+    """The plan for terms that do not have their levels yet."""
     centred = levelled and frame.centred and any(term.profile == "polynomial" for term in terms)
     return plan_of(
         with_levels(terms, frame, levelled), frame, origin_of(frame) if centred else None
@@ -91,7 +93,7 @@ def _radial_plan(terms: Sequence[Term], frame: Frame) -> Plan:
 
 
 def _other_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
-    """Without the term's weight."""
+    """The plan for a term that is not radial, without the term's weight."""
     level = term.level
     if term.profile == "constant":
         return Plan(Partial(_first_column), Partial(filled_tile, 1 - level), level, 1 - level)

@@ -76,6 +76,7 @@ def plain_plan(embed: Partial, gram: Partial, frame: Frame, levelled: bool) -> P
 
 
 def unchanged(rows: Array) -> Array:
+    """The identity, as a function that a `Partial` can hold."""
     return rows
 
 
@@ -101,10 +102,12 @@ def embedded_plan(embed: Partial | None, plan: Plan) -> Plan:
 
 
 def on_outputs(embed: Partial, function: Partial, *rows: Array) -> PyTree:
+    """`function` of what `embed` makes of each set of rows."""
     return function(*map(embed, rows))
 
 
 def sum_plan(plans: Sequence[Plan]) -> Plan:
+    """The plan for the sum of these plans' kernels."""
     if len(plans) == 1:
         return plans[0]
     embeds, tiles, levels, diagonals, parts = zip(*plans, strict=True)
@@ -123,7 +126,7 @@ def sum_plan(plans: Sequence[Plan]) -> Plan:
 
 
 def product_plan(p: Plan, q: Plan) -> Plan:
-    """Of plans from a frame that is not `centred`."""
+    """The plan for the product of two kernels, whose plans are from a frame that is not centred."""
     levels = p.level, q.level
     return Plan(
         Partial(apply_each, (p.embed, q.embed)),
@@ -134,7 +137,7 @@ def product_plan(p: Plan, q: Plan) -> Plan:
 
 
 def scaled_plan(weight: Real | None, plan: Plan) -> Plan:
-    """A weight of None is 1."""
+    """The plan for a multiple of a kernel. A weight of None is 1."""
     if weight is None:
         return plan
     embed, tile, level, diagonal, centring = plan
@@ -163,14 +166,17 @@ def _product(p: Array, q: Array, levels: tuple[Array, Array]) -> Array:
 
 
 def times(weight: Array, function: Partial, *rows: PyTree) -> Array:
+    """A multiple of what the function gives."""
     return weight * function(*rows)
 
 
 def apply_each(functions: Sequence[Partial], rows: Array) -> list[PyTree]:
+    """What each of the functions makes of the rows."""
     return [function(rows) for function in functions]
 
 
 def filled_tile(value: Array, a: Array, b: Sized) -> Array:
+    """The tile of a constant kernel."""
     return xp.full((len(a), len(b)), value, a.dtype)
 
 

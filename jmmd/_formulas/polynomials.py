@@ -48,17 +48,16 @@ def origin_of(frame: Frame) -> Array:
 
 
 def about_origins(term: Term, rows: Array, origins: Array) -> CentredRows:
-    """About one origin, or one for each row."""
+    """The rows about one origin, or about one for each of them."""
     origins = stop_gradient(origins)
     steps = rows - origins
     along = term.scale * xp.sum(steps * origins, axis=1)
-    return CentredRows(
-        steps, along, term.scale * xp.sum(origins**2, axis=-1) + term.shape + 0 * along
-    )
+    base = term.scale * xp.sum(origins**2, axis=-1) + term.shape
+    return CentredRows(steps, along, xp.broadcast_to(base, along.shape))
 
 
 def diagonal_values(term: Term, rows: CentredRows) -> Array:
-    """Of each row with itself."""
+    """The centred term between each row and itself."""
     products = term.scale * xp.sum(rows.steps**2, axis=1)
     return _joint(term.degree, rows.base, rows.along, rows.along, products)
 

@@ -34,6 +34,7 @@ class Stein(AbstractKernel):
 
 
 def check_smooth(kernel: AbstractKernel) -> None:
+    """Refuse a kernel that lacks the second derivative which a Stein kernel needs."""
     terms = check_is_kernel(kernel)._terms()
     if terms is None or {term.profile for term in terms} - _SMOOTH:
         raise ValueError(

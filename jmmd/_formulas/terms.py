@@ -53,7 +53,7 @@ class Term(Frozen):
 
     @property
     def power(self) -> int:
-        """Of the distance that `metric` gives."""
+        """The power of the distance that `metric` gives."""
         return 1 if self.profile == "laplace" else 2
 
     @property

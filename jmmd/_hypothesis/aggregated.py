@@ -114,6 +114,7 @@ def fuse_test(
 
 
 def chosen_from(kernels: Sequence[SomeKernel], index: Array, dtype: DTypeLike) -> Kernel:
+    """The kernels' sum, with a weight of 1 on the one at `index` and of 0 on the others."""
     weights = (xp.arange(len(kernels)) == index).astype(dtype)
     return Sum(tuple(Scaled(w, kernel) for w, kernel in zip(weights, kernels, strict=True)))
 

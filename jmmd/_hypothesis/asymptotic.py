@@ -143,7 +143,7 @@ def _cross_test(
 
 
 def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[Sample]:
-    """With a unit for each seed, which is none of the reference's."""
+    """The samples with a unit for each seed, which is none of the reference's units."""
     seeds = -1 - places_here(engine, len(a.points))
     units = places_here(engine, len(reference.points))
     if reference.groups is not None:

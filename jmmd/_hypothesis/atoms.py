@@ -33,7 +33,7 @@ class Partition(NamedTuple):
 
     @property
     def sizes(self) -> Array:
-        """Of each row's cell."""
+        """For each row, the number of rows in its cell."""
         return xp.maximum(sum_within(self.kept, self.number), 1)
 
     @property
@@ -71,7 +71,7 @@ class Steps(NamedTuple):
         return xp.take_along_axis(sums, self.last[None], axis=2)
 
     def values(self, cut: Array) -> Array:
-        """For the steps of one column: the step at this cut, at every row."""
+        """The step at this cut, at every row. The steps must be those of one column."""
         return put_by(xp.arange(len(self.order)) <= self.last[cut], self.order)
 
 
@@ -140,7 +140,7 @@ def with_codes(
 def atoms_of(
     key: Array, cells: Partition, units: Partition | None, context: Array, targets: Array
 ) -> Atoms:
-    """For a context in units of its spread. It and the centred targets are `(columns, rows)`."""
+    """The atoms of a context in units of its spread. It and the targets are `(columns, rows)`."""
     kept, soft = cells.kept, softened(context)
     if len(context) > 1:
         index = _leading_index(cells, soft, targets)
@@ -181,7 +181,7 @@ def _steps(cells: Partition, context: Array) -> Steps:
 
 
 def _coefficients(functions: Array, targets: Array) -> Array:
-    """Of each target's least-squares fit by centred functions."""
+    """The coefficients of each target's least-squares fit by centred functions."""
     gram = functions @ functions.T
     ridge = xp.diag(_RIDGE * xp.diag(gram) + _RIDGE)
     return xp.linalg.solve(gram + ridge, functions @ targets.T).T

@@ -48,7 +48,7 @@ class Ranks(NamedTuple):
 
 
 class Regression(NamedTuple):
-    """Of each column on all the others."""
+    """The linear regression of each column on all the others."""
 
     mean: Array
     weights: Array
@@ -143,6 +143,7 @@ def closest_pairs(correlation: Array, most: int) -> Array:
 
 
 def ranks_among(ordered: Array, size: Array) -> Ranks:
+    """The ranks among the first `size` rows of sorted columns."""
     share = (xp.minimum(xp.arange(2 * len(ordered) + 1), 2 * size) + 1) / (2 * size + 2)
     share = share.astype(ordered.dtype)[:, None]
     score, waves = normal_quantile(share), xp.cos(share * (np.pi * _COSINES).astype(share.dtype))
@@ -173,7 +174,10 @@ def _commonest(ranks: Ranks, number: int) -> Array:
 
 
 def regression(rows: Array, size: Count) -> tuple[Regression, Array]:
-    """And the columns' correlations. A row of their inverse gives a multiple of a residual."""
+    """The regression on the first `size` rows, and the columns' correlations.
+
+    A row of the correlations' inverse gives a multiple of a residual.
+    """
     kept = (xp.arange(len(rows)) < size)[:, None]
     mean = rows[0] + xp.mean(rows - rows[0], axis=0, where=kept)
     deviations = kept * (rows - mean)

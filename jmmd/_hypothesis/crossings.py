@@ -37,7 +37,7 @@ class Variable(NamedTuple):
 
     rows: Sample  # as they were dealt
     head: Sample
-    averaging: Array | None = None  # as in `Pairings`
+    averaging: Array | None = None  # takes each block's mean, if there are teams
 
     def mapped(self, change: Callable[[Array], Array]) -> "Variable":
         rows, head = (
@@ -56,6 +56,7 @@ class Variable(NamedTuple):
 
 
 def variable(engine: Engine, key: Array, rows: Sample, averaging: Array | None = None) -> Variable:
+    """A sample with a random subsample of its own."""
     return Variable(rows, subsample(engine, key, [rows], RANK_ROWS), averaging)
 
 
@@ -155,7 +156,7 @@ def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Arr
 
     x, y = fewer_columns(None, x), fewer_columns(None, y)
     wide = [(a, b, a is y) for a, b in ((x, y), (y, x)) if a.rows.points.shape[1] > 1]
-    return xp.stack([0 * chosen[0], *(largest(*pair) for pair in wide)]).max(axis=0)
+    return xp.stack([xp.zeros_like(chosen[0]), *(largest(*pair) for pair in wide)]).max(axis=0)
 
 
 def column_pair_products(side: Variable) -> Array:
@@ -191,7 +192,7 @@ def _centred(matrix: Array, kept: Array) -> Array:
 
 
 def _deviations(engine: Engine, values: Array, side: Variable) -> Array:
-    """From the mean of the rows that each row can be exchanged with. 0 if only by rounding."""
+    """Each value less the mean of the rows that its row can swap with. Rounding counts as 0."""
     kept, size = side.rows.mask[:, None], float_count(engine, side.rows)
     if side.averaging is None:
         means = total(engine, kept * values) / size
@@ -202,7 +203,7 @@ def _deviations(engine: Engine, values: Array, side: Variable) -> Array:
 
 
 def _standardised(engine: Engine, values: Array, side: Variable) -> Array:
-    """To mean 0 and a sum of squares of 1."""
+    """The values with a mean of 0 and a sum of squares of 1."""
     deviations = _deviations(engine, values, side)
     return quotient(deviations, xp.sqrt(total(engine, deviations**2)))
 

@@ -114,7 +114,7 @@ def goodness_of_fit_test(
         x: Rows, a pytree of draws, or a `Sample` with no weights or strata. It needs six rows or
             units.
         score: A function of one row, such as `jax.grad(log_density)`, or its values at the rows.
-        kernel: As for `ksd2`.
+        kernel: `IMQ`, `RBF`, `RationalQuadratic` or `Matern` with nu above 0.5, or a sum of them.
         num_draws: Of the signs. The smallest possible p-value is one over this plus one.
         engine: How the sums are run.
 

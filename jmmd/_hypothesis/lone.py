@@ -22,6 +22,7 @@ _ROUNDING = 32  # in epsilons of the terms: statistics closer than this are tied
 
 
 def is_one_against_many(named: dict[str, Sample], engine: Engine | None) -> bool:
+    """Whether one sample is a single row and the other has more, with no groups or strata."""
     if not all(s.groups is None and s.strata is None and s.points.ndim for s in named.values()):
         return False
     sizes = np.multiply(list(map(count_rows, named.values())), shard_counts(engine, named))

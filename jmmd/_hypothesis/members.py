@@ -30,7 +30,7 @@ _MAX_PAIRS = 2048, 512  # with exact kernels, and in linear time
 _FARTHEST = 1e15  # in spreads; cells are clipped here, so that they can be squared
 _OFF_CENTRE = 16  # spreads from 0, past which a column is centred
 _CONSTANT = 1e-4  # a feature with less than this share of its square as variance is all rounding
-_STILL = 1e-9  # likewise for the variance of its sum over labellings
+_STILL = 1e-9  # so is one whose sum varies over labellings by less than this share
 _RIDGE = 1e-3
 
 
@@ -57,6 +57,7 @@ def num_features(rows: int) -> int:
 def kernel_statistics(
     engine: Engine, key: Array, pool: Pool, kernels: Sequence[Kernel], features: int
 ) -> Relabelled:
+    """`relabelled`, with so many random features in place of each kernel unless that is 0."""
     if features:
         kernels = [
             random_features(drawn, kernel, dim=pool.rows.points.shape[1], num_features=features)
@@ -87,6 +88,7 @@ def scaling(
 
 
 def check_columns(columns: int, other: str) -> None:
+    """Refuse rows that are too wide for the tests of single columns, and name an `other` way."""
     if columns > MAX_TESTED_COLUMNS:
         raise ValueError(
             f"The rows have {columns} features, past the limit of {MAX_TESTED_COLUMNS}. "
@@ -95,6 +97,7 @@ def check_columns(columns: int, other: str) -> None:
 
 
 def column_scores(engine: Engine, pool: Pool, head: Subsample, linear_time: bool) -> ColumnScores:
+    """The z-scores of the columns' features under every labelling."""
     columns, correlation, pairs = fit_columns(head, _MAX_PAIRS[linear_time])
     points, design = extended(pool.rows.points, len(columns.common), 1), pool.design
     features = Features(

@@ -30,7 +30,7 @@ class Likeness(NamedTuple):
 
 
 def likeness(engine: Engine, *samples: Sample) -> Likeness:
-    """For samples whose rows go together, from the first 10,000 of those that count.
+    """Whether samples whose rows go together are series, judged from their first 10,000 rows.
 
     The neighbours must be alike in every sample. Sorting makes them so too. So the answer is no if
     any column is in order, or if a few steps in each column's level, as between classes, explain
@@ -62,7 +62,7 @@ def require_no_series(engine: Engine, *pairs: list[Sample]) -> Array:
 
 
 def _first_rows(engine: Engine, sample: Sample) -> Sample:
-    """As a matrix that is the same on every device. Masked copies of the last row fill it up."""
+    """The first rows as a matrix, the same on every device. Masked copies of the last fill it."""
     places = np.arange(min(capacity(engine, sample), ROWS_READ))
     head = stop_gradient(take(engine, [sample], places))
     points = head.points.reshape(len(places), -1)
@@ -91,7 +91,7 @@ def _rises(moves: Array) -> Array:
 
 
 def _alike(head: Sample) -> tuple[Array, Array]:
-    """For both answers of a `Likeness`: whether any column is alike, and how much without steps."""
+    """Whether any column is plainly or likely alike, and how alike they are without steps."""
     features, size = rank_features(head), head.mask.sum()
     chances = np.divide(_FALSE_SERIES, features.shape[1])
     margins = np.array([[-statistics.NormalDist().inv_cdf(chance)] for chance in chances])

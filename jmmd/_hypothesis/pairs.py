@@ -36,9 +36,9 @@ class Bundles(NamedTuple):
 
 
 def pair_pvalues(bundles: Bundles, pairs: Array, shared: Array, room: int, salts: Array) -> Array:
-    """For `(pairs, 2)` samples, which share so many units, and have at most `room` bundles each.
+    """An adjusted p-value for each of `(pairs, 2)` samples, which have so many `shared` units.
 
-    `salts` has a random word for each labelling.
+    A sample has at most `room` bundles, and `salts` has a random word for each labelling.
     """
     order = xp.argsort(bundles.side, stable=True)
     ends = xp.searchsorted(bundles.side[order], pairs[..., None] + xp.arange(2))

@@ -65,6 +65,7 @@ def permutation_test(
 
 
 def one_kernel_outcome(engine: Engine, pool: Pool, kernel: Kernel) -> tuple[Array, Array, Array]:
+    """The unbiased MMD², its p-value and its null distribution."""
     statistics = relabelled(engine, pool, [kernel])
     return ranked(statistics.mmd2[0], statistics.tolerance[0])
 

@@ -34,14 +34,14 @@ class ContextFit(NamedTuple):
     settled: Array  # false if the room ran out before x and y were down to their noise
 
     def residuals(self, values: Array) -> Array:
-        """Of `(functions, rows)` that are centred. What is left by rounding alone becomes 0."""
+        """What the basis leaves of centred `(functions, rows)`. Mere rounding becomes 0."""
         basis, left = self.basis[: at_most(self.taken, len(self.basis))], values
         for _ in range(2):  # once leaves the rounding of a large fit
             left = left - (left @ basis.T) @ basis
         return left * (xp.sum(left**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
 
     def extended(self, direction: Array, products: Array) -> "ContextFit":
-        """With one more unit vector, which has these products with the atoms."""
+        """The fit with one more unit vector, which has these products with the atoms."""
         basis = overwritten(self.basis, self.taken, direction)
         return ContextFit(basis, self.taken + 1, self.squared_lengths - products**2, self.settled)
 
@@ -140,5 +140,5 @@ def pursued(
         )
 
     residuals = fit.residuals(targets)
-    search = searched(fit, residuals, atoms.products(residuals), 0 * fit.taken)
+    search = searched(fit, residuals, atoms.products(residuals), xp.zeros_like(fit.taken))
     return while_loop(lambda search: search.worthwhile, take_best, search).fit

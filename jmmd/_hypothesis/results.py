@@ -67,6 +67,7 @@ class TunedTestResult(TestResult):
 
 
 def check_permutations(number: int, name: str = "num_permutations") -> int:
+    """The number of permutations, once it is known to be enough."""
     return check_count(number, name, 19, " for a p-value to reach 0.05")
 
 

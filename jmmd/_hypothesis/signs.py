@@ -40,10 +40,10 @@ def random_signs(key: Array, draws: int, dtype: DTypeLike) -> Array:
 
 
 def z_scores(sums: Array, used: Array, signs: Array) -> Array:
-    """From each feature's sum in each of `used` bundles, with Hall's correction for its skew.
+    """Each feature's z-score under each draw, from its sums in the `used` bundles.
 
-    Signs give a null with no skew. Each draw is corrected by its own, so that a symmetric feature
-    keeps its exact level.
+    Signs give a null with no skew, so Hall's correction takes out the feature's. Each draw is
+    corrected by its own skew, so that a symmetric feature keeps its exact level.
     """
     sums = quotient(sums, abs(sums).max(axis=1, keepdims=True))
     sums = quotient(sums, xp.linalg.norm(sums, axis=1, keepdims=True))

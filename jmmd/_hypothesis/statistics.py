@@ -37,6 +37,7 @@ class Relabelled(NamedTuple):
 
 
 def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabelled:
+    """Each kernel's statistics under every labelling of the pool."""
     rows, design = pool.rows, pool.design
     grams = bind_many(engine, kernels, frame_of(engine, rows, all_pairs=True))
 
@@ -106,7 +107,7 @@ def labelled_sums(
 def unbiased_mmd2(
     form: Array, linear: Array, total: Array, m: Array, n: Array, shared: Real
 ) -> Array:
-    """Of m and n units with no strata, of which `shared` are in both samples."""
+    """U from the sums of a `Quadratic`, for m and n units of which `shared` are in both samples."""
     size, total, pairs = m + n, total[..., None], m * n
     # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
     # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.

@@ -68,7 +68,7 @@ class Tabled:
         self.table = fits * self.gram.table(self.points, self.parts, True)
 
     def test(self) -> tuple[Array, Array, Array]:
-        """Of all samples at once."""
+        """The statistic, p-value and null distribution for all samples at once."""
         design, size, number = self.design, self.shape.size, len(self.shape.lengths)
         labels, distinct = design.labels(self.firsts).T, pair_weights(self.observed)
         counts = add_by(self.mass, self.side, design.cells + 1)[:-1]
@@ -106,7 +106,7 @@ class Tabled:
         return self._compared(block_means(self.gram, self.points, self.observed, sums))
 
     def pairwise_pvalues(self, key: Array) -> Array:
-        """In the shape of `pairwise_mmd2`."""
+        """Each comparison's adjusted p-value, in the shape of `pairwise_mmd2`."""
         shape, design, number = self.shape, self.design, len(self.shape.lengths)
         first, second = np.triu_indices(number, 1)
         if shape.control is not None:

@@ -87,18 +87,19 @@ def tuned_test(
     Args:
         key: A JAX random key.
         x: Rows or a `Sample` without weights or strata.
-        y: Likewise.
+        y: The other sample, with the same features.
         kernel: Where `optimize_kernel` starts. By default `optimize_bandwidth` finds an RBF.
         ard: Learn one RBF bandwidth per feature. No column's unit then matters.
         train_fraction: The share of each sample that the result's `kernel` is learned from: by
             default 0.5, or 0.6 with `ard`. Giving it makes the test use that kernel alone.
-        trainable: What may move, as for `optimize_kernel`.
-        validation_fraction: The share of the training rows that only judges the steps, as for
-            `optimize_kernel`. Give it for a `Deep` kernel.
+        trainable: What may move: the kernel's tree with a boolean for any part, or a dict by field
+            name, such as `{"params": False}`.
+        validation_fraction: The share of the training rows that only judges the steps. Give it for
+            a `Deep` kernel, which can otherwise fit any noise.
         num_permutations: The smallest possible p-value is one over this plus one.
-        optimizer: As for `optimize_bandwidth`, to learn the result's `kernel`.
-        num_steps: Likewise.
-        batch_size: Likewise.
+        optimizer: An optax optimiser that learns the result's `kernel`, in place of the default.
+        num_steps: The most steps that it takes from each start.
+        batch_size: Rows per side in each of those steps, 1024 by default.
         engine: How the sums are run.
 
     Returns:

@@ -58,7 +58,7 @@ _WEIGHTS = {
     "residuals": 0.14,
     "islands": 0.6,
 }
-# Likewise within each column's own p-value.
+# How the level is shared within each column's own p-value.
 _COLUMN_WEIGHTS = {
     "location": 0.5,
     "spread": 0.2,
@@ -106,8 +106,9 @@ def two_sample_test(
     unless they are in a `Sample` with groups or strata.
 
     With `given=(zx, zy)`, a context for each row of x and of y, it asks whether the samples differ
-    at like contexts. Contexts are read as in `independence_test`. If they hold numbers the level
-    is approximate, there are no kernels, and contexts that do not overlap are refused.
+    at like contexts. A context is an array, a frame or a dict of columns. Its strings, booleans and
+    categories are strata. If it holds numbers the level is approximate, there are no kernels, and
+    contexts that do not overlap are refused.
 
     Returns:
         A `TwoSampleTestResult`.

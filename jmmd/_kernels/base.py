@@ -177,7 +177,9 @@ class Sum(_Combination):
             return None
         formulas = [formula for of_part in by_part for formula in of_part or []]
         plain = [term for embed, terms in formulas if embed is None for term in terms]
-        return [Formula(None, plain)] * bool(plain) + [f for f in formulas if f.embed is not None]
+        return ([Formula(None, plain)] if plain else []) + [
+            f for f in formulas if f.embed is not None
+        ]
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
         by_part = [(part, part._terms()) for part in self.terms]

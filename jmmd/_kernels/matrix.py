@@ -12,6 +12,7 @@ from jmmd._samples.validate import is_plain
 
 
 def gram_matrix(kernel: AbstractKernel, x: SampleLike, y: SampleLike) -> Array:
+    """The kernel between each row of x and each row of y, from checked input."""
     call = Call({"x": x, "y": y}, [kernel], whole=("x", "y"))
     if not all(map(is_plain, call.samples)):
         raise ValueError("A Gram matrix has no use for masks, weights or groups; pass the points.")
@@ -22,6 +23,7 @@ def gram_matrix(kernel: AbstractKernel, x: SampleLike, y: SampleLike) -> Array:
 
 
 def between(engine: Engine, x: Sample, y: Sample, kernel: AbstractKernel) -> Array:
+    """The core of `gram_matrix`."""
     return bind(engine, kernel, frame_of(engine, x, y), levelled=False).summand.matrix(
         x.points, y.points
     )

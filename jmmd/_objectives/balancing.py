@@ -34,12 +34,12 @@ class Balance(Frozen):
         weights: One for each row. They are not negative and add up to 1. A masked row has 0.
         effective_rows: 1 / Σ weights²: so many rows of equal weight would be as informative.
         mmd2_before: The biased MMD² from x to y.
-        mmd2_after: The same with the weights.
+        mmd2_after: The biased MMD² from the weighted x to y.
         kernel: The kernel that was used.
         differences_before: For each column, the standardised difference: x's mean less y's, over
             the root of the mean of their variances. Beyond ±0.1 is commonly called unbalanced.
             A column with one value in x and another in y has ±1.
-        differences_after: The same with the weights, and the same divisor.
+        differences_after: The standardised differences of the weighted x, with the same divisor.
     """
 
     weights: Array

@@ -57,8 +57,9 @@ def thin(
         kernel: By default an `RBF` at half the median distance, on columns in units of their
             spread. With a score and a kernel, `ksd2(x[indices], score, kernel)` is minimised
             instead, which draws rows towards the modes and ignores the modes' shares.
-        score: As for `ksd2`. The rows are first weighted to fit its density, which corrects a
-            Markov chain's bias and warm-up as far as its rows allow. Modes keep their shares.
+        score: A function of one row, such as `jax.grad(log_density)`, or its values at the rows.
+            The rows are first weighted to fit that density, which corrects a Markov chain's bias
+            and warm-up as far as its rows allow. Modes keep their shares.
         engine: How the sums are run.
 
     Returns:
@@ -148,7 +149,7 @@ def _fitted(engine: Engine, key: Array, scored: Sample) -> Sample:
 
 
 def _candidates(engine: Engine, key: Array, x: Sample, most: int) -> Sample:
-    """At most so many rows in random order, with their indices as `strata`."""
+    """Up to `most` rows in random order, with their indices as `strata`."""
     x = x._replace(mask=kept_rows(x), strata=places_here(engine, len(x.points)).astype(np.int32))
     if x.weights is not None and capacity(engine, x) > most:
         x = _resampled(engine, key, x, most)

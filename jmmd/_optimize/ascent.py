@@ -45,6 +45,8 @@ class Iterate(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """What an ascent carries from step to step."""
+
     at: Position
     latest: Iterate
     best: Iterate  # among the finite ones; the last of them if only noise could choose
@@ -61,10 +63,11 @@ class Ascent(NamedTuple):
     merit: Array
     converged: Array
     values: Array  # at the start and after each step; the last repeats once it has stopped
-    sigmas: Array | MaybeNone  # likewise, if the kernel has one
+    sigmas: Array | MaybeNone  # at the same points, if the kernel has a sigma
 
 
 def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: DTypeLike) -> Ascent:
+    """Climb from `start` until nothing is left to gain, or the steps run out."""
     batch_at, num_steps, noisy, validation = schedule
 
     def advance(so_far: Progress, number: Array) -> Progress:

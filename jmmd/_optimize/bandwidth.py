@@ -91,7 +91,7 @@ def optimize_bandwidth(
 
     Args:
         x: Rows or a `Sample`.
-        y: Likewise.
+        y: The other sample, with the same features.
         ard: Learn one sigma per feature. The result then scales with each column's unit.
         optimizer: Any optax optimiser. It sees 3 + log(sigma / start), and moves that by at most 1
             in a step. By default the steps are Newton's, or Adam's on fresh minibatches.
@@ -149,17 +149,18 @@ def optimize_kernel(
 
     Args:
         x: Rows or a `Sample`.
-        y: Likewise.
+        y: The other sample, with the same features.
         kernel: The start.
         trainable: What may move: the kernel's tree with a boolean for any part, such as
             `Deep(apply_fn, False, True)`, or a dict by field name, such as `{"params": False}`.
         validation_fraction: The share of each sample, drawn by `key`, that is only used to judge
             the steps. The result is the best kernel there, and ten steps with no better one end
             the ascent. Give it for a `Deep` kernel, which can otherwise fit any noise.
-        optimizer: As for `optimize_bandwidth`. The default is Adam.
+        optimizer: Any optax optimiser, or by default Adam. A step on a log scale is at most 1.
         num_steps: The most steps of the optimiser.
-        batch_size: As for `optimize_bandwidth`.
-        key: Likewise.
+        batch_size: Rows per side in each step, 1024 by default. Giving it needs a `key`.
+        key: Draws the validation rows, and a fresh minibatch for each step if a sample is larger
+            than a batch. With no key, those come in a fixed order and all steps use one batch.
         engine: How the sums are run.
 
     Returns:

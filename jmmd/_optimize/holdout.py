@@ -17,6 +17,8 @@ _WHOLE = 10_000
 
 
 class Holdout(NamedTuple):
+    """A share of each sample that is set aside."""
+
     fraction: float
 
     def share(self, rows: _Rows) -> _Rows:
@@ -45,7 +47,7 @@ def holdout(
     """Check that both parts of both samples, or `of` a share of them, have two rows."""
     aside = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
-    noun = "training " * bool(of) + ("unit" if grouped else "row")
+    noun = ("training " if of else "") + ("unit" if grouped else "row")
     for side, sample, shards in zip("xy", call.samples, call.shard_counts(engine), strict=True):
         rows = shards * known_units(sample)
         if of is not None:

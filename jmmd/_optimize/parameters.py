@@ -28,6 +28,7 @@ _REMEDY = (
 
 
 def rules_of(kernel: Kernel, trainable: PyTree = None) -> StepRules:
+    """How each of the kernel's leaves moves, if `trainable` lets it."""
     flags = _flags(True if trainable is None else trainable, kernel)
     rules = jax.tree.leaves(_declared(kernel))
     return tuple(rule if flag else "none" for rule, flag in zip(rules, flags, strict=True))
@@ -41,6 +42,8 @@ def parameters(rules: StepRules, kernel: Kernel) -> PyTree:
 
 
 def moved(rules: StepRules, start: Kernel, params: PyTree) -> Kernel:
+    """The kernel at these parameters, which are relative to `start`."""
+
     def move(rule: str, first: Array, param: Array) -> Array:
         log = on_log_scale(rule, first)
         return xp.where(log, first * xp.exp(xp.where(log, param - _LOG_START, 0)), param)
@@ -49,7 +52,7 @@ def moved(rules: StepRules, start: Kernel, params: PyTree) -> Kernel:
 
 
 def learned(rules: StepRules, kernel: Kernel) -> Given:
-    """For a core's result: the caller's own kernel, with the leaves that have moved."""
+    """What a core returns to stand for the caller's kernel, with the leaves that have moved."""
     return Given(0, by_rule(lambda _, leaf: leaf, rules, kernel))
 
 
@@ -66,18 +69,22 @@ def by_rule(
 
 
 def on_log_scale(rule: str, start: Array) -> Flag:
+    """Whether a leaf with this rule and this start moves by factors."""
     return xp.all(start > 0) if rule == "guess" and np.ndim(start) <= 1 else rule == "scale"
 
 
 def is_one_number(rules: StepRules, kernel: Kernel) -> bool:
+    """Whether at most one number of the kernel moves."""
     return count_of(rules, kernel) <= 1
 
 
 def moves_sigma(rules: StepRules, kernel: Kernel) -> bool:
+    """Whether a radial kernel's bandwidth moves."""
     return by_rule(lambda _, leaf: leaf, rules, kernel).sigma is not None
 
 
 def count_of(rules: StepRules, kernel: Kernel) -> int:
+    """How many numbers of the kernel move."""
     return sum(jax.tree.leaves(by_rule(lambda _, leaf: np.size(leaf), rules, kernel)))
 
 
@@ -92,10 +99,12 @@ def step_units(rules: StepRules, start: Kernel, params: PyTree, dtype: DTypeLike
 
 
 def flat(tree: PyTree, dtype: DTypeLike) -> Array:
+    """A tree's leaves as one vector."""
     return xp.concatenate([xp.zeros(0, dtype), *map(xp.ravel, jax.tree.leaves(tree))], dtype=dtype)
 
 
 def unflat(vector: Array, like: PyTree) -> PyTree:
+    """The inverse of `flat`, for a tree that is `like` this one."""
     structure: PyTreeDef
     leaves, structure = jax.tree.flatten(like)
     pieces = xp.split(vector, np.cumsum([np.size(leaf) for leaf in leaves[:-1]], dtype=int))

@@ -42,12 +42,14 @@ class Hill(NamedTuple):
 
 
 class Summit(NamedTuple):
+    """Where a search for a peak ended, and its way there."""
+
     offsets: Array
     value: Array  # its proxy
     converged: Array
     free: Array  # which offsets are not held by an end of their range
     values: Array  # at the start and after each step; the last repeats
-    path: Array  # likewise, the offsets
+    path: Array  # the offsets at the same points
 
 
 class _Search(NamedTuple):
@@ -65,11 +67,13 @@ class _Search(NamedTuple):
 
 
 def kernel_at(rules: StepRules, base: Kernel, offsets: Array) -> Kernel:
+    """The kernel at these offsets from the base."""
     origin = parameters(rules, base)
     return moved(rules, base, unflat(flat(origin, offsets.dtype) + offsets, origin))
 
 
 def offsets_of(rules: StepRules, base: Kernel, params: PyTree, dtype: DTypeLike) -> Array:
+    """The inverse of `kernel_at`, from the optimiser's parameters."""
     return flat(params, dtype) - flat(parameters(rules, base), dtype)
 
 
@@ -121,12 +125,20 @@ def summit(
         )
 
     place, unknown = xp.clip(placed(start), lowest, highest), xp.full((), np.nan, dtype)
-    end = _Search(
-        *(place, unknown, unknown, 0 * place, xp.eye(len(place), dtype=dtype)),
-        *(xp.ones((), dtype), 0 * place, xp.full((), np.inf, dtype), xp.zeros((), np.int32)),
-        *(xp.full(num_steps + 1, unknown), xp.tile(start, (num_steps + 1, 1))),
+    before_any_step = _Search(
+        place=place,
+        height=unknown,
+        value=unknown,
+        slope=xp.zeros_like(place),
+        curvature=xp.eye(len(place), dtype=dtype),
+        radius=xp.ones((), dtype),
+        step=xp.zeros_like(place),
+        gain=xp.full((), np.inf, dtype),
+        steps=xp.zeros((), np.int32),
+        values=xp.full(num_steps + 1, unknown),
+        path=xp.tile(start, (num_steps + 1, 1)),
     )
-    end = while_loop(goes_on, advance, end)
+    end = while_loop(goes_on, advance, before_any_step)
     # The last step is too short to need trying, and gives the peak another digit or two.
     place = xp.clip(end.place + xp.where(end.gain <= resolved, end.step, 0), lowest, highest)
     free = (lowest < place) & (place < highest)

@@ -43,7 +43,7 @@ class Scan(NamedTuple):
 def scanned(
     method: Method, key: Array, samples: Sequence[Sample], batch: Batch, columns: int, ard: bool
 ) -> Scan:
-    """From the nearest neighbours to the farthest rows, and then the end of the range."""
+    """Scan bandwidths from near neighbours to the farthest rows, and pick the starts."""
     engine, samples = method.engine, stop_gradient(samples)
     rows, dtype = subsample(engine, key, samples, _ROWS), batch.probe.dtype
     robust = column_scales(engine, sorted_columns(rows), rows.mask.sum(), samples)

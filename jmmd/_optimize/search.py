@@ -65,7 +65,7 @@ class Optimum(NamedTuple):
     merit: Array  # on the validation rows, if there were any
     converged: Array
     values: Array  # of each start, after each step
-    sigmas: Array | MaybeNone  # likewise, for a scan
+    sigmas: Array | MaybeNone  # the bandwidths there, if the starts came from a scan
     scan: tuple[Array | None, Array | None] = (None, None)  # bandwidths and their proxies
 
 
@@ -78,6 +78,7 @@ def search_settings(
     batch_size: int | None,
     trainable: PyTree = None,
 ) -> Settings:
+    """The settings of an optimisation, from the caller's checked options."""
     if key is not None:
         check_key(key)
     elif batch_size is not None:
@@ -169,7 +170,7 @@ def _scaled(batch: Batch, factor: Array) -> Batch:
 
 
 def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Optimum, Summit]:
-    """Here and in `_by_steps`, the kernel that is found is given by its offsets from the base."""
+    """Climb from each start of the scan. The result's `kernel` holds offsets from the base."""
     base = stop_gradient(scan.base)
 
     def climbed(start: tuple[Array, Array, Array]) -> Summit:
@@ -186,6 +187,8 @@ def _by_newton(hill: Hill, num_steps: int, scan: Scan, batch: Batch) -> tuple[Op
 def _by_steps(
     method: Method, base: Kernel, starts: Array, schedule: Schedule, batch: Batch
 ) -> Optimum:
+    """Climb from each start by the optimiser. The result's `kernel` holds offsets from the base."""
+
     def climbed(offsets: Array) -> Ascent:
         start = kernel_at(method.rules, base, offsets)
         path = ascend(method, start, schedule, starts.dtype)

@@ -47,6 +47,8 @@ class Method(NamedTuple):
 
 
 class Position(NamedTuple):
+    """Where an optimiser is."""
+
     params: PyTree
     state: PyTree  # the optimiser's
 
@@ -59,24 +61,28 @@ class Batch(NamedTuple):
 
 
 def check_optimizer(optimizer: Optimizer | None) -> Optimizer | None:
+    """The argument, once it is known to be None or like an optax optimiser."""
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.1), but is {optimizer!r:.80}.")
     return optimizer
 
 
 def batch_of(method: Method, samples: Sequence[Sample], kernel: Kernel) -> Batch:
+    """The samples as a batch, padded so that similar ones share a program."""
     engine, samples = method.engine, widened(samples) if shared_metric(kernel) else samples
     probe, rows = frame_of(engine, *samples).probe, rows_of(engine, *samples)
     return Batch(probe, [padded_for_sums(engine, kernel, side) for side in rows])
 
 
 def widened(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples with columns of zeros, up to one of a few widths."""
     return [
         s._replace(points=extended(s.points, padded_width(s.points.shape[1]), 1)) for s in samples
     ]
 
 
 def begin(method: Method, start: Kernel) -> Position:
+    """The optimiser's position at `start`."""
     params = parameters(method.rules, start)
     return Position(params, _init(method.optimizer, params))
 
@@ -93,6 +99,7 @@ def step(
 
 
 def proxy_on(engine: Engine, kernel: Kernel, batch: Batch) -> Proxy:
+    """The kernel's power proxy on one batch."""
     return proxy(bind(engine, kernel, Frame(batch.probe)), batch.rows)
 
 

@@ -53,7 +53,7 @@ class Tuner(Frozen):
     back to the rows. The ascent is local, so start sigma near the data's distances.
 
     Args:
-        optimizer: As for `optimize_kernel`. The default is Adam at a steady rate.
+        optimizer: Any optax optimiser, or by default Adam at a steady rate.
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 200))
@@ -76,7 +76,11 @@ class Tuner(Frozen):
 
     @jax_settings()
     def init(self, kernel: Kernel, *, trainable: PyTree = None) -> TunerState:
-        """The state at `kernel`. `trainable` is as for `optimize_kernel`."""
+        """The state at `kernel`.
+
+        `trainable` says what may move: it is the kernel's tree with a boolean for any part, or a
+        dict by field name, such as `{"params": False}`.
+        """
         rules = rules_of(check_is_kernel(kernel), trainable)
         arrays = by_rule(lambda _, leaf: jnp.asarray(leaf, jnp.result_type(leaf)), rules, kernel)
         kernel = filled(arrays, kernel)

@@ -29,7 +29,7 @@ def padded_length(rows: int, per_octave: int, least: int = 1) -> int:
 
 
 def padded_width(columns: int) -> int:
-    """Up to three columns have code of their own. Under a transformation shapes are left alone."""
+    """The width that concrete rows are padded to. Up to three columns have code of their own."""
     if tracing() or columns <= 3:
         return columns
     return bucket(columns, 4 if columns <= 64 else 8, 2)
@@ -102,6 +102,7 @@ def as_stack(samples: Samples, name: str) -> Sample | None:
 
 @jax_settings()
 def entry(stacked: Sample, place: int) -> Sample:
+    """One sample of a stack."""
     return jax.tree.map(itemgetter(place), stacked)
 
 
@@ -119,7 +120,7 @@ def end_to_end(samples: Sequence[Sample]) -> Sample:
 
 
 def _completed(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """With a mask and weights for all, if any has them."""
+    """The samples with a mask and weights for all of them, if any has those."""
     for name, dtype in (("mask", bool), ("weights", float)):
         if any(getattr(s, name) is not None for s in samples):
             samples = [

@@ -60,6 +60,7 @@ def _holding(arrays: list[Array]) -> np.dtype | None:
 
 
 def changes_integers(points: AnyArray) -> bool:
+    """Whether these are concrete integers of which float32 would change one."""
     if points.dtype.kind not in "iu" or not loses_digits(points) or default_float() != np.float32:
         return False
     with np.errstate(invalid="ignore"):

@@ -74,7 +74,7 @@ def holds_labels(values: LabelsLike, flags: bool = False) -> bool:
 
 
 def _is_categorical(values: LabelsLike) -> bool:
-    """By the name of its type in pandas, Polars or Arrow."""
+    """Whether the name of its type in pandas, Polars or Arrow is that of categories."""
     dtype = getattr(values, "dtype", getattr(values, "type", None))
     return str(dtype).lower().startswith(("categor", "enum", "dictionary"))
 

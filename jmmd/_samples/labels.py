@@ -97,7 +97,7 @@ def check_relabellings(samples: Sequence[Sample], sizes: list[int]) -> None:
     if all(v is None for labels in by_design.values() for v in labels):
         return
     side = np.repeat(np.arange(len(samples)), sizes)
-    unit, stratum = np.arange(len(side)) + len(side), 0 * side
+    unit, stratum = np.arange(len(side)) + len(side), np.zeros_like(side)
     for codes, labels in zip((unit, stratum), by_design.values(), strict=True):
         if given := [v for v in labels if v is not None]:
             codes[np.repeat([v is not None for v in labels], sizes)] = _codes(given)
@@ -141,7 +141,7 @@ def _fits(labels: AnyArray) -> bool:
 
 
 def _alike(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In one type that loses nothing."""
+    """The arrays of labels in one type that loses nothing."""
     whole = np.result_type(*arrays).kind in "biu"
     return [array if whole else array.astype(str) for array in arrays]
 
@@ -161,7 +161,7 @@ def _shown(labels: np.ndarray) -> str:
 
 
 def _warn(text: str) -> None:
-    """From the caller's own line, so that each of their calls is reported."""
+    """Warn from the caller's own line, so that each of their calls is reported."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1

@@ -47,7 +47,7 @@ def nan_where_rounded(values: Array) -> Array:
 
 
 def shared_layout(layouts: Sequence[Layout]) -> Layout:
-    """For layouts that differ only in types: the one whose types hold the values of all."""
+    """The layout whose types hold the values of all these, which differ only in their types."""
 
     def holding(dtypes: tuple[np.dtype | None, ...]) -> np.dtype | None:
         if any(dtype is None for dtype in dtypes) or np.result_type(*dtypes).kind == "f":

@@ -58,7 +58,7 @@ def shared_centre(samples: list[Sample]) -> np.ndarray | None:
 
 
 def extent_of(samples: list[Sample]) -> Extent:
-    """Of readable samples, as they will be rounded."""
+    """How the rows of readable samples lie, as they will be rounded."""
     samples = list(map(_on_host_or_sketched, samples))
     rows = some_rows(samples)
     centre = np.sort(rows, axis=0)[len(rows) // 2]
@@ -145,7 +145,7 @@ def centred(sample: Sample, centre: np.ndarray | None) -> Sample:
 
 
 def in_float64(samples: list[Sample]) -> list[Sample]:
-    """If one sample is already rounded, so are the others, as in `shared_centre`."""
+    """The samples in float64. If one has been rounded, all are first, so that ties stay ties."""
     through = np.float32 if any(map(_is_rounded, samples)) else float
     return [s._replace(points=np.asarray(np.asarray(s.points, through), float)) for s in samples]
 
@@ -178,6 +178,7 @@ def _is_rounded(sample: Sample) -> bool:
 
 
 def loses_digits(points: AnyArray) -> bool:
+    """Whether these are concrete rows of a type that has more digits than the default float."""
     if not is_readable(points):
         return False
     if points.dtype.kind in "iu":

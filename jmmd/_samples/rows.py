@@ -23,10 +23,13 @@ class Rows(NamedTuple):
 
 
 def length(rows: Rows) -> int:
+    """The number of rows, with the padding."""
     return len(jax.tree.leaves(rows[:2])[0])
 
 
 def lengthened(rows: Rows, size: int) -> Rows:
+    """The rows with padding up to `size`."""
+
     def padded(array: Array, repeat: bool) -> Array:
         if len(array) == size:
             return array

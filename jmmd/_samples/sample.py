@@ -34,7 +34,8 @@ class Sample(Frozen):
             patient, and need not be independent. Units weigh equally, U drops the pairs within one,
             and tests relabel them whole. A label that is in both samples is one unit seen twice,
             and labels that coincide by accident leave a test valid.
-        strata: Likewise. Tests then compare the samples within each stratum, whatever the mix.
+        strata: An integer or a string for each row, such as its site or class. Tests then compare
+            the samples within each stratum, whatever the mix.
 
     All may have leading batch axes, for `vmap`. Under a transformation labels must be integers.
     A traced mask that is all false, weights that are all 0, or one row for U, give NaN with a
@@ -79,6 +80,7 @@ class Sample(Frozen):
 
 
 def as_sample(sample: SampleLike, name: str) -> Sample:
+    """A `Sample` from any rows. `name` is the argument's, for errors."""
     if isinstance(sample, Sample):
         return sample
     points, layout = _as_points(sample, name, 1, None)
@@ -170,6 +172,7 @@ def count_rows(sample: Sample) -> int:
 
 
 def check_mask_and_weights(sample: Sample, name: str) -> None:
+    """Refuse a mask, weights or labels of the wrong shape, or that leave no row to count."""
     shape, mask, weights = sample.points.shape, sample.mask, sample.weights
     given = {k: v for k in ("mask", "weights", *DESIGNS) if (v := getattr(sample, k)) is not None}
     for label, array in given.items():

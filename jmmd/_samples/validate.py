@@ -114,10 +114,12 @@ def known_units(sample: Sample) -> int:
 
 
 def is_plain(sample: Sample) -> bool:
+    """Whether the sample has no mask, weights or labels."""
     return len(jax.tree.leaves(sample)) == 1
 
 
 def form_of(sample: Sample) -> RowForm:
+    """What must agree between the rows of samples that are compared."""
     return sample.points.shape[1:] or (1,), sample._layout, sample._columns
 
 
@@ -127,6 +129,7 @@ def check_alike(samples: Mapping[str, Sample]) -> None:
 
 
 def check_forms(forms: Mapping[str, RowForm]) -> None:
+    """Refuse forms that differ in shape, layout or the names of their columns."""
     (first, shape), *others = ((name, shape) for name, (shape, _, _) in forms.items())
     for name, other in others:
         if other != shape:
@@ -156,6 +159,7 @@ def check_names(named: Mapping[str, Names]) -> None:
 
 
 def check_not_symbolic(sample: Sample, name: str) -> None:
+    """Refuse the symbolic shapes of `jax.export`."""
     if any(map(jax.export.is_symbolic_dim, shape := sample.points.shape)):
         raise TypeError(
             f"{name} has the symbolic shape {shape}, but tiles and methods are chosen from the "

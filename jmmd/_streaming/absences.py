@@ -30,7 +30,7 @@ class Classes(NamedTuple):
         return (rows[:, self.column] == self.value) == self.equal
 
     def running(self, rows: Array, start: Array) -> Array:
-        """After each row: sum ← max(sum + the row's log ratio, 0), from `start`."""
+        """Each sum after each row: sum ← max(sum + the row's log ratio, 0), from `start`."""
         steps = jnp.where(self.holds(rows), float(np.log(_FALL)), self.gain)
         totals = jnp.cumsum(steps, axis=0)
         return totals - jnp.minimum(jax.lax.cummin(totals), -start)

@@ -121,7 +121,7 @@ class Accumulator(Frozen):
     def update(
         self, x: SampleLike = None, y: SampleLike = None, *, engine: Engine | None = None
     ) -> Self:
-        """With more rows of either sample, or of both. A traced batch may be wholly masked."""
+        """The accumulator with more rows of x, y or both. A traced batch may be all masked."""
         given = {name: batch for name, batch in (("x", x), ("y", y)) if batch is not None}
         if not given:
             raise ValueError("update got no rows. Give x, y or both.")
@@ -134,7 +134,7 @@ class Accumulator(Frozen):
 
     @jax_settings()
     def merge(self, other: Self) -> Self:
-        """With the rows of another accumulator for the same kernel too."""
+        """The accumulator that also has the rows of another one for the same kernel."""
         if not isinstance(other, Accumulator) or self._form != other._form:
             raise ValueError("To merge, both must be accumulators of one kernel, dim and capacity.")
         columns = agreed_names("The other accumulator", other._columns, self._columns)
@@ -198,7 +198,7 @@ class Accumulator(Frozen):
 
     @property
     def _kernel(self) -> Kernel:
-        """For rows that are measured from the origin, which is 0 if there is no such kernel."""
+        """The kernel for rows measured from the origin, which is 0 if there is no such kernel."""
         moved = self.kernel._shifted(self._origin[0])
         return self.kernel if moved is None else moved._shifted(self._origin[1])
 
@@ -220,7 +220,10 @@ class Accumulator(Frozen):
         return total._replace(_x=self._x.held_in(dtype), _y=self._y.held_in(dtype))
 
     def _framed_for(self, probe: Array, real: Flag) -> Self:
-        """With another probe in each column where that is far nearer to 0: ours may be of codes."""
+        """The state with this probe in each column where it is far nearer to 0 than ours.
+
+        Ours may have come from rows that hold a code, such as -99999999.
+        """
         probe = probe.astype(np.float32).astype(probe.dtype)  # so that storing it changes nothing
         nearer = FLOAT32_REACH * abs(middle(probe)) < abs(middle(self._probe))
         probe = xp.where(real & (nearer | ~self._started), probe, self._probe)
@@ -268,7 +271,7 @@ class Accumulator(Frozen):
             return loses_digits(batch.points) or bool(self._origin.any())
         if len(rows.points) < _FEW_ROWS or rows.points.ndim > 2:
             return True
-        both = [rows, *[Sample(self._probe)] * bool(self._started)]
+        both = [rows, *([Sample(self._probe)] if self._started else [])]
         with np.errstate(all="ignore"):
             extent = extent_of(both)
         in_range = _TAME[0] < extent.radius and extent.reach < _TAME[1]

@@ -75,7 +75,7 @@ def keeps_digits() -> bool:
 
 
 def host_zeros(*shape: int) -> Array:
-    """For a new state: zeros of the default float in NumPy, even under a transformation."""
+    """Zeros of the default float for a new state, in NumPy even under a transformation."""
     return to_host(np.zeros(shape, default_float()))
 
 
@@ -98,12 +98,13 @@ def from_origin(sample: Sample, origin: AnyArray) -> Sample:
 
 
 def rounded(sample: Sample, dtype: DTypeLike) -> Sample:
+    """The sample with its points in this type."""
     with np.errstate(over="ignore"):  # in masked rows
         return sample._replace(points=sample.points.astype(dtype))
 
 
 def origin_for(sample: Sample) -> np.ndarray:
-    """For `from_origin`: the centre of each column that float32 would blur otherwise, and else 0.
+    """An origin for `from_origin`: the centre of each column that float32 would blur, or else 0.
 
     A constant column gets none, since its value may be a code. Others are only rounded, so that
     float32 rows tie with float64 ones.

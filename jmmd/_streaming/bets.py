@@ -131,6 +131,7 @@ def difference(cells: Array, others: Array) -> Array:
 
 
 def unpaired(pairs: Array) -> Array:
+    """The rows of x and y, in turn."""
     return pairs.reshape(-1, *pairs.shape[2:])
 
 
@@ -175,7 +176,7 @@ def _blends(columns: int) -> np.ndarray:
 
 
 def _shares(columns: int) -> np.ndarray:
-    """Of the first wealth, for each feature that is bet on."""
+    """Each feature's share of the first wealth."""
     kinds = (
         np.repeat(_COLUMN_SHARES, columns),
         np.ones(neighbouring_columns(columns).size),

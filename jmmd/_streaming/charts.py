@@ -36,9 +36,12 @@ class Standard(NamedTuple):
 
 
 def standard(features: Array, weights: Array) -> Standard:
+    """The standardisation for features of rows that have these weights."""
     centre = weights @ features
     scale = xp.maximum(xp.sqrt(weights @ (features - centre) ** 2), _LEAST_SPREAD)
-    return Standard(centre, scale, weights @ Standard(centre, scale, 0 * centre)(features))
+    return Standard(
+        centre, scale, weights @ Standard(centre, scale, xp.zeros_like(centre))(features)
+    )
 
 
 def rates_for(rows: int) -> np.ndarray:
@@ -54,7 +57,7 @@ def groups_of(columns: int, width: int) -> np.ndarray:
 
 
 def statistics(means: Array, columns: int) -> Array:
-    """Of `(..., features)` running means: `groups_of`, the common spread and the largest square."""
+    """The statistics of running means: `groups_of`, the common spread and the largest square."""
     squares, by_column = means**2, KINDS * columns
     ends = np.array([0, 1, 2, KINDS]) * columns
     sums = [part.sum(axis=-1) for part in jnp.split(squares, ends[1:], axis=-1)]
@@ -145,7 +148,7 @@ def _simulated(columns: int, keys: Array, features: Array, size: Array, rates: A
             return (means, jnp.maximum(carry[1], statistics(means, columns))), None
 
         def chunk(means: Array, rows: Array) -> tuple[Array, Array]:
-            return jax.lax.scan(step, (means, 0 * statistics(means, columns)), rows)[0]
+            return jax.lax.scan(step, (means, jnp.zeros_like(statistics(means, columns))), rows)[0]
 
         start = jnp.zeros((_STREAMS, len(rates), features.shape[1]), features.dtype)
         return jax.lax.scan(chunk, start, draws.reshape(-1, _CHUNK, _STREAMS))[1].swapaxes(0, 1)

@@ -58,7 +58,7 @@ class Doubts(Frozen):
         return _log_evalue(self.log_wealth) > _SERIES_SUSPECTED
 
     def after(self, pairs: Array, rounds: Array) -> Self:
-        """With one more round, which follows so many `rounds`."""
+        """The doubts after one more round, which follows so many `rounds`."""
         sizes = abs(cell_ranks(pairs, unpaired(pairs), 2 * ROUND)[0] - 0.5)
         gaps = jnp.stack([difference(pairs[:, 0], pairs[:, 1]), sizes[:, 0] - sizes[:, 1]], axis=1)
         stakes = _SERIES_STAKES.astype(gaps.dtype)[:, None, None]

@@ -72,7 +72,7 @@ class MonitorInfo(Frozen):
 
 
 class Sensor(Frozen):
-    """From rows to standardised features, and from their running means to scores."""
+    """The fixed part of a monitor, which turns rows into features and their means into scores."""
 
     ranks: tuple[Array, Array, Array]  # the fields of `Ranks`, which `save` takes as a tuple
     waves: RandomFeatures

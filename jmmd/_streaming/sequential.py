@@ -88,7 +88,7 @@ class SequentialTest(Frozen):
 
     @jax_settings()
     def update(self, x: SampleLike = None, y: SampleLike = None) -> Self:
-        """With more `(rows, dim)` of either stream or of both, in the order of their arrival.
+        """The test after more `(rows, dim)` of either stream or both, in the order of arrival.
 
         Batches of one length are paired row by row. Otherwise they are taken to cover the same
         period, and the longer one gives evenly spaced rows. Its other rows wait, and rows that
@@ -117,7 +117,7 @@ class SequentialTest(Frozen):
         return _result(self._replace(_columns=None))
 
     def _with(self, batches: list[tuple[Array, Array]]) -> Self:
-        """With the `_cells` of x and of y."""
+        """The test after a batch of `_cells` of x and one of y."""
         sound = xp.all(xp.stack([xp.isfinite(cells).all() for cells, _ in batches]))
         batches = [(xp.where(sound, cells, 0), kept & sound) for cells, kept in batches]
         sides = list(zip(self._queues, batches, strict=True))
@@ -147,7 +147,7 @@ class SequentialTest(Frozen):
         )
 
     def _played(self, pairs: Array, count: Array) -> Self:
-        """With the first `count` of these pairs.
+        """The test after the first `count` of these pairs.
 
         The open round is played again from its start, so the cuts between batches leave no trace.
         """

@@ -56,7 +56,7 @@ class FeatureMoments(Frozen):
 
     @classmethod
     def of(cls, count: Array, mean: Array, powers: Powers) -> Self:
-        return cls(*((value, 0 * value) for value in (count, mean, *powers)))
+        return cls(*((value, xp.zeros_like(value)) for value in (count, mean, *powers)))
 
     def held_in(self, dtype: DTypeLike) -> Self:
         """Concrete moments as pairs of this float type, or of float64 if they leave its range."""
@@ -95,7 +95,7 @@ class FeatureMoments(Frozen):
         )
 
     def turned(self, turn: Callable[[Array], Array], shift: Array) -> Self:
-        """After a rotation of the features, and a shift."""
+        """The moments after a rotation of the features, and a shift."""
         pairs = jax.tree.map(turn, (self.mean, self.third))
         outer = tuple(turn(turn(part).T) for part in self.outer)
         return self._replace(mean=_plus(pairs[0], shift), third=pairs[1], outer=outer)
@@ -128,6 +128,7 @@ class KeptRows(Frozen):
 
 
 def feature_moments(engine: Engine, features: Features, rows: Rows, count: Array) -> FeatureMoments:
+    """The moments of the features of `count` rows."""
     mean = over_rows(engine, Partial(_mean, features), rows).total
     powers = over_rows(engine, Partial(_powers, features, mean), rows).total
     return FeatureMoments.of(xp.asarray(count, mean.dtype), mean, powers)
@@ -157,7 +158,9 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
         return Block(value, square, noise, None, None)
 
     # Between the samples the mean is 0, and the rows' effects leave the product of the covariances.
-    across = Block(0 * m, xp.sum(cx * about[1].outer), xp.sum(cx * cy) / m / n, None, None)
+    across = Block(
+        xp.zeros_like(m), xp.sum(cx * about[1].outer), xp.sum(cx * cy) / m / n, None, None
+    )
     blocks = within(0, m), within(1, n), across
     spreads = (
         spread(0, -gap, -1 / (m - 1)) / (m - 1),

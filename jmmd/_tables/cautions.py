@@ -22,7 +22,7 @@ _PLAIN = 0.05  # the share of the rows that must have gained a word
 
 
 def glimpse(values: np.ndarray, use: Recipe | str) -> np.ndarray:
-    """As many of a column's cells as the cautions need."""
+    """A random choice of as many of a column's cells as the cautions need."""
     size = _FEW_ROWS if _is_plain(use, values) else _ROWS
     return values[np.random.default_rng(0).choice(len(values), min(size, len(values)), False)]
 
@@ -34,7 +34,7 @@ def _is_plain(use: Recipe | str, values: np.ndarray) -> bool:
 def cautions_about(
     name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> Iterator[str]:
-    """From a glimpse of each table's cells, and their recipe or the reason that they have none."""
+    """The cautions for a column, from a glimpse of each table's cells and from their `use`."""
     if use in (DATES, IDENTIFIERS, ROW_NUMBERS) or (_is_plain(use, a) and _is_plain(use, b)):
         return
     cells, reading = read_pooled(name, a, b, dated=False)

@@ -62,6 +62,7 @@ def _is_resent(a: Table, b: Table) -> bool:
 
 
 def resent(earlier: str, later: str) -> Failure:
+    """The failure of a table that is a copy of an earlier one."""
     return Failure(RESENT, None, f"{later} is a copy of {earlier}: it has the same rows.")
 
 

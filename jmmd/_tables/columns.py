@@ -63,12 +63,12 @@ class Cells:
         return Cells(np.full(len(codes), np.nan), codes, []).with_words(self.words + spelled)
 
     def with_words(self, words: list[str]) -> "Cells":
-        """With these in place of the words, merged and sorted to leave no trace of row order."""
+        """The cells with these in place of the words, merged and sorted to hide the rows' order."""
         index = {word: i for i, word in enumerate(sorted(set(words) - {""}))}
         return Cells(self.numbers, self.spread([index.get(w, -1) for w in words], -1), list(index))
 
     def with_numbers(self, values: Mapping[str, float]) -> "Cells":
-        """With numbers in place of some words."""
+        """The cells with numbers in place of some words."""
         if not values:
             return self
         numbers = self.spread([values.get(word, np.nan) for word in self.words], np.nan)
@@ -102,6 +102,7 @@ def is_spelled(word: str, decimal: str) -> bool:
 
 
 def is_numeric(dtype: np.dtype) -> bool:
+    """Whether a type holds real numbers or booleans."""
     return dtype.kind in "biuf" or "float" in dtype.name  # NumPy has no kind for bfloat16
 
 
@@ -157,7 +158,7 @@ def _text(cell: object) -> str:
 
 
 def with_one_truth(cells: Cells, known: Collection[str] = ()) -> Cells:
-    """Yes, Y, true and 1 as one word, a `known` one if there is any, and likewise No."""
+    """The cells with one word for Yes, Y, true and 1, and one for No. A `known` one is kept."""
     truths = TRUTHS | _INITIALS
     if truths.keys().isdisjoint([*cells.words, *known]):
         return cells
@@ -178,7 +179,7 @@ def signs_in(*parts: np.ndarray) -> list[str]:
 
 
 def quantities(cells: Cells, always: bool = False) -> dict[str, dict[str, float]]:
-    """By unit, the values of words like "39.1 mm" or "USD 12", if there are many such words."""
+    """The values of words like "39.1 mm" or "USD 12" by their unit, if there are many such."""
     matches = [match for word in cells.words if (match := QUANTITY.fullmatch(word))]
     by_unit: dict[str, dict[str, float]] = {}
     for match in matches if always or len(matches) > max(5, len(cells.words) // 2) else ():

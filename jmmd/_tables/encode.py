@@ -209,7 +209,8 @@ def encode_later(tables: EncodedTables, frame: DataFrame) -> tuple[np.ndarray, l
             features += [] if isinstance(use, str) else use.later(name + ending, values)
             cautions += cautions_about(name + ending, use, seen, glimpse(values, use), labels)
             cautions += _broken(name + ending, use, seen, values, labels)
-    cautions += [f"{listed(new, 5)} changed, but had no feature: it was absent."] * bool(new)
+    if new:
+        cautions.append(f"{listed(new, 5)} changed, but had no feature: it was absent.")
     return np.array(features, dtype=np.float64).T, cautions
 
 

@@ -64,7 +64,7 @@ def read_table(path: str | os.PathLike[str], sheet: str | None = None, **options
 
 
 def typed_cells(path: str, rows: Collection[int], **options: Any) -> Table | None:
-    """Of these rows of delimited text, counted from 0: the cells as they stand, in file order."""
+    """The cells of some rows, counted from 0, as they stand in delimited text. Else None."""
     binary = Path(path).is_dir() or _suffix(path) in (".npy", ".xlsx", ".xlsm", *_PARQUET, *_JSON)
     return None if binary else read_table(path, as_typed=set(rows), **options)
 

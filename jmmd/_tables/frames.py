@@ -20,6 +20,7 @@ _PERIODS = {"A": "Y", "Q": "3M", "B": "2016m", "H": "h", "T": "m", "min": "m", "
 
 
 def as_columns(table: DataFrame, which: str = "the table") -> Table:
+    """A frame or a dict as checked arrays by name. Errors call it `which`."""
     if isinstance(table, Mapping):
         pairs = [(str(name), values) for name, values in table.items()]
     else:
@@ -81,14 +82,17 @@ def as_cells(values: ColumnLike) -> np.ndarray:
 
 
 def select_rows(table: Table, rows: np.ndarray) -> Table:
+    """The table with only these rows."""
     return {name: cells[rows] for name, cells in table.items()}
 
 
 def row_count(table: Table) -> int:
+    """The number of rows, which is 0 for a table with no columns."""
     return len(next(iter(table.values()), ()))
 
 
 def stacked_cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Two columns end to end, in a type that holds both."""
     return np.concatenate([a, b]) if a.dtype == b.dtype else as_cells([*a, *b])
 
 

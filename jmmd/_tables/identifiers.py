@@ -48,6 +48,7 @@ def is_index(name: str, values: np.ndarray) -> bool:
 
 
 def is_id_name(name: str) -> bool:
+    """Whether a column's name says that it holds identifiers."""
     return _ID_NAME.fullmatch(_label(name)) is not None
 
 
@@ -98,7 +99,7 @@ def _could_be_times(numbers: np.ndarray) -> bool:
 
 
 def _could_be_labels(counts: np.ndarray) -> bool:
-    """Of rows, or of many subjects with a few rows each. Fewer are categories, like shops."""
+    """Whether values with these counts could label rows or subjects. Few values are categories."""
     many = len(counts) > _FEW_GROUPS and len(counts) ** 2 >= _VALUES_PER_REPEAT * counts.sum()
     return bool(many or 2 * len(counts) >= counts.sum())
 

@@ -24,6 +24,7 @@ class NoRowsError(ValueError):
 
 
 def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
+    """Refuse a file that is past a limit, or that has no rows."""
     if size > MAX_BYTES or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise ValueError(
             f"It is too large: the limits are {MAX_BYTES / 2**30:g} GiB uncompressed, "
@@ -35,6 +36,7 @@ def check_size(*, size: int = 0, rows: int = 1, columns: int = 1) -> None:
 
 
 def ragged(line: int, more: bool, width: int) -> str:
+    """The complaint about a line with the wrong number of cells."""
     return (
         f"Line {line} has {'more' if more else 'fewer'} cells than the {width} of most lines. Mend "
         "or delete it, pass --skip for lines above the header, or give the --delimiter."
@@ -42,7 +44,7 @@ def ragged(line: int, more: bool, width: int) -> str:
 
 
 def respelled(cells: Iterable[str], decimal: str) -> list[str]:
-    """With a point for this decimal mark, and no marks between thousands."""
+    """The cells with a point for this decimal mark, and no marks between thousands."""
     number = re.compile(rf"([-(]?[{SIGNS}]*)({SPELLINGS[decimal]})(?P<end>[{SIGNS}]*[-)]?)")
     marks = str.maketrans({" ": "", "'": "", ".": "", ",": ""} | {decimal: "."})
     return [
@@ -83,6 +85,7 @@ def _quoted(cell: re.Match[str]) -> str:
 
 
 def split_rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The cells of each row that is not blank, by the line on which it starts."""
     return {start: [cell.strip() for cell in row] for start, row in records(lines, delimiter)}
 
 
@@ -96,6 +99,7 @@ def _is_number(cell: str) -> bool:
 
 
 def is_text(cell: str) -> bool:
+    """Whether a cell is neither blank nor a number."""
     return fold(cell) not in BLANK_WORDS and not _is_number(cell)
 
 

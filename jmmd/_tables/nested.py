@@ -21,7 +21,7 @@ _NESTED = list, tuple, np.ndarray, dict
 
 
 def items_of(name: str, values: np.ndarray) -> Table:
-    """By the ending of their names: "[0]", " length", ".field", and "" for cells that are plain."""
+    """A column's items by the ending of their names: "[0]", " length", ".field", or "" if plain."""
     if values.ndim == 2 and is_numeric(values.dtype):
         size = np.full(len(values), values.shape[1])
         return {f"[{i}]": item for i, item in enumerate(values.T)} | {" length": size}

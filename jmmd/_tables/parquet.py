@@ -21,13 +21,14 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(file: IO[bytes]) -> Table:
+    """The table in one Parquet file."""
     frame, schema = _arrow_table(file, _DAMAGED)
     check_size(rows=len(frame))
     return _with_intervals(as_columns(frame), schema)
 
 
 def read_parts(folder: Path) -> Table:
-    """As Spark and others write one table. Folders such as `year=2024` give columns."""
+    """A table from a folder, as Spark writes one. Folders such as `year=2024` give columns."""
     _refuse_logs(folder)
     arrow, paths, frames, rows = import_extra("pyarrow", "tables"), parts_in(folder), [], 0
     check_size(size=sum(path.stat().st_size for path in paths), rows=len(paths))
@@ -86,7 +87,7 @@ def _arrow_table(
 
 
 def _with_intervals(table: Table, schema: ParquetSchema) -> Table:
-    """In seconds. Arrow leaves them as months, days and milliseconds."""
+    """The table with intervals in seconds. Arrow leaves them as months, days and milliseconds."""
     for column in schema:
         if column.converted_type == "INTERVAL" and column.path in table:
             counts = (np.frombuffer(c, "<u4") if c else [np.nan] * 3 for c in table[column.path])

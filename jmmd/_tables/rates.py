@@ -13,6 +13,8 @@ PLAINLY = 10  # the leeway of a rate to which the reference is only a rough guid
 
 
 class Failure(NamedTuple):
+    """A check that a table did not pass."""
+
     check: str
     column: str | None  # None if it is about whole rows
     text: str  # a sentence
@@ -29,6 +31,8 @@ class Rate(NamedTuple):
 
 
 class Allowances(NamedTuple):
+    """How far a rate may rise before its check fails, and what to call the tables."""
+
     labels: TableNames
     level: float  # the most that the chance of any false failure may be
     tolerance: float = 0  # the share of the rows by which a rate may rise
@@ -37,7 +41,7 @@ class Allowances(NamedTuple):
 
 
 def risen(rates: Iterable[Rate], rules: Allowances) -> list[Failure]:
-    """By Fisher's exact test, with the level shared among the rates that could fail at all."""
+    """The failures of the rates that rose, by Fisher's exact test. They share the level."""
     candidates = [rate for rate in rates if rate.before.sum() + rate.after.sum() > 1]
     level = rules.level / max(1, len(candidates))
     return [
@@ -58,7 +62,7 @@ def shares_of(before: np.ndarray, after: np.ndarray, labels: TableNames) -> str:
 
 
 def _by_unit(rate: Rate, units: Sequence[np.ndarray]) -> Rate:
-    """With a unit in place of its rows, objected to if any of them is."""
+    """The rate with a unit in place of its rows, which is objected to if any of them is."""
     pairs = zip(units, (rate.before, rate.after), strict=True)
     before, after = (np.isin(np.unique(labels), labels[hits]) for labels, hits in pairs)
     return rate._replace(before=before, after=after)

@@ -12,6 +12,8 @@ _FEW_VALUES = 1000  # that are remembered, to know them again at a lower precisi
 
 
 class Reading(NamedTuple):
+    """How a column's cells are spelled, so that later cells are read in the same way."""
+
     dates: bool = False
     unit: str | None = None
     step: int | None = None  # of `in_seconds`
@@ -72,6 +74,7 @@ def read_pooled(
 
 
 def long_integers(cells: Cells) -> dict[str, float]:
+    """The words that are integers too long for a float, with the nearest floats."""
     return {word: float(word) for word in cells.words if LONG_INTEGER.fullmatch(word)}
 
 
@@ -95,7 +98,7 @@ def _is_widened(numbers: np.ndarray) -> np.ndarray:
 
 
 def _matched(numbers: np.ndarray, known: np.ndarray, precision: np.dtype) -> np.ndarray:
-    """With the `known` value, of a sorted few, for each number that only storage sets apart."""
+    """The numbers, with the sorted `known` value for each that differs only by its storage."""
     if not known.size:
         return numbers
     narrow = precision.itemsize < 8
@@ -120,7 +123,7 @@ def _slack(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
 def _snapped(
     numbers: np.ndarray, known: np.ndarray, among: slice | np.ndarray = slice(None)
 ) -> np.ndarray:
-    """With the least `known` value for each number that only such a loss sets apart from it."""
+    """The numbers, with the least `known` value for each that is within `_slack` of one."""
     slack, targets = _slack(numbers, known), np.append(known[among], np.nan)
     near = targets[targets.searchsorted(numbers - slack)]
     return np.where(near <= numbers + slack, near, numbers)

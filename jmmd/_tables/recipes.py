@@ -27,12 +27,14 @@ _NEW_BLANK, _NEW_VALUE = -1.0, 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """How to turn a column's cells into features."""
+
     reading: Reading
     endings: tuple[str, ...]  # of the features
     span: tuple[float, float, float] | None  # of a numeric column: least, median and greatest
     words: list[str]  # the texts that were seen, in order
     spellings: dict[str, str]  # of the common levels, as they were first written
-    typed: dict[str, str] = dataclasses.field(default_factory=dict)  # likewise, of all, by word
+    typed: dict[str, str] = dataclasses.field(default_factory=dict)  # each word as first written
 
     def later(self, name: str, values: np.ndarray) -> list[np.ndarray]:
         """One for each ending. Cells of a kind that has none get a value that no others have."""
@@ -64,7 +66,7 @@ class Recipe:
         return features
 
     def features(self, cells: Cells) -> dict[str, np.ndarray]:
-        """By ending: this recipe's, and one for every kind of cell."""
+        """The recipe's features by their endings, and one for every kind of cell."""
         codes = {LEVEL + word: code for code, word in enumerate(cells.words)}
         levels = (ending for ending in self.endings if ending.startswith(LEVEL))
         by_ending = {ending: cells.codes == codes.get(ending, -2) for ending in levels}
@@ -98,6 +100,7 @@ class Kind(NamedTuple):
 
 
 def kind_of(name: str, values: np.ndarray) -> Kind:
+    """What a column holds, judged from its first cells."""
     cells, reading = read_pooled(name, values[:_JUDGED], values[:0], dated=False)
     numeric = holds_numbers(cells)
     reason = why_identifying(name, cells if numeric else cells.as_text(), numeric)
@@ -106,6 +109,8 @@ def kind_of(name: str, values: np.ndarray) -> Kind:
 
 
 class Fitted(NamedTuple):
+    """A recipe, the features of the cells that it was fitted to, and notes for the user."""
+
     recipe: Recipe
     features: list[np.ndarray]
     notes: list[str]
@@ -118,7 +123,7 @@ def fit_recipe(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted |
         return EMPTY
     if reading.dates and not asked:
         return DATES
-    notes = ["holds dates, used as days since 1970"] * reading.dates
+    notes = ["holds dates, used as days since 1970"] if reading.dates else []
     if reading.unit:
         notes.append(f"has numbers in {reading.unit!r}, which were read without it")
     if reading.step is not None:
@@ -189,7 +194,7 @@ def _categories(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
         kept = np.sort(commonest[counts[commonest] > 1])
         if 2 * len(counts) >= counts.sum() > 10 * counts[kept].sum():  # they repeat by chance
             kept = kept[:0]
-        rare = [RARE] * bool(kept.size)
+        rare = [RARE] if kept.size else []
         note += f", of which the {len(counts) - len(kept):,} rarest share one feature"
     elif len(counts) <= 2 and not cells.missing.any():
         kept = kept[-1:]  # the other indicator would say the same
@@ -211,6 +216,7 @@ def _refuse_grouped_digits(name: str, cells: Cells) -> None:
 
 
 def holds_numbers(cells: Cells) -> bool:
+    """Whether a column is of measurements, and not of categories."""
     numbers = cells.numbers[~np.isnan(cells.numbers)]
     if len(numbers) > cells.counts.sum():
         return True

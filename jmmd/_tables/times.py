@@ -99,6 +99,7 @@ def _counted_days(numbers: np.ndarray) -> np.ndarray:
 
 
 def typed_days(*parts: np.ndarray) -> np.ndarray:
+    """NumPy's dates, end to end, as days since 1970."""
     return (np.concatenate(parts, dtype="M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 

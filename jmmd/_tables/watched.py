@@ -17,11 +17,11 @@ MOVED = " is not as in the reference"  # the feature of a column that was consta
 
 
 def lasting_features(reference: EncodedTables) -> list[str]:
-    """Without the levels that are the commonest by luck, and so are rarer in later tables."""
+    """The features to watch: all but levels that are commonest by luck, and so rarer later."""
     totals = dict(zip(reference.names, reference.x.sum(0) + reference.y.sum(0), strict=True))
     names = []
     for column, part, (use, _) in _parts(reference):
-        name, endings = column + part, [MOVED] * (use in (CONSTANT, EMPTY))
+        name, endings = column + part, ([MOVED] if use in (CONSTANT, EMPTY) else [])
         if isinstance(use, Recipe):
             endings = list(use.endings)
             counts = {e: totals[name + e] for e in endings if e.startswith(LEVEL)}

@@ -22,6 +22,7 @@ class SheetWarning(UserWarning):
 
 
 def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
+    """The `wanted` sheet, or else the one that holds the table, as delimited text."""
     rows, text = _chosen(_sheets(file), wanted), io.StringIO(newline=None)
     check_size(rows=len(rows), columns=(width := max(map(len, rows), default=0)))
     # With four decimals a typed 1.234 stays that, whatever mark the numbers kept as text have.
@@ -56,7 +57,7 @@ def _sheets(file: IO[bytes]) -> Sheets:
 
 
 def _trimmed(row: Sequence[object]) -> list[object]:
-    """Without the empty cells at its end, which a format alone can put there."""
+    """The row without the empty cells at its end, which a format alone can put there."""
     return list(row[: max((i + 1 for i, cell in enumerate(row) if cell is not None), default=0)])
 
 

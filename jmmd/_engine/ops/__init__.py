@@ -43,7 +43,7 @@ def row_sums(
     The total is the sum of k², if `square`. Members are along the last axis.
     """
     names = [f"{name}.sums" for name in SIDES[: len(sides) if both else 1]]
-    results = _summed(kernel, sides, names + ["square"] * square, distinct)
+    results = _summed(kernel, sides, names + (["square"] if square else []), distinct)
     sums = [results[n].T[: len(side.weights)] for n, side in zip(names, sides, strict=False)]
     return Sums(results.get("square"), sums[0], sums[-1] if both else None)
 
@@ -52,7 +52,7 @@ def table(
     kernel: PairKernel, sides: Sequence[Side], *, distinct: bool, cells: int, square: bool = False
 ) -> Sums:
     """The sum of k between each two cells, and that of k² or None. Members come first."""
-    results = _summed(kernel, sides, ["table"] + ["square"] * square, distinct, cells)
+    results = _summed(kernel, sides, ["table"] + (["square"] if square else []), distinct, cells)
     return Sums((results["table"], results.get("square")))
 
 

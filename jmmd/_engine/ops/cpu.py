@@ -22,12 +22,14 @@ def is_default(engine: Engine) -> bool:
 
 
 def supports(spec: Spec) -> bool:
+    """Whether the C++ has this pass."""
     lacks_gradient = spec.members or spec.results == ("table", "square")
     lacks_gradient |= spec.moves(("a.offsets", "b.offsets")) and not spec.second_source
     return bool(spec.groups) and not (spec.mode == "backward" and lacks_gradient)
 
 
 def require(spec: Spec) -> None:
+    """Raise if the C++ is not there to run."""
     if not _is_loaded(build := _native.build_in_use()):
         reason = "was built for a newer jaxlib" if build else f"has {_native.description()}"
         raise ValueError(
@@ -37,10 +39,12 @@ def require(spec: Spec) -> None:
 
 
 def forward(spec: Spec, arrays: Arrays) -> Arrays:
+    """The results that the `Spec` names."""
     return _call(spec, spec.results, arrays)
 
 
 def backward(spec: Spec, arrays: Arrays) -> Arrays:
+    """The gradients in the arrays that are moving."""
     if "da.sums" in arrays and "b.weights" in arrays:  # the handler takes both sides' or neither's
         arrays = {"db.sums": jnp.zeros_like(arrays["b.weights"])} | arrays
     outputs = _call(spec, [name for name in spec.outputs if "offsets" not in name], arrays)

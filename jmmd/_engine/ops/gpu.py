@@ -71,10 +71,12 @@ def is_default(engine: Engine) -> bool:
 
 
 def supports(spec: Spec) -> bool:
+    """Whether the Triton kernel has this pass."""
     return not _lack(spec) and not (spec.members and spec.mode == "backward")
 
 
 def require(spec: Spec) -> None:
+    """Raise if the Triton kernel cannot compute this sum."""
     if lack := _lack(spec):
         raise ValueError(
             f'The GPU kernels cannot compute {lack}. Use Engine(backend="auto"), which sums in JAX.'
@@ -95,6 +97,7 @@ def _lack(spec: Spec) -> str | None:
 
 
 def forward(spec: Spec, arrays: Arrays) -> Arrays:
+    """The outputs that the `Spec` names, in one launch for each distance."""
     sides = survey.cleaned_sides(spec, arrays)
     typical = survey.typical(spec, arrays, sides[0])
     groups = typical.terms(spec, arrays)
@@ -274,7 +277,7 @@ def _side_factors(spec: Spec, factors: Array) -> Array:
 
 
 def _cotangents(spec: Spec, arrays: Arrays, within: bool) -> Array:
-    """Those of the square and of the pairs. Within the pooled rows, a pair has both its orders."""
+    """The cotangents of the square and of the pairs. Within the pool, a pair has both orders."""
     pairs = arrays.get("dtable", jnp.zeros((2, 2), spec.dtype))
     pairs = _side_factors(spec, arrays["factors"]) if "total" in spec.results else pairs
     square = arrays.get("dsquare", jnp.zeros((), spec.dtype))

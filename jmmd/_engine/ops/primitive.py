@@ -78,7 +78,7 @@ def _settings(spec: Spec) -> Iterator[None]:
 
 
 def _platform(spec: Spec, name: str) -> ModuleType:
-    """Only a sum can be refused. A derivative that fused code lacks is left to `xla`."""
+    """The module that runs this pass. A derivative that fused code lacks is left to `xla`."""
     fused, engine = FUSED.get(name), spec.engine
     if engine.backend == "native":
         if fused is None:
@@ -213,7 +213,7 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Array | ad.Zero], *operands: Any, spec: Spec
 ) -> list[Array | None]:
-    """Of a tangent pass, which is linear in its tangents."""
+    """The transpose of a tangent pass, which is a backward pass."""
     named, tangents = _named(spec, operands), derivatives(spec.moving)
     arrays = {name: array for name, array in named.items() if name not in tangents}
     with _settings(spec):

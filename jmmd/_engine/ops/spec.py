@@ -95,7 +95,7 @@ class Spec(NamedTuple):
             return self.results
         if self.mode == "tangent":
             return derivatives(self.results)
-        return ("total",) * ("total" in self.results) + derivatives(self.moving)
+        return (("total",) if "total" in self.results else ()) + derivatives(self.moving)
 
     @property
     def sides(self) -> str:
@@ -106,6 +106,7 @@ class Spec(NamedTuple):
 
 
 def derivatives(names: Sequence[str]) -> tuple[str, ...]:
+    """The names of these arrays' derivatives."""
     return tuple(f"d{name}" for name in names)
 
 
@@ -117,6 +118,7 @@ def as_operands(
     distinct: bool,
     cells: int,
 ) -> tuple[Spec, Arrays]:
+    """A sum as the primitive takes it: its `Spec`, and its arrays by name."""
     dtype, structures = sides[0].weights.dtype, None
     if kernel.tiles:
         leaves, structure = jax.tree.flatten(list(kernel.tiles))
@@ -207,6 +209,8 @@ def numbered(arrays: Arrays, prefix: str) -> list[Array]:
 
 
 def sides_in(spec: Spec, arrays: Arrays) -> list[Side]:
+    """The sides that `as_operands` took apart."""
+
     def side(name: str) -> Side:
         points = numbered(arrays, f"{name}.points.")
         labels = (arrays.get(f"{name}.{field}") for field in Side._fields[2:])
@@ -221,7 +225,7 @@ def shape_of(spec: Spec, arrays: Arrays, name: str) -> tuple[int, ...]:
     name = name.removeprefix("d")
     if name not in spec.results:
         return arrays[name].shape[spec.batch_rank :]
-    members = (sum(len(group.terms) for group in spec.groups),) * spec.members
+    members = (sum(len(group.terms) for group in spec.groups),) if spec.members else ()
     if name.endswith("sums"):
         return *members, arrays[f"{name[0]}.weights"].shape[-1]
-    return *members, *(spec.cells,) * (2 * (name == "table"))
+    return (*members, spec.cells, spec.cells) if name == "table" else members

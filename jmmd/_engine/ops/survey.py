@@ -36,7 +36,7 @@ def cleaned_sides(spec: Spec, arrays: Arrays) -> list[Side]:
 
 
 def cleaned_cotangents(cotangents: Array | None, side: Side) -> Array:
-    """Those of a side's row sums, with 0 for the padding, and for all rows if there are none."""
+    """The cotangents of a side's row sums: 0 for the padding, and for all if there are none."""
     if cotangents is None:
         return jnp.zeros_like(side.weights)
     if side.filled is None:
@@ -73,6 +73,7 @@ class Typical(NamedTuple):
 
 
 def typical(spec: Spec, arrays: Arrays, first: Side) -> Typical:
+    """The origins and levels, from a few rows of the first side."""
     places = _probe_places(spec, first)
     probes = [stop_gradient(matrix)[places] for matrix in first.points]
     levels = [

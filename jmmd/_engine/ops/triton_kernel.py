@@ -41,8 +41,8 @@ def sum_over_pairs(
     CHUNK: tl.constexpr,  # columns whose differences are taken at once
     SPLIT: tl.constexpr,  # the first tile of the second side
     ROWS: tl.constexpr,  # the first tile of rows, and how many there are
-    COLUMNS: tl.constexpr,  # likewise
-    MOVING: tl.constexpr,  # likewise, of the rows that get `pulls`
+    COLUMNS: tl.constexpr,  # the first tile of columns, and how many there are
+    MOVING: tl.constexpr,  # the first tile of rows that get `pulls`, and how many do
     TURNS: tl.constexpr,  # the tiles of columns that one part meets
     PARTS: tl.constexpr,
     HALF: tl.constexpr,  # whether a tile meets only the half circle of tiles after it
@@ -61,6 +61,7 @@ def sum_over_pairs(
     SLOTS: tl.constexpr,  # 0 if the terms' parameters need no gradient
     STRETCHES: tl.constexpr,
 ):
+    """Add up one tile of rows against one part's tiles of columns."""
     entry = tl.program_id(0) // ROWS[1]
     place, part, chunk = tl.program_id(0) % ROWS[1], tl.program_id(1), tl.program_id(2)
     entry = entry.to(tl.int64)
@@ -243,7 +244,7 @@ def _from_products(
 
 @triton.jit
 def _cell_pairs(cells_t, inverse, rows, columns, features, LENGTH: tl.constexpr):
-    """For a few features: the rows' cells, the columns', and their scaled differences."""
+    """The rows' cells, the columns' cells and their scaled differences, in a few features."""
     starts = cells_t + features.to(tl.int64)[:, None] * LENGTH
     a, b = (
         tl.load(starts + rows[None, :])[:, :, None],

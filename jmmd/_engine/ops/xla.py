@@ -52,18 +52,23 @@ class _Block(NamedTuple):
 
 
 def supports(spec: Spec) -> bool:
+    """Plain JAX has every pass."""
     return True
 
 
 def forward(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    """The results that the `Spec` names."""
     return _in_one_form(_forward, spec, arrays, on_cpu)
 
 
 def backward(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    """The gradients in the arrays that are moving."""
     return _in_one_form(_backward, spec, arrays, on_cpu)
 
 
 def tangent(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
+    """The results' tangents, from those of the arrays that are moving."""
+
     def results(moved: Arrays) -> Arrays:
         return forward(spec._replace(mode="forward", moving=()), arrays | moved, on_cpu=on_cpu)
 
@@ -198,7 +203,7 @@ def _floats_if(moves: bool, tree: PyTree) -> PyTree:
 
 
 def _moving_shared(spec: Spec, shared: Shared) -> Shared:
-    """With None for each array in which no gradient is wanted."""
+    """What the tiles share, with None for each array in which no gradient is wanted."""
     return _floats_if(False, shared)._replace(
         tiles=_floats_if(spec.moves(("parameters", "scales", "tiles")), shared.tiles),
         factors=_floats_if(spec.moves("factors"), shared.factors),
@@ -206,7 +211,7 @@ def _moving_shared(spec: Spec, shared: Shared) -> Shared:
 
 
 def _moving_rows(spec: Spec, names: str, rows: Rows) -> Rows:
-    """With None for each array in which no gradient is wanted, for rows of the named sides."""
+    """Rows of the named sides, with None for each array in which no gradient is wanted."""
 
     def moves(field: str) -> bool:
         return spec.moves(tuple(f"{name}.{field}" for name in names))
@@ -305,7 +310,7 @@ def _kernel(
 
 
 def _pooled(a: Rows, b: Rows) -> Rows:
-    """Both sides as one, with the padding of both at the end."""
+    """The rows of both sides end to end, with the padding of both after them."""
     first, second = length(a), length(b)
     data, weight = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), a[:2], b[:2])
     places = jnp.arange(first + second)

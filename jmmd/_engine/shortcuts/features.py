@@ -25,6 +25,7 @@ from jmmd._engine.rows import embedded_rows, over_rows
 from jmmd._engine.summand import Summand
 from jmmd._engine.sums import Binned, Sums
 from jmmd._formulas.terms import Term
+from jmmd._pytree import Static
 from jmmd._samples.buckets import extended
 from jmmd._samples.rows import Rows
 from jmmd._types import PyTree, Real
@@ -91,7 +92,7 @@ class FeatureGram(Gram):
         return from_sums(sums, block_weights(self.engine, x, y, unbiased))
 
     def totals(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
-        """Taken about the first sample's mean, where nothing large is left to cancel."""
+        """Each block's total, about the first sample's mean, where nothing large must cancel."""
         means = [self._over(self._with_excess(rows), _mean).total for rows in samples]
 
         def block(i: int, j: int) -> Array:
@@ -113,7 +114,7 @@ class FeatureGram(Gram):
         return [self._over(samples[i], _along, means[j]).a + origin @ means[j] for i, j in pairs]
 
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
-        """Taken about the first sample's mean, so that they do not depend on the rows' order."""
+        """Each block's moments, about the first sample's mean, so that no order of rows matters."""
         mean = stop_gradient(self._over(self._with_excess(samples[0]), _mean).total[0])
         centred = self.features._replace(origin=self.features.origin + mean)
         return self._of(centred)._moments(samples, pairs)
@@ -145,7 +146,7 @@ class FeatureGram(Gram):
             return super().dependence(other, rows, size, alone)
         grams, weight, maps = (self, other), rows.weight, [self.features, other.features]
         data = [g.summand.widened(points) for g, points in zip(grams, rows.data, strict=True)]
-        visit = Partial(_outer_products, maps, [None] * alone)
+        visit = Partial(_outer_products, maps, Static(alone))
         (means, outer), norms, _ = over_rows(self.engine, visit, Rows(data, weight))
         diagonals = [(size is not None) * weight * norm for norm in norms]
         sums = [
@@ -304,10 +305,10 @@ def _norms(features: Features, rows: Rows) -> Sums:
     return Sums(None, jnp.linalg.norm(stop_gradient(features(rows.data)), axis=1))
 
 
-def _outer_products(maps: list[Features], squares: list[None], rows: Rows) -> Sums:
-    """Only whether `squares` is empty matters."""
+def _outer_products(maps: list[Features], alone: Static, rows: Rows) -> Sums:
+    """One tile's mean features, their outer products for `_FACTORS`, and each row's norm."""
     phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
-    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if squares else 1]]
+    outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if alone.value else 1]]
     return Sums(
         ([rows.weight @ values for values in phi], outer), [xp.sum(values**2, 1) for values in phi]
     )

@@ -24,7 +24,7 @@ from jmmd._engine.labellings import Labelling, Quadratic, Tables
 from jmmd._engine.rows import over_rows
 from jmmd._engine.sums import Sums
 from jmmd._formulas.terms import Term
-from jmmd._pytree import STATIC, Frozen, is_traced
+from jmmd._pytree import STATIC, Frozen, Static, is_traced
 from jmmd._samples.rows import Rows, lengthened
 from jmmd._types import PyTree, Real
 
@@ -51,7 +51,7 @@ class Line(Frozen):
 
     def moved(self, distance: Array) -> Array:
         """`(..., state, state)`: the matrix that moves a state this far."""
-        zero, one, size = 0 * distance, 0 * distance + 1, len(self.terms)
+        zero, one, size = xp.zeros_like(distance), xp.ones_like(distance), len(self.terms)
         if not size:
             return xp.stack([xp.stack([one, zero], -1), xp.stack([distance, one], -1)], -2)
         s = xp.minimum(distance / self.length, _FARTHEST)
@@ -63,7 +63,9 @@ class Line(Frozen):
     def reader(self, level: Array) -> Array:
         """Its product with a state is the sum of k - level."""
         return xp.stack(
-            [t - level for t in (*self.terms, 0)] if self.terms else [-level, 0 * level - 1]
+            [t - level for t in (*self.terms, 0)]
+            if self.terms
+            else [-level, xp.full_like(level, -1)]
         )
 
     @property
@@ -73,6 +75,7 @@ class Line(Frozen):
 
 
 def line_of(term: Term) -> Line | None:
+    """The term as running sums carry it, or None if they cannot."""
     if term.profile == "energy":
         return Line(1.0, ())
     if term.profile not in _MATERN:
@@ -112,7 +115,7 @@ class SortedGram(Gram):
             return super().tables(points, parts)
         (part, weight, *_), order = parts.places(self.engine, len(points)), xp.argsort(points[:, 0])
         rows = Rows((points[order, 0], parts.side[part][order]), weight[order])
-        columns = Partial(_in_cells, np.empty((parts.cells, 0), bool))
+        columns = Partial(_in_cells, Static(parts.cells))
         inside, _, read, arrived = self._along(_block_table, rows, columns, _LABELLED_BLOCK)
         across = read.reshape(-1, parts.cells).T @ arrived.reshape(-1, parts.cells)
         return Tables((inside + across + across.T)[None], *self._sizes(points))
@@ -168,9 +171,9 @@ def _labelled(design: Labelling, block: Rows) -> tuple[Array, Array]:
     return points, design.centred(design.labels(places), places, block.weight)
 
 
-def _in_cells(cells: Array, block: Rows) -> tuple[Array, Array]:
+def _in_cells(cells: Static, block: Rows) -> tuple[Array, Array]:
     points, cell = block.data
-    return points, (cell[:, None] == jnp.arange(len(cells))) * block.weight[:, None]
+    return points, (cell[:, None] == jnp.arange(cells.value)) * block.weight[:, None]
 
 
 def _blocks(
