@@ -38,7 +38,7 @@ from jmmd._hypothesis.results import (
     tied_squares,
 )
 from jmmd._hypothesis.signs import BUNDLES, FEWEST_UNITS, bundles_of, random_signs, z_scores
-from jmmd._hypothesis.slants import without_slanted_edges
+from jmmd._hypothesis.slants import require_no_crowded_edge, without_slanted_edges
 from jmmd._hypothesis.statistics import forms_of
 from jmmd._hypothesis.tails import FAR_ROWS_SHARE, far_row_evidence, without_steep_edges
 from jmmd._kernels.base import Kernel
@@ -98,8 +98,9 @@ def goodness_of_fit_test(
     with each column's location, spread and shape and with pairs of columns, and no column's unit
     matters. The null comes from random signs, one for each row or unit, so the level is
     approximate. A column whose density ends steeply, as a lognormal's does, is put on a log scale.
-    Rows near such an edge that runs across several columns are weighted down. If that one is as
-    steep as a lognormal's with a sigma of 2, p is still too small, so transform it away.
+    Rows near such an edge that runs across several columns are weighted down. Rows that crowd
+    against one are refused, and give NaN under `jit`. Short of that, p can still be too small if
+    columns mix very skewed quantities, so test in coordinates that have no edge, such as logs.
 
     Rows that are plainly a Markov chain are cut into `time_blocks`. Do that yourself for several
     chains, and under `jit`, where such rows give NaN. If neighbours are only slightly alike, short
@@ -185,6 +186,7 @@ def _fit_test(
     deal_key, sign_key, scale_key, rows_key = _random.split(key, 4)
     scored = without_slanted_edges(engine, scale_key, side_by_side([x, scores]))
     scored = without_steep_edges(engine, scale_key, scored)
+    has_no_edge = require_no_crowded_edge(engine, scale_key, scored)
     x_on_scale = x._replace(points=xp.split(scored.points, 2, axis=1)[0])
     sigma = column_bandwidths(engine, scale_key, x_on_scale)
     is_chain, run = _in_runs(engine, x, order)
@@ -209,7 +211,7 @@ def _fit_test(
         overall, by_column = xp.minimum(overall, far.min()), xp.minimum(by_column, far)
     result = FitTestResult(statistic, overall, null, None if given is None else Given(0), by_column)
     sound = each_usable(engine, [x, scores], [given, None])
-    return nan_unless(sound & ~is_chain, result)
+    return nan_unless(sound & has_no_edge & ~is_chain, result)
 
 
 def _in_runs(engine: Engine, x: Sample, order: Likeness | None) -> tuple[Array, Array | int]:
