@@ -51,7 +51,8 @@ def hsic_from_sums(
 ) -> Array:
     """HSIC from the sum of k l and each row's sums of k and of l: U for `size` rows, or else V."""
     mean_a, mean_b = total(engine, weight * a), total(engine, weight * b)
-    covariance, means = total(engine, weight * (a - mean_a) * (b - mean_b)), mean_a * mean_b
+    covariance = total(engine, weight * (a - mean_a) * (b - mean_b))
+    means = mean_a * mean_b
     if size is None:
         return products - 2 * covariance - means
     lost = size / (size - 2) * 2 * covariance + size / (size - 1) * means

@@ -19,7 +19,7 @@ from jmmd._engine.members import Members
 from jmmd._engine.ops import cpu, operand_length
 from jmmd._engine.projection import Features, features_of
 from jmmd._engine.shortcuts.features import FeatureGram, FeatureMaps, FeatureSummand
-from jmmd._engine.shortcuts.sorted import Line, SortedGram, line_of
+from jmmd._engine.shortcuts.sorted import SortedGram, line_of
 from jmmd._engine.shortcuts.waves import WaveGram, affordable
 from jmmd._engine.summand import Summand
 from jmmd._formulas.family import levelled, only_term
@@ -41,15 +41,14 @@ _FEWEST_IN_A_BATCH = 8  # rows a side; with fewer, native code's vectors are mos
 
 def frame_of(engine: Engine, *samples: Sample, all_pairs: bool = False) -> Frame:
     """Where these samples' rows lie. With `all_pairs`, only `mmd2` or a test will sum them."""
-    first = (
-        samples[0]
-        if samples[0].weights is None
-        else samples[0]._replace(mask=kept_rows(samples[0]))
-    )
+    first = samples[0]
+    if first.weights is not None:
+        first = first._replace(mask=kept_rows(first))
     probe = take(engine, [first], probe_ranks(count(engine, first))).points
     rows = () if tracing() else tuple(sample.points for sample in samples)
     equal = all(s.mask is None and s.weights is None and s.groups is None for s in samples)
-    return Frame(probe, rows, capacity(engine, *samples) if all_pairs else 0, equal_weights=equal)
+    size = capacity(engine, *samples) if all_pairs else 0
+    return Frame(probe, rows, size, equal_weights=equal)
 
 
 def bind(
@@ -71,9 +70,11 @@ def bind(
     fields = engine, kernel, frame, width, levelled
     if kernel._has_features() and engine.backend != "native":
         return FeatureGram(FeatureSummand(*fields, features=features_of(kernel, frame)))
-    if line := _line(engine, kernel, frame, _fewest(engine, "sorted")):
+    term = _term_on_few_columns(engine, kernel, frame, "sorted", most_columns=1)
+    if term and (line := line_of(term)):
         return SortedGram(Summand(*fields), line)
-    if term := _wave_term(engine, kernel, frame, _fewest(engine, "waves")):
+    term = _term_on_few_columns(engine, kernel, frame, "waves", most_columns=3)
+    if term and _suits_waves(term, frame):
         return WaveGram(Summand(*fields), term.scale)
     checks = checks_input and tracing() and num_devices(engine) == 1 and bool(kernel._terms())
     return Gram(Summand(*fields, checks_input=checks))
@@ -112,9 +113,8 @@ def padded_for_sums(engine: Engine, kernel: AbstractKernel, rows: Rows) -> Rows:
     if tracing():
         return rows
     if not kernel._has_features() and rows.unit is None:  # the operations skip the padding
-        return lengthened(rows, operand_length(length(rows)))._replace(
-            filled=np.int32(length(rows))
-        )
+        padded = lengthened(rows, operand_length(length(rows)))
+        return padded._replace(filled=np.int32(length(rows)))
     return lengthened(rows, bucket(length(rows), 8, 32))
 
 
@@ -141,6 +141,7 @@ class KernelSets(NamedTuple):
         return self._by_sets(engine, lambda grams: grams.quadratic(points, design))
 
     def takes_all_pairs(self, by_units: bool) -> bool:
+        """Whether any of the kernels has no shortcut, for a design with or without units."""
         quick = (FeatureMaps,) if by_units else (FeatureMaps, SortedGram)
         sets = _sets(self.engine, self.kernels, self.frame)
         return not all(isinstance(grams, quick) for _, grams in sets)
@@ -168,7 +169,8 @@ def _sets(
             by_form.setdefault(form, {})[i] = gram.features
         else:
             sets.append(([i], gram))
-    if groups := [list(by_profile.values()) for by_profile in by_metric.values()]:
+    if by_metric:
+        groups = [list(by_profile.values()) for by_profile in by_metric.values()]
         places = [i for group in groups for terms in group for i in terms]
         wide = _wide_frame(frame, padded_width(frame.probe.shape[1]))
         stacks = [[levelled(stacked(terms.values()), wide) for terms in group] for group in groups]
@@ -178,38 +180,34 @@ def _sets(
     return sets
 
 
-def _fewest(engine: Engine, shortcut: str) -> int:
+def _fewest_rows(engine: Engine, shortcut: str) -> int:
     if not cpu.is_default(engine):
         return _FEWEST_BESIDE_TILES[shortcut]
     return _FEWEST_WHEN_TRACED if tracing() else _FEWEST_BESIDE_NATIVE
 
 
-def _few_columns(
-    engine: Engine, kernel: AbstractKernel, frame: Frame, most: int, rows: int
+def _term_on_few_columns(
+    engine: Engine, kernel: AbstractKernel, frame: Frame, shortcut: str, most_columns: int
 ) -> Term | None:
     """The kernel's one term, if its rows are many, narrow and on one device."""
-    if engine.axis_name is not None or engine.backend == "native" or frame.size < rows:
+    too_few = frame.size < _fewest_rows(engine, shortcut)
+    if too_few or engine.axis_name is not None or engine.backend == "native":
         return None
-    return only_term(kernel) if frame.probe.shape[1] <= most else None
+    return only_term(kernel) if frame.probe.shape[1] <= most_columns else None
 
 
-def _line(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> Line | None:
-    term = _few_columns(engine, kernel, frame, 1, fewest)
-    return None if term is None else line_of(term)
-
-
-def _wave_term(engine: Engine, kernel: AbstractKernel, frame: Frame, fewest: int) -> Term | None:
-    """The kernel's one term, if waves can sum it more quickly than its pairs."""
-    term = _few_columns(engine, kernel, frame, 3, fewest)
-    if term is None or term.profile != "gaussian" or frame.probe.dtype != np.float32:
-        return None
-    return term if affordable(frame.size, frame.probe.shape[1]) else None
+def _suits_waves(term: Term, frame: Frame) -> bool:
+    """Whether waves can sum the term, and more quickly than its pairs."""
+    if term.profile != "gaussian" or frame.probe.dtype != np.float32:
+        return False
+    return bool(affordable(frame.size, frame.probe.shape[1]))
 
 
 def _widened(kernel: AbstractKernel, frame: Frame) -> tuple[AbstractKernel, Frame, int | None]:
     """Kernel and frame for rows that are padded with columns of zeros, if the kernel allows it."""
     columns = frame.probe.shape[-1]
-    wide = kernel._widened(columns, width := padded_width(columns))
+    width = padded_width(columns)
+    wide = kernel._widened(columns, width)
     return (kernel, frame, None) if wide is None else (wide, _wide_frame(frame, width), width)
 
 

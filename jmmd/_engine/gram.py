@@ -54,11 +54,11 @@ class Dependence(NamedTuple):
     joint: Array  # of k with l
     alone: list[Array]  # of k with itself and of l with itself, if they were asked for
     squares: list[Array]  # the sums of k² and of l², if `alone` was asked for
-    remainders: list[Array]  # the sums of squares that `alone` was left from
+    remainders: list[Array]  # the same sums after any centring, which `alone` is made from
 
 
 class Strata(NamedTuple):
-    """For each row of a sample."""
+    """The stratum of each row of a sample."""
 
     label: Array
     anchor: Array  # one row of its stratum, the same in all samples
@@ -81,7 +81,8 @@ class Gram:
 
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         """V or U of two samples, whose rows are all independent."""
-        engine, sides = self.engine, list(map(self.summand.side, (x, y)))
+        engine = self.engine
+        sides = list(map(self.summand.side, (x, y)))
         weights = block_weights(engine, x, y, unbiased)
         if not are_at_hand(engine, sides):
             return from_sums(self._totals_of_sides([x, y], sides, list(MMD2), unbiased), weights)
@@ -95,9 +96,8 @@ class Gram:
 
     def totals(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Each block's sum of k times both weights; if `distinct`, with no row against itself."""
-        return self._totals_of_sides(
-            samples, list(map(self.summand.side, samples)), pairs, distinct
-        )
+        sides = list(map(self.summand.side, samples))
+        return self._totals_of_sides(samples, sides, pairs, distinct)
 
     def row_sums(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         """For each row of a block's first sample, the weighted sum of k over its second.
@@ -105,7 +105,7 @@ class Gram:
         Like `table`, it has k less the summand's `offsets` of both rows.
         """
         sides = list(map(self.summand.side, samples))
-        return self._row_sums_of_sides(self.summand.operand(), sides, pairs, False)
+        return self._row_sums_of_sides(self.summand.operand(), sides, pairs, distinct=False)
 
     def within_strata(
         self, samples: Sequence[Rows], strata: Sequence[Strata], pairs: Pairs, distinct: bool
@@ -124,16 +124,15 @@ class Gram:
 
         kernel, sides = summand.operand(), list(map(side, samples, strata))
         ones = PairKernel(kernel.engine, [[Term("constant", level=0.0)]])
-        counted = [side._replace(points=[xp.zeros_like(side.weights)[:, None]]) for side in sides]
-        both = (
-            self._row_sums_of_sides(*given, pairs, distinct)
-            for given in ((kernel, sides), (ones, counted))
-        )
-        return list(map(list, zip(*both, strict=True)))
+        blank = [side._replace(points=[xp.zeros_like(side.weights)[:, None]]) for side in sides]
+        sums = self._row_sums_of_sides(kernel, sides, pairs, distinct)
+        weights = self._row_sums_of_sides(ones, blank, pairs, distinct)
+        return list(map(list, zip(sums, weights, strict=True)))
 
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
-        """What variances are made of."""
-        magnitude, sides = self.summand.magnitude, list(map(self.summand.side, samples))
+        """Each block's row sums and its sum of k², which variances are made of."""
+        magnitude = self.summand.magnitude
+        sides = list(map(self.summand.side, samples))
         blocks = moments_of(self.engine, self.summand.operand(1 / magnitude), sides, pairs)
         return [
             block._replace(shift=self._shift(samples[i]) / magnitude) if i == j else block
@@ -146,63 +145,42 @@ class Gram:
         The rows' `data` is a pair, with the points that each kernel takes. The other kernel is
         centred with its row sums, so that this one's pairs are visited once, gradient and all.
         """
-        engine, distinct, summands = self.engine, size is not None, [self.summand, other.summand]
+        summands = [self.summand, other.summand]
         if not all(summand.by_terms for summand in summands):
             summands = [dataclasses.replace(summand, by_tiles=True) for summand in summands]
-        first, second = kernels = [summand.operand() for summand in summands]
-        sides = [s.side(rows._replace(data=v)) for s, v in zip(summands, rows.data, strict=True)]
-
-        def margins(kernel: PairKernel, side: Side) -> Sums:
-            meet = functools.partial(
-                ops.row_sums, kernel, distinct=distinct, both=True, square=alone
-            )
-            return over_blocks(engine, meet, [side], [XX])[0]
-
-        wanted = slice(0 if alone else 1, None)
-        each = list(map(margins, kernels[wanted], sides[wanted]))
-        product = first._replace(
-            sources=[*first.sources, *second.sources],
-            origins=[*first.origins, *second.origins],
-            second_source=len(first.sources),
-            tiles=[*first.tiles, *second.tiles],
+        kernels = [summand.operand() for summand in summands]
+        first, second = (
+            _Factor(summand, kernel, summand.side(rows._replace(data=points)), size)
+            for summand, kernel, points in zip(summands, kernels, rows.data, strict=True)
         )
-        offsets, factor = centring_offsets(engine, rows.weight, each[-1].a, size)
-        both = sides[0]._replace(points=sides[0].points + sides[1].points, offsets=offsets)
-        meet = functools.partial(ops.total, product, distinct=distinct)
-        joint = factor * over_blocks(engine, meet, [both], [XX])[0].total
         if not alone:
-            return Dependence(joint, [], [], [])
-
-        def with_itself(summand: Summand, kernel: PairKernel, side: Side, sums: Sums) -> Sums:
-            """A wild row gives an unbounded kernel a large a(x) + a(y), which HSIC ignores."""
-            if summand.kernel._is_bounded():
-                return sums
-            offsets, _ = centring_offsets(engine, rows.weight, stop_gradient(sums.a), size)
-            return margins(kernel, side._replace(offsets=offsets))
-
-        centred = list(map(with_itself, summands, kernels, sides, each))
-        with_themselves = [
-            hsic_from_sums(engine, rows.weight, square, a, a, size) for square, a, _ in centred
-        ]
+            return Dependence(first.hsic_with(second, second.margins(square=False)), [], [], [])
+        margins = [first.margins(square=True), second.margins(square=True)]
+        joint = first.hsic_with(second, margins[1])
+        centred = list(map(_Factor.centred_margins, (first, second), margins))
         return Dependence(
-            joint, with_themselves, *([sums.total for sums in part] for part in (each, centred))
+            joint,
+            alone=[
+                hsic_from_sums(self.engine, rows.weight, s.total, s.a, s.a, size) for s in centred
+            ],
+            squares=[sums.total for sums in margins],
+            remainders=[sums.total for sums in centred],
         )
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
         """`(cells, cells)`: weighted sums of k; if `distinct`, none within a unit."""
         side = self.summand.side(Rows(points, None))
-        return table_of(self.engine, self.summand.operand(), side, parts, distinct, False)[0]
+        return table_of(self.engine, self.summand.operand(), side, parts, distinct, square=False)[0]
 
     def tables(self, points: Array, parts: Parts) -> Tables:
         """Sums between bundles of the pooled rows, from which those of any labelling follow."""
         level = xp.reshape(self.summand.level, 1)
         unit = stop_gradient(unit_of(level[0]))
         kernel, side = self.summand.operand(1 / unit), self.summand.side(Rows(points, None))
-        table, square = table_of(self.engine, kernel, side, parts, True, True)
+        table, square = table_of(self.engine, kernel, side, parts, distinct=True, square=True)
         sums = unit * table[None]
-        return Tables(
-            sums, *typical_sizes(level, square, sums.sum(axis=(1, 2)), parts.weight.sum())
-        )
+        sizes = typical_sizes(level, square, sums.sum(axis=(1, 2)), parts.weight.sum())
+        return Tables(sums, *sizes)
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         """Sums over the pooled rows under every labelling, where a table would be too large."""
@@ -228,11 +206,10 @@ class Gram:
         self, samples: Sequence[Rows], sides: Sequence[Side], pairs: Pairs, distinct: bool
     ) -> list[Array]:
         meet = functools.partial(ops.total, self.summand.operand(), distinct=distinct)
+        blocks = over_blocks(self.engine, meet, sides, pairs)
         return [
             sums.total + self._shift(samples[i]) if i == j and distinct else sums.total
-            for sums, (i, j) in zip(
-                over_blocks(self.engine, meet, sides, pairs), pairs, strict=True
-            )
+            for sums, (i, j) in zip(blocks, pairs, strict=True)
         ]
 
     def _row_sums_of_sides(
@@ -249,9 +226,48 @@ class Gram:
         centred = self.summand.is_centred
         if centred is False or not may_be(centred):
             return 0.0
-        add_up, offsets = functools.partial(total, self.engine), self.summand.offsets(rows.data)
+        add_up = functools.partial(total, self.engine)
+        offsets = self.summand.offsets(rows.data)
         pairs = weight_of_others(self.engine, rows.weight)
         return 2 * add_up(lost_offsets(add_up, rows.weight, pairs, offsets))  # type: ignore[arg-type]
+
+
+class _Factor(NamedTuple):
+    """One of the two kernels of `Gram.dependence`, on its own points."""
+
+    summand: Summand
+    kernel: PairKernel
+    side: Side
+    size: Real | None  # the number of rows for U, or None for V
+
+    def margins(self, square: bool) -> Sums:
+        """Each row's sum of the kernel and, if `square`, the total of its square."""
+        meet = functools.partial(
+            ops.row_sums, self.kernel, distinct=self.size is not None, both=True, square=square
+        )
+        return over_blocks(self.summand.engine, meet, [self.side], [XX])[0]
+
+    def centred_margins(self, margins: Sums) -> Sums:
+        """The `margins` again, without the large a(x) + a(y) of a wild row, which HSIC ignores."""
+        if self.summand.kernel._is_bounded():
+            return margins
+        sums = stop_gradient(margins.a)
+        offsets, _ = centring_offsets(self.summand.engine, self.side.weights, sums, self.size)
+        return self._replace(side=self.side._replace(offsets=offsets)).margins(square=True)
+
+    def hsic_with(self, other: "_Factor", other_margins: Sums) -> Array:
+        """The sum of this kernel times the other one, which is centred with its row sums."""
+        engine = self.summand.engine
+        product = self.kernel._replace(
+            sources=[*self.kernel.sources, *other.kernel.sources],
+            origins=[*self.kernel.origins, *other.kernel.origins],
+            second_source=len(self.kernel.sources),
+            tiles=[*self.kernel.tiles, *other.kernel.tiles],
+        )
+        offsets, factor = centring_offsets(engine, self.side.weights, other_margins.a, self.size)
+        side = self.side._replace(points=self.side.points + other.side.points, offsets=offsets)
+        meet = functools.partial(ops.total, product, distinct=self.size is not None)
+        return factor * over_blocks(engine, meet, [side], [XX])[0].total
 
 
 def moments_of(
@@ -278,7 +294,8 @@ def rows_of(engine: Engine, *samples: Sample) -> list[Rows]:
     """The samples' points, with each row's share of its sample."""
 
     def shares(sample: Sample) -> Array:
-        points, weights = sample.points, sample.mask if sample.weights is None else sample.weights
+        points = sample.points
+        weights = sample.mask if sample.weights is None else sample.weights
         if sample.groups is not None:
             weights = unit_weights(engine, sample)
         if weights is None:

@@ -49,16 +49,16 @@ class Labelling(Protocol):
         """The place of each of this device's pooled rows, and its share of the part there."""
 
     def labels(self, places: Array) -> Array:
-        """For each place and labelling, a byte at most. The last labelling is a spare."""
+        """Each place's label in each labelling, in a byte at most. The last column is a spare."""
 
     def centred(self, labels: Array, places: Array, weight: Array) -> Array:
         """The labels as weighted numbers that sum to 0, with the spare replaced by `weight`."""
 
     def units(self, places: Array) -> Array | None:
-        """A number for each one's unit, or None if each row is one. If not, this is a `Parts`."""
+        """Each place's unit, or None if each row is one. A design with units is a `Parts` too."""
 
     def strata(self, places: Array) -> Array | None:
-        """A number for each one's stratum, or None if there are no strata."""
+        """A number for each place's stratum, or None if there are no strata."""
 
     @property
     def size(self) -> Array:
@@ -87,7 +87,7 @@ def quadratic(
     labels = over_rows(engine, Partial(_labels, design), places).a
 
     def of_tiles(a: Tiles, b: Tiles | None = None) -> Sums:
-        return over_tiles(Partial(_forms, families, design), a, b, True)
+        return over_tiles(Partial(_forms, families, design), a, b, distinct=True)
 
     def meet(sides: list[Side]) -> Sums:
         rows = (Rows(side.points, side.weights) for side in sides)
@@ -119,17 +119,21 @@ def _labels(design: Labelling, places: Rows) -> Sums:
 def _forms(
     families: list[Family], design: Labelling, a: Rows, b: Rows, off_diagonal: OffDiagonal
 ) -> Sums:
-    va, vb = (design.centred(rows.data[1], rows.data[2], rows.weight) for rows in (a, b))
-    units, strata = ([of(rows.data[2]) for rows in (a, b)] for of in (design.units, design.strata))
+    """One tile's v'Kv and v'K1 for each kernel and labelling, and its sum of squares."""
+    (points_a, labels_a, places_a), (points_b, labels_b, places_b) = a.data, b.data
+    va = design.centred(labels_a, places_a, a.weight)
+    vb = design.centred(labels_b, places_b, b.weight)
+    units_a, units_b = design.units(places_a), design.units(places_b)
+    strata_a, strata_b = design.strata(places_a), design.strata(places_b)
 
     def of_member(k: Array, level: Array) -> tuple[Array, ...]:
-        k = between_units(off_diagonal(k), *units)
+        k = between_units(off_diagonal(k), units_a, units_b)
         squares = (k * (1 / unit_of(level))) ** 2
-        if strata[0] is not None:
-            k = xp.where(strata[0][:, None] == strata[1], (1 + WITHIN_STRATA) * k, k)
+        if strata_a is not None:
+            k = xp.where(strata_a[:, None] == strata_b, (1 + WITHIN_STRATA) * k, k)
         # A product with a vector beats a column sum on a CPU.
         form = xp.sign(a.weight) @ (va * (k @ vb))
         return form, k @ b.weight, a.weight @ k, a.weight @ (squares @ b.weight)
 
-    form, by_a, by_b, square = of_each_member(of_member, families, a.data[0], b.data[0])
+    form, by_a, by_b, square = of_each_member(of_member, families, points_a, points_b)
     return Sums((form, (by_a @ va + by_b @ vb) / 2, square))

@@ -39,7 +39,8 @@ class Members:
 
     def tables(self, points: Array, parts: Parts) -> Tables:
         side = self._side(Rows(points, None))
-        sums, square = table_of(self.engine, self._operand(), side, parts, True, True)
+        kernel = self._operand()
+        sums, square = table_of(self.engine, kernel, side, parts, distinct=True, square=True)
         sizes = typical_sizes(self.levels, square, sums.sum(axis=(1, 2)), parts.weight.sum())
         return Tables(sums, *sizes)
 

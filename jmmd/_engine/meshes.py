@@ -53,6 +53,7 @@ def placed(engine: Engine, args: PyTree) -> tuple[Engine, PyTree]:
         )
     if not mesh.explicit_axes or not jax.sharding.get_abstract_mesh().empty:
         return engine, args
+    # Only `jit` traces an operation on a constant.
     traced_outside_jit = any(map(is_traced, leaves)) and not is_traced(jnp.negative(0))
     if any(map(_explicit, leaves)) and not traced_outside_jit:
         return engine, args
@@ -77,9 +78,10 @@ def along_stack(engine: Engine, stack: AnyArray) -> Engine | None:
     mesh = engine.mesh or (context if sharding.mesh.empty else sharding.mesh)
     axes = as_axes(next(iter(sharding.spec), None))
     # A traced array does not show how it lies along Auto axes, so take all that divide it.
-    for axis in mesh.auto_axes if is_traced(stack) and not any(sharding.spec[1:]) else ():
-        if len(stack) % _size(mesh, (*axes, axis)) == 0:
-            axes = (*axes, axis)
+    if is_traced(stack) and not any(sharding.spec[1:]):
+        for axis in mesh.auto_axes:
+            if len(stack) % _size(mesh, (*axes, axis)) == 0:
+                axes = (*axes, axis)
     if _size(mesh, axes) == 1:
         return None
     return dataclasses.replace(engine, mesh=mesh, axis_name=axes, replicated=())
@@ -115,10 +117,11 @@ def mapped(
     """`jax.shard_map`, for arguments that may lie in any way. Only their first axis is split."""
 
     def resharded(arg: PyTree, spec: P) -> PyTree:
-        explicit = tuple(axis for axis in as_axes(next(iter(spec), None)) if axis in typed)
+        axes = as_axes(next(iter(spec), None))
+        explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
         return jax.sharding.reshard(arg, NamedSharding(mesh, P(explicit) if explicit else P()))
 
-    if typed := mesh.explicit_axes:
+    if mesh.explicit_axes:
         args = tuple(map(resharded, args, specs))
     return jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_specs)(*args)
 

@@ -36,10 +36,9 @@ class Features(NamedTuple):
         values = self.phi(points) - self.origin
         if strata is None:
             return values
-        signs = (
-            hashed(hashed(strata)[:, None] + jnp.arange(len(self.origin), dtype=np.uint32)) >> 31
-        )
-        return values * (1 + WITHIN_STRATA**0.5 * (2 * signs.astype(values.dtype) - 1))
+        hashes = hashed(hashed(strata)[:, None] + jnp.arange(len(self.origin), dtype=np.uint32))
+        signs = 2 * (hashes >> 31).astype(values.dtype) - 1
+        return values * (1 + WITHIN_STRATA**0.5 * signs)
 
 
 class Projection(NamedTuple):
@@ -83,7 +82,8 @@ def _by_cells(features: Features, cells: Static, rows: Rows) -> Sums:
     """One tile's part of `by_cells`."""
     points, cell = rows.data
     phi = features(points)
-    sums, squares = Binned(cell, rows.weight[:, None] * phi, cells.value), phi**2
+    sums = Binned(cell, rows.weight[:, None] * phi, cells.value)
+    squares = phi**2
     return Sums((sums, rows.weight @ squares), squares @ jnp.ones_like(phi[0]))
 
 

@@ -34,7 +34,10 @@ Replicas = Sequence[Replica | None]  # one for each sample, or none at all
 
 
 def spare_the_ring(gram: Gram, replicas: Replicas) -> bool:
-    """Finite features have no ring, and the blocks of a centred kernel must be summed together."""
+    """Whether replicas can stand in for the ring.
+
+    Finite features have no ring, and the blocks of a centred kernel must be summed together.
+    """
     summand = gram.summand
     return any(replicas) and not summand.kernel._has_features() and summand.is_centred is False
 
@@ -93,6 +96,7 @@ def _half_way(alike: Engine, whole: Rows) -> Rows:
     """The shares after this device's, half way round, weighted to stand for both orders."""
     devices = num_devices(alike)
     share = length(whole) // devices
-    orders = np.repeat(2 * half_way(devices)[1], share)
+    _, hop_weights = half_way(devices)
+    orders = np.repeat(2 * hop_weights, share)
     places = ((device_index(alike) + 1) * share + jnp.arange(len(orders))) % length(whole)
     return Rows(whole.data[places], whole.weight[places] * orders.astype(whole.weight.dtype))

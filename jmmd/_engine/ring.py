@@ -21,6 +21,7 @@ from jmmd._engine.blocks import Pairs
 from jmmd._engine.ops import cpu
 from jmmd._engine.ops.spec import Side
 from jmmd._engine.sums import Sums, added, both_orders, checkpoint, zeros_of
+from jmmd._engine.tiles import power_below
 from jmmd._types import PyTree
 
 Meet = Callable[[list[Side]], Sums]  # the sums within one side, or between two
@@ -36,10 +37,10 @@ def over_blocks(engine: Engine, meet: Meet, sides: Sequence[Side], pairs: Pairs)
     """For each block, `meet` added up over all rows. Sums for rows stay on the rows' device."""
 
     def block(i: int, j: int) -> Sums:
-        given = [sides[i]] if i == j else [sides[i], sides[j]]
-        if are_at_hand(engine, given):
-            return meet(given)
-        return (_round_the_ring if tracing() else _piece_by_piece)(engine, meet, *given)
+        met = [sides[i]] if i == j else [sides[i], sides[j]]
+        if are_at_hand(engine, met):
+            return meet(met)
+        return (_round_the_ring if tracing() else _piece_by_piece)(engine, meet, *met)
 
     blocks = itertools.starmap(block, pairs)
     return [sums._replace(total=combine(engine, sums.total)) for sums in blocks]
@@ -84,14 +85,14 @@ def _sent(engine: Engine, tree: PyTree, hops: Array) -> PyTree:
 
 
 def _piece_length(engine: Engine, side: Side) -> int:
-    """A power of two, so that whole pieces need no padding."""
+    """The rows in one piece. It is a power of two, so that whole pieces need no padding."""
     cost = _PROFILE_COLUMNS + sum(leaf[0].size for leaf in jax.tree.leaves(side.points))
     cost *= 1 if cpu.is_default(engine) else _SLOWER_IN_TILES
-    return 1 << math.isqrt(_WORK_PER_CALL // cost).bit_length() - 1
+    return power_below(math.isqrt(_WORK_PER_CALL // cost))
 
 
 def _piece_by_piece(engine: Engine, meet: Meet, a: Side, b: Side | None = None) -> Sums:
-    """The pieces' sums are added in float64."""
+    """`meet` on each pair of pieces of concrete rows, added up in float64."""
     step = _piece_length(engine, a)
 
     def pieces(side: Side) -> list[Side]:

@@ -42,7 +42,9 @@ class Rounding(NamedTuple):
     means: Array | None = None  # if only mean features are added up, of those
 
     def holds(self, value: Array, unbiased: bool) -> Array:
-        eps, value = np.finfo(value.dtype).eps / 2, abs(value)
+        """Whether an MMD² keeps its digits. The flag switches terms on and off as a factor."""
+        eps = np.finfo(value.dtype).eps / 2
+        value = abs(value)
         if self.means is None:
             error = eps * (self.pairs + (not unbiased) * self.diagonal)
         else:
@@ -81,10 +83,12 @@ def of_terms(
     equal_weights: bool,
 ) -> Rounding:
     """The rounding of built-in terms. A source has the map to its rows, its terms and a frame."""
-    weight, roundings = _weights(samples), []
+    weight = _weights(samples)
     few = _few(weight, equal_weights)
+    roundings = []
     for matrix, terms, frame in sources:
-        if not (unbounded := [term for term in terms if term.profile in ("energy", "polynomial")]):
+        unbounded = [term for term in terms if term.profile in ("energy", "polynomial")]
+        if not unbounded:
             continue
         points = [stop_gradient(matrix(rows.data)) for rows in samples]
         near = _pooled_at(points, few)
@@ -92,7 +96,8 @@ def of_terms(
             origins = [stop_gradient(matrix(centres)) for centres in anchors]
             near = near - _pooled_at(origins, few)
         for term in stop_gradient(unbounded):
-            term, is_energy = term.for_columns(near.shape[1]), term.profile == "energy"
+            term = term.for_columns(near.shape[1])
+            is_energy = term.profile == "energy"
             if anchors is None:
                 origin = frame.origin if is_energy else origin_of(frame)
                 origins = [xp.broadcast_to(origin, rows.shape) for rows in points]
@@ -103,9 +108,8 @@ def of_terms(
                 ordinary = _sizes(term, steps, xp.zeros_like(steps))[0]
                 roundings.append(_additive(engine, weight, sizes, ordinary))
             else:
-                ordinary = _root_of_own(
-                    term, CentredRows(steps, xp.zeros_like(steps[:, 0]), bases.min())
-                )
+                as_rows = CentredRows(steps, along=xp.zeros_like(steps[:, 0]), base=bases.min())
+                ordinary = _root_of_own(term, as_rows)
                 roundings.append(_multiplicative(engine, weight, sizes, ordinary))
     return functools.reduce(added, roundings)
 
@@ -159,10 +163,12 @@ def of_plain_values(engine: Engine, probe: Array, level: Real, samples: Sequence
     `probe` is its matrix on a few rows. Those roundings are independent, and so mostly cancel.
     """
     probe, level = stop_gradient((probe, level))
-    diagonal, scarcity = xp.diag(probe), total(engine, _weights(samples) ** 2)
+    diagonal = xp.diag(probe)
+    scarcity = total(engine, _weights(samples) ** 2)  # 1/m + 1/n, for equal weights
     variation = abs(diagonal[1:] + diagonal[:-1] - 2 * xp.diag(probe, 1)).max()
     size = abs(level) * scarcity + abs(probe).mean()
-    return Rounding(size, 0.0, xp.where(variation > 0, variation, np.inf), variation * scarcity)
+    typical = xp.where(variation > 0, variation, np.inf)
+    return Rounding(pairs=size, diagonal=0.0, typical=typical, chance=variation * scarcity)
 
 
 def _weights(samples: Sequence[Rows]) -> Array:
@@ -172,9 +178,9 @@ def _weights(samples: Sequence[Rows]) -> Array:
 def _additive(engine: Engine, weight: Array, sizes: Array, near: Array) -> Rounding:
     """The rounding of terms up to size(x) + size(y). One wild row cancels, and adds no chance."""
     parts, scarcity = weight * sizes, total(engine, weight**2)
-    whole = total(engine, parts)
-    chance = scarcity * (whole - largest(engine, parts))
-    return Rounding(2 * whole, 0.0, _ordinary(engine, near), chance)
+    size = total(engine, parts)
+    chance = scarcity * (size - largest(engine, parts))
+    return Rounding(pairs=2 * size, diagonal=0.0, typical=_ordinary(engine, near), chance=chance)
 
 
 def _multiplicative(engine: Engine, weight: Array, sizes: Array, near: Array) -> Rounding:
@@ -182,12 +188,12 @@ def _multiplicative(engine: Engine, weight: Array, sizes: Array, near: Array) ->
     parts = weight * sizes
     pairs, ordinary = distinct_share(engine, parts), _ordinary(engine, near)
     chance = total(engine, weight**2) * (total(engine, parts) - largest(engine, parts)) ** 2
-    return Rounding(pairs, total(engine, parts**2), ordinary**2, chance)
+    return Rounding(pairs, diagonal=total(engine, parts**2), typical=ordinary**2, chance=chance)
 
 
 def _few(weight: Array, equal_weights: bool) -> Array:
     """The places of a few rows that count, at steps that no period in the rows can follow."""
-    shares = (np.arange(_LOOKED_AT) * (5**0.5 - 1) / 2 % 1).astype(weight.dtype)
+    shares = (np.arange(_LOOKED_AT) * (5**0.5 - 1) / 2 % 1).astype(weight.dtype)  # golden ratio
 
     def ranks(count: Count) -> Array:
         return (shares * count).astype(int)

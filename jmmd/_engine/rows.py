@@ -41,10 +41,11 @@ def _visit_tiles(visit: Partial, tiles: Rows, used: Array | None) -> tuple[PyTre
     look = jax.jit(lambda i: visit(tile_at(tiles, i)))
 
     def step(i: Array, sums: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        total, per_row = sums
         visited = checkpoint(look)(i)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=i, axis=0)
-        total = jax.tree.map(_added, sums[0], visited.total, is_leaf=_is_binned)
-        return total, jax.tree.map(put, sums[1], visited.a)
+        total = jax.tree.map(_added, total, visited.total, is_leaf=_is_binned)
+        return total, jax.tree.map(put, per_row, visited.a)
 
     total, per_row, _ = look(jnp.zeros((), int))
     total = jax.tree.map(_nothing, total, is_leaf=_is_binned)

@@ -60,13 +60,12 @@ class Summand:
         """The kernel times `scale`, for `ops`. If it `chooses_levels`, the platform finds them."""
         kernel = PairKernel(local(self.engine), masked=not self.frame.equal_weights)
         if not self.by_terms:
-            return kernel._replace(
-                tiles=[self.plan.tile if scale is None else Partial(times, scale, self.plan.tile)]
-            )
+            tile = self.plan.tile if scale is None else Partial(times, scale, self.plan.tile)
+            return kernel._replace(tiles=[tile])
         sources = self._bare_sources if chooses_levels else self._sources
         if scale is not None:
             sources = [[t._replace(weight=t.weighted(scale)) for t in terms] for terms in sources]
-        origins = [at if at is not None and may_be(at.any()) else None for at in self._origins]
+        origins = [row if row is not None and may_be(row.any()) else None for row in self._origins]
         return kernel._replace(sources=sources, origins=origins, checks_input=self.checks_input)
 
     def side(self, rows: Rows) -> Side:
@@ -78,12 +77,13 @@ class Summand:
 
     def embedded(self, points: Array, anchors: Array | None = None) -> PyTree:
         """The rows as the plan's tile takes them, centred on their `anchors` if it has a centre."""
-        embed, given = self.plan.embed, [self.widened(points)]
+        embed, rows = self.plan.embed, [self.widened(points)]
         if anchors is not None and self.plan.centring:
-            embed, given = self.plan.centring.embed_about, [*given, self.widened(anchors)]
+            embed = self.plan.centring.embed_about
+            rows.append(self.widened(anchors))
         if self.kernel._needs_jax():
-            return embedded_rows(self.engine, embed, *given)
-        return embed(*given)
+            return embedded_rows(self.engine, embed, *rows)
+        return embed(*rows)
 
     def widened(self, points: Array) -> Array:
         return points if self.width is None else extended(points, self.width, points.ndim - 1)

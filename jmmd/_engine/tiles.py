@@ -50,18 +50,19 @@ def padded_tile(engine: Engine, rows: int) -> int:
 
     Below 256 rows a tile is so much slower that it pays to waste more.
     """
-    whole = bucket(rows, 1, 32)
+    one_tile = bucket(rows, 1, 32)
     if engine.tile_size:
-        return min(engine.tile_size, whole)
-    height = max(_power_below(rows // 7), 256 if rows >= 7 * 128 else 128)
-    return min(whole, tile_limit(engine, height, on_cpu=True), height)
+        return min(engine.tile_size, one_tile)
+    height = max(power_below(rows // 7), 256 if rows >= 7 * 128 else 128)
+    return min(one_tile, tile_limit(engine, height, on_cpu=True), height)
 
 
 def cut(rows: Rows, limit: int) -> Tiles:
     """Traced rows in equal tiles of at most `limit`."""
     size = height = length(rows)
     if size > limit:
-        height = min(limit, -(-size // (16 * -(-size // limit))) * 16)
+        fewest = -(-size // limit)
+        height = min(limit, -(-size // (16 * fewest)) * 16)  # an even share, in multiples of 16
     count = -(-size // height)
     even = lengthened(rows._replace(unit=None), count * height)
     tiles = jax.tree.map(lambda array: array.reshape(count, height, *array.shape[1:]), even)
@@ -93,17 +94,19 @@ def with_tiles(
 
 def _packed(rows: Rows, height: int) -> Tiles:
     """Concrete rows as tiles of this height. The spare tiles hold garbage."""
-    size, used = length(rows), -(-length(rows) // height)
-    tile_bytes = height * sum(leaf[0].nbytes for leaf in jax.tree.leaves(rows[:2]))
-    room = max(bucket(used, 1), min(_SPARE_TILES, _power_below(_SPARE_BYTES // tile_bytes)))
+    size = length(rows)
+    used = -(-size // height)
+    tile_bytes = height * sum(leaf[0].nbytes for leaf in jax.tree.leaves((rows.data, rows.weight)))
+    room = max(bucket(used, 1), min(_SPARE_TILES, power_below(_SPARE_BYTES // tile_bytes)))
 
     def laid(array: np.ndarray, repeat: bool) -> np.ndarray:
         tiles = aligned((room * height, *array.shape[1:]), array.dtype)
-        tiles[:size], tiles[size : used * height] = array, array[-1] if repeat else 0
+        tiles[:size] = array
+        tiles[size : used * height] = array[-1] if repeat else 0
         return tiles.reshape(room, height, *array.shape[1:])
 
-    data = jax.tree.map(lambda array: laid(array, True), rows.data)
-    weight = jax.tree.map(lambda array: laid(array, False), rows.weight)
+    data = jax.tree.map(lambda array: laid(array, repeat=True), rows.data)
+    weight = jax.tree.map(lambda array: laid(array, repeat=False), rows.weight)
     return Tiles(Rows(data, weight), np.int32(used))  # type: ignore[arg-type]
 
 
@@ -131,7 +134,8 @@ def _over_tiles(distinct: bool, visit: Partial, a: Tiles, other: Tiles | None) -
 
     Totals are kept apart for each tile of `a`, so that no long chain of additions rounds them.
     """
-    b, symmetric = other or a, other is None
+    symmetric = other is None
+    b = other or a
 
     def meet(i: Array | int, j: Array | int) -> Sums:
         def off_diagonal(values: Array, first_row: int = 0) -> Array:
@@ -148,7 +152,8 @@ def _over_tiles(distinct: bool, visit: Partial, a: Tiles, other: Tiles | None) -
     meet = jax.jit(meet)  # traced once, for its shapes and for the loop
 
     def step(number: Array, so_far: Sums) -> Sums:
-        shift, i = (f(number, jnp.asarray(down, number.dtype)) for f in (jax.lax.div, jax.lax.rem))
+        shift = jax.lax.div(number, jnp.asarray(down, number.dtype))
+        i = jax.lax.rem(number, jnp.asarray(down, number.dtype))
         j = jax.lax.rem(i + shift, jnp.asarray(across, number.dtype))
         sums = checkpoint(meet)(i, j)
         if symmetric:  # a tile on the diagonal stands for one order only
@@ -156,7 +161,8 @@ def _over_tiles(distinct: bool, visit: Partial, a: Tiles, other: Tiles | None) -
         return Sums(*map(_add_at, so_far, sums, (i, i, j)))
 
     steps = down * (down + 1) // 2 if symmetric else down * across
-    first = meet(*[jnp.zeros((), jnp.result_type(steps))] * 2)
+    start = jnp.zeros((), jnp.result_type(steps))
+    first = meet(start, start)  # only for its shapes
     # An index past the end is clamped, so large totals all go to one place.
     totals = jax.tree.map(
         lambda t: zeros_of(t, 1 if t.size > _LARGE_TOTAL else length(a.rows)), first.total
@@ -177,5 +183,6 @@ def _add_at(tiles: PyTree, sums: PyTree, index: Count) -> PyTree:
     return jax.tree.map(lambda t, new: put(t, tile_at(t, index) + new, index, 0), tiles, sums)
 
 
-def _power_below(number: int) -> int:
+def power_below(number: int) -> int:
+    """The greatest power of two that is no larger, or 0 for 0."""
     return 1 << number.bit_length() >> 1

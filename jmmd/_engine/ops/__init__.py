@@ -69,11 +69,12 @@ def _summed(
 
 
 def _padded(sides: Sequence[Side]) -> Sequence[Side]:
-    """No platform reads the padding, so it is not even written."""
+    """Concrete sides in an `operand_length`. No platform reads the padding, so none is written."""
 
     def padded(side: Side) -> Side:
         size = len(side.weights)
-        count, length = size if side.filled is None else side.filled, operand_length(size)
+        count = size if side.filled is None else side.filled
+        length = operand_length(size)
 
         def longer(array: np.ndarray) -> np.ndarray:
             room = aligned((length, *array.shape[1:]), array.dtype)

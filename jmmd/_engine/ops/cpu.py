@@ -59,11 +59,12 @@ def _offset_gradients(spec: Spec, arrays: Arrays) -> Arrays:
     first = spec._replace(
         groups=groups, second_source=0, results=tuple(f"{name}.sums" for name in spec.sides)
     )
-    given = {
+    operands = {
         name: array for name, array in arrays.items() if name != "factors" and "offsets" not in name
     }
-    given["parameters"] = given["parameters"][: sum(len(group.terms) for group in groups)]
-    sums, factor = forward(first, given), -arrays["factors"][0] * (2 / len(spec.sides))
+    operands["parameters"] = arrays["parameters"][: sum(len(group.terms) for group in groups)]
+    sums = forward(first, operands)
+    factor = -arrays["factors"][0] * (2 / len(spec.sides))
     return {
         f"d{name}.offsets": factor * arrays[f"{name}.weights"] * sums[f"{name}.sums"]
         for name in spec.sides

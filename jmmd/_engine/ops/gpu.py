@@ -6,7 +6,7 @@ tiles of columns, for the terms that share one distance.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,27 @@ class _Distance(NamedTuple):
         return _METRICS.get(self.terms[0].profile, "squares")
 
 
+class _Method(NamedTuple):
+    """How the kernel goes through the rows for one distance."""
+
+    source: int  # the place of the rows in `Side.points`
+    products: bool  # whether distances come from inner products, and not from differences
+    stretches: bool  # whether the scales for each feature need a gradient
+    tile: int  # rows
+    depth: int  # features in one product
+    chunk: int  # features whose differences are taken at once
+    width: int  # features, with the padding
+
+
+class _Inputs(NamedTuple):
+    """The arrays that `sum_over_pairs` takes, and two that are needed to read its results."""
+
+    for_rows: tuple[Array, ...]  # its arguments before `numbers`
+    numbers: list[Array]  # in pieces
+    weights: Array  # of the pooled rows
+    inverse: Array  # one over each feature's scale
+
+
 class _Pool(NamedTuple):
     """The sides, laid end to end in whole tiles."""
 
@@ -56,6 +77,11 @@ class _Pool(NamedTuple):
         counts = [-(-len(side.weights) // self.tile) for side in self.sides]
         return list(zip((0, counts[0]), counts, strict=False))
 
+    @property
+    def split(self) -> int:
+        """The first tile after those of the first side."""
+        return self.spans[0][1]
+
     def of(self, arrays: Sequence[Array], like_first: bool = False) -> Array:
         """One array from each side's. The padding holds zeros, or copies of the first row."""
         padded = [
@@ -66,7 +92,7 @@ class _Pool(NamedTuple):
 
 
 def is_default(engine: Engine) -> bool:
-    """Not until the conformance suite has passed on a card, and shown where these are quicker."""
+    """Whether `"auto"` takes this platform. It may once the conformance suite passes on a card."""
     return False
 
 
@@ -84,13 +110,14 @@ def require(spec: Spec) -> None:
 
 
 def _lack(spec: Spec) -> str | None:
-    if spec.tiles:
+    """What this sum needs that the kernel lacks, in the words of an error."""
+    if spec.trees:
         return "a polynomial by strata, or far from 0"
     if spec.dtype != np.float32:
         return "in float64"
     if spec.second_source or "a.offsets" in spec.operands:
         return "hsic"
-    distances = sum(group.terms[0][0] != "constant" for group in spec.groups)
+    distances = sum(group.profile != "constant" for group in spec.groups)
     if "square" in spec.results and not spec.members and distances > 1:
         return "error bars or tests for a sum of kernels with different distances"
     return None
@@ -140,89 +167,119 @@ def _summed(
     spec: Spec, arrays: Arrays, sides: list[Side], origins: list[Array], distance: _Distance
 ) -> Arrays:
     """The outputs, as far as these terms add to them."""
-    source, profile = spec.groups[distance.group].source, distance.terms[0].profile
-    stretches = f"scales.{distance.group}" in spec.moving
-    small = survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
-    products = not (small or stretches or profile in ("laplace", "constant"))
-    tile = _BACKWARD_TILE if spec.mode == "backward" else _FORWARD_TILE
-    pool = _Pool(sides, tile if products else _TILE_OF_DIFFERENCES)
-    chunk = max(_DIFFERENCES_AT_ONCE // pool.tile**2, 1)
+    method = _method(spec, sides, distance)
+    pool = _Pool(sides, method.tile)
+    inputs = _inputs(spec, arrays, pool, method, distance, origins[method.source])
+    constants = _constants(spec, pool, method, distance)
 
-    points = pool.of([side.points[source] for side in sides], like_first=True)
-    offsets, columns = points - (distance.metric != "inner") * origins[source], points.shape[1]
-    depth = min(_DEPTH, max(16, power_above(columns)))
-    width = columns + -columns % (depth if products else chunk)
-    scale, parameters = _scaled_terms(distance, offsets)
-    inverse = jnp.broadcast_to(1 / scale, columns)
-    within = _is_within(spec)
-    numbers = [extended(inverse, width), parameters.ravel(), _cotangents(spec, arrays, within)]
-    given = [arrays.get(f"d{name}.sums") for name in spec.sides]
-    margins = [
-        pool.of([side.weights for side in sides]),
-        pool.of(list(map(survey.cleaned_cotangents, given, sides))),
-    ]
-    transposed = extended(points, width, 1).T
-    halves = [transposed] * 2  # an input that is not read may be any array
-    if products:
-        *halves, norms, units = _split(extended(offsets * inverse, width, 1))
-        margins += [norms, units]
-    inputs = transposed, *halves, jnp.stack(margins), _labels(pool, transposed)
+    def launch(rows: tuple[int, int], columns: tuple[int, int]) -> Results:
+        operands = *inputs.for_rows, jnp.concatenate(inputs.numbers)
+        return launching.summed(operands, constants | {"ROWS": rows, "COLUMNS": columns})
 
-    moving = [i for i, name in enumerate(spec.sides) if f"{name}.points.{source}" in spec.moving]
-    constants = {
-        "LENGTH": len(points),
-        "WIDTH": width,
-        "TILE": pool.tile,
-        "DEPTH": depth,
-        "CHUNK": chunk,
-        "SPLIT": pool.spans[0][1],
-        "MOVING": (
-            pool.spans[moving[0]][0] if moving else 0,
-            sum(pool.spans[i][1] for i in moving),
-        ),
-        "HALF": within and spec.outputs == ("total",),
-        "METRIC": distance.metric,
-        "PROFILES": tuple((term.profile, term.degree) for term in distance.terms),
-        "KINK": profile in ("matern1", "energy"),
-        "PRODUCTS": products,
-        "DISTINCT": spec.distinct and within,
-        "UNITS": sides[0].units is not None,
-        "STRATA": sides[0].strata is not None,
-        "CELLS": spec.cells,
-        "SQUARE": "square" in spec.results,
-        "BACKWARD": spec.mode == "backward",
-        "SLOTS": power_above(4 * len(distance.terms)) * ("parameters" in spec.moving),
-        "STRETCHES": stretches,
-    }
-
-    def launch(rows: tuple[int, int], others: tuple[int, int]) -> Results:
-        shared = jnp.concatenate(numbers)
-        return launching.summed((*inputs, shared), constants | {"ROWS": rows, "COLUMNS": others})
-
-    # Two sides take a launch for each whose rows have results. The first has the totals too.
-    everything = 0, len(points) // pool.tile
-    first = launch(everything, everything) if within else launch(*pool.spans)
-    launches = [(first, start * pool.tile) for start, _ in pool.spans[: None if within else 1]]
-    if not within and any(name.startswith(("b.", "db.")) for name in spec.outputs):
-        launches.append((launch(*pool.spans[::-1]), 0))
+    # For each side whose rows have results, a launch and the place of the side's first row in it.
+    if _is_within(spec):
+        all_tiles = 0, constants["LENGTH"] // pool.tile
+        first = launch(all_tiles, all_tiles)
+        launches = [(first, start * pool.tile) for start, _ in pool.spans]
+    else:
+        tiles_a, tiles_b = pool.spans
+        first = launch(tiles_a, tiles_b)
+        launches = [(first, 0)]
+        if any(name.startswith(("b.", "db.")) for name in spec.outputs):
+            launches.append((launch(tiles_b, tiles_a), 0))
 
     outputs = {f"d{name}": jnp.zeros_like(arrays[name]) for name in spec.moving}
-    outputs |= _totals(spec, arrays, pool, first, margins[0])
-    for i, (results, start) in enumerate(launches):
-        name, size, count = spec.sides[i], len(sides[i].weights), sides[i].filled
-        sums, pulls = (v.sum(0)[:, start : start + size] for v in (results.sums, results.pulls))
-        sums = sums if count is None else jnp.where(jnp.arange(size) < count, sums, 0)
-        outputs |= {f"{name}.sums": sums[0] + sums[1], f"d{name}.weights": sums[3]}
-        if i in moving:
-            outputs[f"d{name}.points.{source}"] = pulls[:columns].T * inverse
-    share = 0.5 if within else 1  # a launch within the pooled rows meets both orders of a pair
-    if stretches:
-        by_column = first.stretches.sum(axis=(0, 2))[:columns]
-        outputs[f"dscales.{distance.group}"] = -share * by_column * inverse
+    outputs |= _totals(spec, arrays, pool, first, inputs.weights)
+    for name, side, (results, start) in zip(spec.sides, sides, launches, strict=False):
+        outputs |= _for_each_row(spec, name, side, results, start, method.source, inputs.inverse)
+    share = 0.5 if _is_within(spec) else 1  # a launch within the pool meets both orders of a pair
+    if method.stretches:
+        by_feature = first.stretches.sum(axis=(0, 2))[: len(inputs.inverse)]
+        outputs[f"dscales.{distance.group}"] = -share * by_feature * inputs.inverse
     if "parameters" in spec.moving:
         gradients = _parameter_gradients(distance, share * first.by_term.sum(axis=(0, 1)))
         outputs["dparameters"] = outputs["dparameters"].at[np.array(distance.places)].set(gradients)
     return {name: outputs[name] for name in spec.outputs}
+
+
+def _method(spec: Spec, sides: list[Side], distance: _Distance) -> _Method:
+    source = spec.groups[distance.group].source
+    columns = sides[0].points[source].shape[1]
+    stretches = f"scales.{distance.group}" in spec.moving
+    small = survey.differences_in(spec, sides) <= survey.FEW_DIFFERENCES
+    products = not (small or stretches or distance.terms[0].profile in ("laplace", "constant"))
+    tile = _TILE_OF_DIFFERENCES
+    if products:
+        tile = _BACKWARD_TILE if spec.mode == "backward" else _FORWARD_TILE
+    depth = min(_DEPTH, max(16, power_above(columns)))
+    chunk = max(_DIFFERENCES_AT_ONCE // tile**2, 1)
+    width = columns + -columns % (depth if products else chunk)
+    return _Method(source, products, stretches, tile=tile, depth=depth, chunk=chunk, width=width)
+
+
+def _inputs(
+    spec: Spec, arrays: Arrays, pool: _Pool, method: _Method, distance: _Distance, origin: Array
+) -> _Inputs:
+    points = pool.of([side.points[method.source] for side in pool.sides], like_first=True)
+    offsets = points - (distance.metric != "inner") * origin  # inner products are about 0
+    scale, parameters = _scaled_terms(distance, offsets)
+    inverse = jnp.broadcast_to(1 / scale, points.shape[1])
+    numbers = [extended(inverse, method.width), parameters.ravel(), _cotangents(spec, arrays)]
+    weights = pool.of([side.weights for side in pool.sides])
+    cotangents = [arrays.get(f"d{name}.sums") for name in spec.sides]
+    margins = [weights, pool.of(list(map(survey.cleaned_cotangents, cotangents, pool.sides)))]
+    transposed = extended(points, method.width, 1).T
+    high = low = transposed  # an input that is not read may be any array
+    if method.products:
+        high, low, norms, units = _split(extended(offsets * inverse, method.width, 1))
+        margins += [norms, units]
+    for_rows = transposed, high, low, jnp.stack(margins), _labels(pool, transposed)
+    return _Inputs(for_rows, numbers, weights, inverse)
+
+
+def _constants(spec: Spec, pool: _Pool, method: _Method, distance: _Distance) -> dict[str, Any]:
+    """The static arguments that all launches share. `sum_over_pairs` describes them."""
+    spans = dict(zip(spec.sides, pool.spans, strict=True))
+    moving = [spans[name] for name in spec.sides if f"{name}.points.{method.source}" in spec.moving]
+    first_moving = min((start for start, _ in moving), default=0)
+    return {
+        "LENGTH": sum(count for _, count in pool.spans) * pool.tile,
+        "WIDTH": method.width,
+        "TILE": pool.tile,
+        "DEPTH": method.depth,
+        "CHUNK": method.chunk,
+        "SPLIT": pool.split,
+        "MOVING": (first_moving, sum(count for _, count in moving)),
+        "HALF": _is_within(spec) and spec.outputs == ("total",),
+        "METRIC": distance.metric,
+        "PROFILES": tuple((term.profile, term.degree) for term in distance.terms),
+        "KINK": distance.terms[0].profile in ("matern1", "energy"),
+        "PRODUCTS": method.products,
+        "DISTINCT": spec.distinct and _is_within(spec),
+        "UNITS": pool.sides[0].units is not None,
+        "STRATA": pool.sides[0].strata is not None,
+        "CELLS": spec.cells,
+        "SQUARE": "square" in spec.results,
+        "BACKWARD": spec.mode == "backward",
+        "SLOTS": power_above(4 * len(distance.terms)) if "parameters" in spec.moving else 0,
+        "STRETCHES": method.stretches,
+    }
+
+
+def _for_each_row(
+    spec: Spec, name: str, side: Side, results: Results, start: int, source: int, inverse: Array
+) -> Arrays:
+    """The outputs for the rows of one side, which begin at `start` among a launch's results."""
+    size = len(side.weights)
+    sums = results.sums.sum(0)[:, start : start + size]
+    pulls = results.pulls.sum(0)[:, start : start + size]
+    if side.filled is not None:
+        sums = jnp.where(jnp.arange(size) < side.filled, sums, 0)
+    # The first axis has the sums over each of the two sides, those of k², and the weights' slopes.
+    outputs = {f"{name}.sums": sums[0] + sums[1], f"d{name}.weights": sums[3]}
+    if f"{name}.points.{source}" in spec.moving:
+        outputs[f"d{name}.points.{source}"] = pulls[: len(inverse)].T * inverse
+    return outputs
 
 
 def _scaled_terms(distance: _Distance, offsets: Array) -> tuple[Array, Array]:
@@ -251,9 +308,9 @@ def _split(rows: Array) -> tuple[Array, Array, Array, Array]:
     """Each row's two float16 parts, its squared norm, and the power of two that they are in."""
     exponents = jnp.maximum(jnp.frexp(abs(rows).max(axis=1))[1], -100) - 14
     units = jnp.ldexp(jnp.ones((), rows.dtype), exponents)
-    whole = rows / units[:, None]
-    high = jax.lax.reduce_precision(whole, 5, 10)  # XLA may drop a cast to float16 and back
-    return high.astype(np.float16), (whole - high).astype(np.float16), (rows**2).sum(axis=1), units
+    scaled = rows / units[:, None]
+    high = jax.lax.reduce_precision(scaled, 5, 10)  # XLA may drop a cast to float16 and back
+    return high.astype(np.float16), (scaled - high).astype(np.float16), (rows**2).sum(axis=1), units
 
 
 def _is_within(spec: Spec) -> bool:
@@ -262,26 +319,30 @@ def _is_within(spec: Spec) -> bool:
 
 
 def _labels(pool: _Pool, unread: Array) -> Array:
+    """The rows' units, strata and cells. Those that are absent are not read, and so may be any."""
     fields = [[getattr(side, name) for side in pool.sides] for name in ("units", "strata", "cells")]
-    if not (given := [labels for labels in fields if labels[0] is not None]):
+    present = [labels for labels in fields if labels[0] is not None]
+    if not present:
         return unread
-    return jnp.stack([pool.of(given[0] if labels[0] is None else labels) for labels in fields])
+    return jnp.stack([pool.of(present[0] if labels[0] is None else labels) for labels in fields])
 
 
 def _side_factors(spec: Spec, factors: Array) -> Array:
     """`(2, 2)`: what a total multiplies a pair by, from the side of its row and of its column."""
     if len(spec.blocks) == 1:
         return jnp.full((2, 2), factors[0])
-    of = dict(zip(spec.blocks, factors, strict=True))
-    return jnp.array([[of[0, 0], of[0, 1] / 2], [of[0, 1] / 2, of[1, 1]]])
+    factor = dict(zip(spec.blocks, factors, strict=True))
+    return jnp.array([[factor[0, 0], factor[0, 1] / 2], [factor[0, 1] / 2, factor[1, 1]]])
 
 
-def _cotangents(spec: Spec, arrays: Arrays, within: bool) -> Array:
+def _cotangents(spec: Spec, arrays: Arrays) -> Array:
     """The cotangents of the square and of the pairs. Within the pool, a pair has both orders."""
     pairs = arrays.get("dtable", jnp.zeros((2, 2), spec.dtype))
     pairs = _side_factors(spec, arrays["factors"]) if "total" in spec.results else pairs
     square = arrays.get("dsquare", jnp.zeros((), spec.dtype))
-    return jnp.append(2 * square, pairs + pairs.T) if within else jnp.append(square, pairs)
+    if _is_within(spec):
+        return jnp.append(2 * square, pairs + pairs.T)
+    return jnp.append(square, pairs)
 
 
 def _totals(spec: Spec, arrays: Arrays, pool: _Pool, first: Results, weights: Array) -> Arrays:
@@ -291,7 +352,7 @@ def _totals(spec: Spec, arrays: Arrays, pool: _Pool, first: Results, weights: Ar
 
     if "total" in spec.results:
         outputs["total"] = first.totals.sum() / (2 if _is_within(spec) else 1)
-        in_second = jnp.arange(len(weights)) >= pool.spans[0][1] * pool.tile
+        in_second = jnp.arange(len(weights)) >= pool.split * pool.tile
         by_sides = jnp.stack([~in_second, in_second]) * weights @ first.sums.sum(axis=0)[:2].T
         _, pull = jax.vjp(functools.partial(_side_factors, spec), arrays["factors"])
         (outputs["dfactors"],) = pull(by_sides)

@@ -29,49 +29,65 @@ class Results(NamedTuple):
 
 
 def summed(inputs: Sequence[Array], constants: dict[str, Any]) -> Results:
-    """Few tiles of rows cannot fill a card, so each one's columns are shared out among parts."""
-    tiles, others, backward = constants["ROWS"][1], constants["COLUMNS"][1], constants["BACKWARD"]
-    steps = others // 2 + 1 if constants["HALF"] else others
-    parts = max(-(-_ENOUGH_PROGRAMS // tiles), 1 if backward else -(-steps // _MOST_TURNS))
-    turns = -(-steps // parts)
-    parts, height = -(-steps // turns), tiles * constants["TILE"]
-    cells = 0 if backward else constants["CELLS"]
+    """Launch the kernel once, even under `vmap`.
+
+    Few tiles of rows cannot fill a card, so each one's tiles of columns are shared out among parts.
+    """
+    _, tiles = constants["ROWS"]
+    turns, parts = _turns_and_parts(constants)
+    height = tiles * constants["TILE"]
+    cells = 0 if constants["BACKWARD"] else constants["CELLS"]
     at_once = min(_CELLS_AT_ONCE, max(16, power_above(cells)))
     chunks = max(-(-cells // at_once), 1)
-    wanted = [
-        (True, (tiles,)),
-        (True, (4, height)),
-        (cells, (height, chunks * at_once)),
-        (constants["SLOTS"], (height, constants["SLOTS"])),
-        (constants["STRETCHES"] or constants["MOVING"][1], (constants["WIDTH"], height)),
-        (constants["STRETCHES"], (constants["WIDTH"], height)),
-    ]
-    shapes = [(parts, *shape) if is_wanted else (1, 1, 1) for is_wanted, shape in wanted]
+    _, moving_tiles = constants["MOVING"]
+    wanted = {  # for each of the `Results`, whether it is written, and the shape of a part
+        "totals": (True, (tiles,)),
+        "sums": (True, (4, height)),
+        "by_cell": (cells, (height, chunks * at_once)),
+        "by_term": (constants["SLOTS"], (height, constants["SLOTS"])),
+        "pulls": (constants["STRETCHES"] or moving_tiles, (constants["WIDTH"], height)),
+        "stretches": (constants["STRETCHES"], (constants["WIDTH"], height)),
+    }
+    shapes = [(parts, *shape) if is_written else (1, 1, 1) for is_written, shape in wanted.values()]
     sizes = {"TURNS": turns, "PARTS": parts, "CELL_CHUNKS": chunks, "CELLS_AT_ONCE": at_once}
 
     @jax.custom_batching.custom_vmap
     def over_entries(*inputs: Array) -> list[Array]:
         """Each input has a first axis of entries, whose length is 1 if they all share it."""
         entries = max(map(len, inputs))
-        strides = tuple(math.prod(array.shape[1:]) * (len(array) > 1) for array in inputs)
+        strides = tuple(math.prod(array.shape[1:]) if len(array) > 1 else 0 for array in inputs)
         types = [jax.ShapeDtypeStruct((entries, *shape), np.float32) for shape in shapes]
         grid = entries * tiles, parts, chunks
         return launch(inputs, types, grid, constants | sizes | {"BATCH_STEPS": strides})
 
     @over_entries.def_vmap
-    def _(size: int, batched: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
-        entries = max(array.shape[int(has)] for array, has in zip(inputs, batched, strict=True))
+    def rule(size: int, batched: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
+        """Merge the axis of `vmap` into that of the entries."""
+        axes = [1 if has_axis else 0 for has_axis in batched]  # that the entries are along
+        entries = max(array.shape[axis] for array, axis in zip(inputs, axes, strict=True))
 
-        def flat(array: Array, has_axis: bool) -> Array:
-            if not has_axis and len(array) == 1:
+        def merged(array: Array, axis: int) -> Array:
+            if axis == 0 and len(array) == 1:
                 return array
-            shape = array.shape[1 + has_axis :]
+            shape = array.shape[axis + 1 :]
             return jnp.broadcast_to(array, (size, entries, *shape)).reshape(-1, *shape)
 
-        outputs = over_entries(*map(flat, inputs, batched))
-        return [v.reshape(size, entries, *v.shape[1:]) for v in outputs], [True] * len(outputs)
+        outputs = over_entries(*map(merged, inputs, axes))
+        outputs = [output.reshape(size, entries, *output.shape[1:]) for output in outputs]
+        return outputs, [True] * len(outputs)
 
     return Results(*(output[0] for output in over_entries(*(array[None] for array in inputs))))
+
+
+def _turns_and_parts(constants: dict[str, Any]) -> tuple[int, int]:
+    """How many tiles of columns one part meets, and how many parts meet them all."""
+    (_, row_tiles), (_, column_tiles) = constants["ROWS"], constants["COLUMNS"]
+    steps = column_tiles // 2 + 1 if constants["HALF"] else column_tiles
+    parts = -(-_ENOUGH_PROGRAMS // row_tiles)
+    if not constants["BACKWARD"]:
+        parts = max(parts, -(-steps // _MOST_TURNS))
+    turns = -(-steps // parts)
+    return turns, -(-steps // turns)
 
 
 def launch(

@@ -42,10 +42,10 @@ def run(spec: Spec, arrays: Arrays) -> Arrays:
         # As if masked, so that all concrete calls share one program.
         return _compiled(spec._replace(masked=True), _native.build_in_use(), arrays)
     arrays = vary_alike(jax.tree.map(jnp.asarray, arrays))
-    if spec.tiles and _closes_over_tracers(spec, arrays):
+    if spec.trees and _closes_over_tracers(spec, arrays):
         # They would be gone by the time of lowering. JAX's own rules reach them, and need loops of
         # a fixed length.
-        uncounted = {name: v for name, v in arrays.items() if not name.endswith("filled")}
+        uncounted = {name: array for name, array in arrays.items() if not name.endswith("filled")}
         return xla.forward(spec, uncounted, on_cpu=True)
     return _bind(spec, arrays)
 
@@ -112,9 +112,9 @@ def _over_batch(function: Callable[[Arrays], Arrays], rank: int) -> Callable[[Ar
     """`vmap` over so many leading axes. An array whose axis has length 1 is shared."""
 
     def mapped(arrays: Arrays) -> Arrays:
-        size = _batch_shape(arrays, 1)[0]
+        (size,) = _batch_shape(arrays, 1)
         axes = {name: 0 if array.shape[0] == size else None for name, array in arrays.items()}
-        arrays = {name: v if axes[name] == 0 else v[0] for name, v in arrays.items()}
+        arrays = {name: array if axes[name] == 0 else array[0] for name, array in arrays.items()}
         return jax.vmap(_over_batch(function, rank - 1), (axes,))(arrays)
 
     return mapped if rank else function
@@ -132,26 +132,24 @@ def _sharing_out_the_batch(
     mesh = _mesh(types)
     if not rank or mesh.size <= 1 or mesh.manual_axes:
         return function(arrays)
-    shape, axes = _batch_shape(arrays, rank), list(map(as_axes, _batch_axes(types, rank)))
-    for (
-        axis
-    ) in mesh.auto_axes:  # types do not show how arrays lie along these, so take all that fit
-        if shape[0] % math.prod(mesh.shape[name] for name in (*axes[0], axis)) == 0:
+    entries = _batch_shape(arrays, rank)[0]
+    axes = list(map(as_axes, _batch_axes(types, rank)))
+    # Types do not show how arrays lie along Auto axes, so take all that divide the entries.
+    for axis in mesh.auto_axes:
+        if entries % math.prod(mesh.shape[name] for name in (*axes[0], axis)) == 0:
             axes[0] += (axis,)
 
     def spread(array: Array) -> P:
         return P(*(names if n != 1 else () for names, n in zip(axes, array.shape, strict=False)))
 
+    def resharded(array: Array, partition: P) -> Array:
+        kept = (tuple(n for n in as_axes(names) if n in mesh.explicit_axes) for names in partition)
+        return jax.sharding.reshard(array, P(*kept))
+
     with jax.sharding.use_abstract_mesh(mesh):
         specs = jax.tree.map(spread, arrays)
-        if typed := set(mesh.explicit_axes):
-            arrays = jax.tree.map(
-                lambda array, spec: jax.sharding.reshard(
-                    array, P(*(tuple(n for n in as_axes(names) if n in typed) for names in spec))
-                ),
-                arrays,
-                specs,
-            )
+        if mesh.explicit_axes:
+            arrays = jax.tree.map(resharded, arrays, specs)
         mapped = jax.shard_map(function, in_specs=(specs,), out_specs=P(*axes), check_vma=False)
         return mapped(arrays)
 
@@ -168,7 +166,8 @@ def _batch_axes(types: dict[str, ShapedArray], rank: int) -> list[Hashable]:
 
 def _output_types(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
     types, rank = _named(spec, avals), spec.batch_rank
-    batch, like = _batch_shape(types, rank), types["a.weights"]
+    batch = _batch_shape(types, rank)
+    like = types["a.weights"]
     sharding = jax.sharding.NamedSharding(_mesh(types), P(*_batch_axes(types, rank)))
     return [
         like.update(
@@ -205,8 +204,8 @@ def _jvp(
                 for gradient, tangent in zip(gradients, moving.values(), strict=True)
             )
             return [value], [added_up(changes)]
-        given = arrays | dict(zip(derivatives(derived.moving), moving.values(), strict=True))
-        pushed = _bind(derived._replace(mode="tangent"), given)
+        named_tangents = dict(zip(derivatives(derived.moving), moving.values(), strict=True))
+        pushed = _bind(derived._replace(mode="tangent"), arrays | named_tangents)
         return list(_bind(spec, arrays).values()), list(pushed.values())
 
 

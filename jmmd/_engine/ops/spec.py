@@ -40,6 +40,9 @@ class Side(NamedTuple):
     offsets: Array | None = None  # both rows' are subtracted from the kernel's last factor
 
 
+_PLAIN_FIELDS = [field for field in Side._fields if field != "points"]  # each is one array, or None
+
+
 class PairKernel(NamedTuple):
     """What is summed: built-in terms, which any platform may serve, or `tiles` of JAX code."""
 
@@ -50,7 +53,7 @@ class PairKernel(NamedTuple):
     tiles: Sequence[Partial] = ()  # a function of two tiles of rows, or two such factors
     members: bool = False  # whether the terms are stacks of kernels, which are summed one by one
     masked: bool = True  # whether any row may have a weight of 0
-    checks_input: bool = False
+    checks_input: bool = False  # whether bad rows or parameters make every result NaN
 
 
 class Group(NamedTuple):
@@ -58,6 +61,18 @@ class Group(NamedTuple):
 
     source: int  # the place of their matrix in `Side.points`
     terms: tuple[tuple[str, int], ...]  # each one's profile and degree
+
+    @property
+    def profile(self) -> str:
+        """That of the first term, which tells what the distance is."""
+        return self.terms[0][0]
+
+
+class TileTrees(NamedTuple):
+    """How to rebuild a kernel's own `tiles`, and the points that they take, from their leaves."""
+
+    tiles: PyTreeDef
+    points: PyTreeDef
 
 
 class Spec(NamedTuple):
@@ -76,18 +91,16 @@ class Spec(NamedTuple):
     distinct: bool  # whether a row's pair with itself is left out
     cells: int
     groups: tuple[Group, ...]
-    tiles: (
-        tuple[PyTreeDef, PyTreeDef] | MaybeNone
-    )  # if there are no groups, the `PyTreeDef` of the tiles and that of a side's points
+    trees: TileTrees | MaybeNone  # None if there are groups
     second_source: int
     members: bool  # whether each term is a kernel, along a first axis of the results
     chooses_levels: bool  # whether the platform chooses the levels, which must then cancel
     masked: bool
     checks_input: bool  # whether bad rows or parameters make every result NaN
     mode: Literal["forward", "backward", "tangent"] = "forward"
-    moving: tuple[str, ...] = ()
+    moving: tuple[str, ...] = ()  # the names of the arrays that are differentiated
     batch_rank: int = 0  # so many leading axes are `vmap`'s, and have length 1 in a shared array
-    operands: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()  # the names of the primitive's arrays, in order
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -119,36 +132,37 @@ def as_operands(
     cells: int,
 ) -> tuple[Spec, Arrays]:
     """A sum as the primitive takes it: its `Spec`, and its arrays by name."""
-    dtype, structures = sides[0].weights.dtype, None
+    dtype = sides[0].weights.dtype
+    trees = None
     if kernel.tiles:
         leaves, structure = jax.tree.flatten(list(kernel.tiles))
         groups: tuple[Group, ...] = ()
         arrays = {f"tiles.{i}": leaf for i, leaf in enumerate(leaves)}
-        structures = structure, jax.tree.structure(sides[0].points)
+        trees = TileTrees(structure, jax.tree.structure(sides[0].points))
     else:
         groups, arrays = (_member_arrays if kernel.members else _term_arrays)(kernel.sources, dtype)
-    arrays |= {f"origins.{i}": at for i, at in enumerate(kernel.origins) if at is not None}
+    arrays |= {f"origins.{i}": row for i, row in enumerate(kernel.origins) if row is not None}
     for name, side in zip(SIDES, sides, strict=False):
-        arrays |= {f"{name}.points.{i}": v for i, v in enumerate(jax.tree.leaves(side.points))}
-        for field, values in zip(Side._fields[1:], side[1:], strict=True):
-            if values is not None:
-                arrays[f"{name}.{field}"] = xp.asarray(
-                    values, np.int32 if field in _LABELS else dtype
-                )
+        for i, leaf in enumerate(jax.tree.leaves(side.points)):
+            arrays[f"{name}.points.{i}"] = leaf
+        for field in _PLAIN_FIELDS:
+            if (values := getattr(side, field)) is not None:
+                field_type = np.int32 if field in _LABELS else dtype
+                arrays[f"{name}.{field}"] = xp.asarray(values, field_type)
     spec = Spec(
-        kernel.engine,
-        dtype,
-        tuple(results),
-        tuple(blocks),
-        bool(distinct),
-        cells,
-        groups,
-        structures,
-        kernel.second_source,
-        kernel.members,
-        bool(groups) and kernel.sources[0][0].level is None,
-        kernel.masked,
-        kernel.checks_input,
+        engine=kernel.engine,
+        dtype=dtype,
+        results=tuple(results),
+        blocks=tuple(blocks),
+        distinct=bool(distinct),
+        cells=cells,
+        groups=groups,
+        trees=trees,
+        second_source=kernel.second_source,
+        members=kernel.members,
+        chooses_levels=bool(groups) and kernel.sources[0][0].level is None,
+        masked=kernel.masked,
+        checks_input=kernel.checks_input,
     )
     return spec, arrays
 
@@ -213,9 +227,9 @@ def sides_in(spec: Spec, arrays: Arrays) -> list[Side]:
 
     def side(name: str) -> Side:
         points = numbered(arrays, f"{name}.points.")
-        labels = (arrays.get(f"{name}.{field}") for field in Side._fields[2:])
-        points = spec.tiles[1].unflatten(points) if spec.tiles else points
-        return Side(points, arrays[f"{name}.weights"], *labels)
+        points = spec.trees.points.unflatten(points) if spec.trees else points
+        fields: Arrays = {field: arrays.get(f"{name}.{field}") for field in _PLAIN_FIELDS}
+        return Side(points, **fields)
 
     return list(map(side, spec.sides))
 

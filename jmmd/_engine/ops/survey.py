@@ -28,7 +28,8 @@ def cleaned_sides(spec: Spec, arrays: Arrays) -> list[Side]:
     def cleaned(side: Side) -> Side:
         if side.filled is None:
             return side
-        real, rows = jnp.arange(len(side.weights)) < side.filled, side._replace(filled=None)
+        real = jnp.arange(len(side.weights)) < side.filled
+        rows = side._replace(filled=None)
         rows = choose(real, rows, jax.tree.map(lambda array: stop_gradient(array[:1]), rows))
         return rows._replace(weights=jnp.where(real, side.weights, 0), filled=side.filled)
 

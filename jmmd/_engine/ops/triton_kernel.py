@@ -48,18 +48,18 @@ def sum_over_pairs(
     HALF: tl.constexpr,  # whether a tile meets only the half circle of tiles after it
     METRIC: tl.constexpr,
     PROFILES: tl.constexpr,  # the name and the degree of each term
-    KINK: tl.constexpr,
-    PRODUCTS: tl.constexpr,
-    DISTINCT: tl.constexpr,
-    UNITS: tl.constexpr,
-    STRATA: tl.constexpr,
-    CELLS: tl.constexpr,
+    KINK: tl.constexpr,  # whether the slope jumps at a tie, so that near rows need differences
+    PRODUCTS: tl.constexpr,  # whether distances come from inner products, where those are exact
+    DISTINCT: tl.constexpr,  # whether a row's pair with itself is left out
+    UNITS: tl.constexpr,  # whether the pairs within one unit of the design are left out
+    STRATA: tl.constexpr,  # whether only the pairs within one stratum count
+    CELLS: tl.constexpr,  # of the table, or 0 if there is none
     CELL_CHUNKS: tl.constexpr,
     CELLS_AT_ONCE: tl.constexpr,
     SQUARE: tl.constexpr,
     BACKWARD: tl.constexpr,
     SLOTS: tl.constexpr,  # 0 if the terms' parameters need no gradient
-    STRETCHES: tl.constexpr,
+    STRETCHES: tl.constexpr,  # whether the scales for each feature need one
 ):
     """Add up one tile of rows against one part's tiles of columns."""
     entry = tl.program_id(0) // ROWS[1]

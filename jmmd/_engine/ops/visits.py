@@ -39,14 +39,14 @@ def visit(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Sums:
         return Sums({"total": _total(shared, a, b, off_diagonal)})
 
     def reduced(k: Array) -> Sums:
-        k, totals = _counted(off_diagonal(k), a, b), {}
+        k = _counted(off_diagonal(k), a, b)
+        totals = {}
         if "square" in spec.results:
             totals["square"] = a.weight @ ((k * k) @ b.weight)
         if spec.cells:
             by_a = by_cell(a.data["cells"], a.weight, k, spec.cells)
-            return Sums(
-                totals | {"table": by_cell(b.data["cells"], b.weight, by_a.T, spec.cells).T}
-            )
+            totals["table"] = by_cell(b.data["cells"], b.weight, by_a.T, spec.cells).T
+            return Sums(totals)
         # Within one sample a tile stands for its mirror image too.
         both = "b.sums" in spec.results or spec.sides == "a"
         return Sums(totals, k @ b.weight, a.weight @ k if both else None)
@@ -65,7 +65,8 @@ def objective(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Ar
     totals, *per_row = visit(shared, a, b, off_diagonal)
     if "total" in totals:
         return totals["total"]
-    within, cotangents = shared.spec.sides == "a", dict(shared.cotangents)
+    within = shared.spec.sides == "a"
+    cotangents = dict(shared.cotangents)
     if within and "table" in totals:
         cotangents["table"] = (cotangents["table"] + cotangents["table"].mT) / 2
     parts = [jnp.sum(cotangents[name] * total) for name, total in totals.items()]
@@ -81,7 +82,8 @@ def between_units(k: Array, units_a: Array | None, units_b: Array | None) -> Arr
 
 
 def _counted(k: Array, a: Rows, b: Rows) -> Array:
-    k, strata = between_units(k, a.data["units"], b.data["units"]), a.data["strata"]
+    k = between_units(k, a.data["units"], b.data["units"])
+    strata = a.data["strata"]
     return k if strata is None else jnp.where(strata[:, None] == b.data["strata"], k, 0)
 
 
@@ -102,19 +104,16 @@ def _total(shared: Shared, a: Rows, b: Rows, off_diagonal: OffDiagonal) -> Array
         k = _counted(off_diagonal(_values(shared, rows, b), first_row), rows, b)
         if shared.block is not None:
             return k
-        of = dict(zip(shared.spec.blocks, factors, strict=True))
-        second = rows.data["second"][:, None]
-        within = jnp.where(second, of[1, 1], of[0, 0])
-        return k * jnp.where(second == b.data["second"], within, of[0, 1] / 2)
+        of_block = dict(zip(shared.spec.blocks, factors, strict=True))
+        second = rows.data["second"][:, None]  # whether each pooled row is from the second side
+        within = jnp.where(second, of_block[1, 1], of_block[0, 0])
+        return k * jnp.where(second == b.data["second"], within, of_block[0, 1] / 2)
 
     factor = 1 if shared.block is None else factors[shared.block]
     height, uneven = divmod(length(a), _STRIPS)
-    by_columns = all(leaf.ndim == 1 for leaf in jax.tree.leaves(a))
-    if (
-        not (shared.on_cpu and by_columns and shared.spec.mode == "forward")
-        or uneven
-        or height < 32
-    ):
+    few_features = all(leaf.ndim == 1 for leaf in jax.tree.leaves(a))  # as `lay_out` leaves them
+    in_strips = shared.on_cpu and few_features and shared.spec.mode == "forward"
+    if not in_strips or uneven or height < 32:
         return factor * (a.weight @ (values(a) @ b.weight))
     # With few features, storing a tile costs a CPU as much as computing it. So add up strips of it.
     folded = jnp.zeros((), a.weight.dtype)

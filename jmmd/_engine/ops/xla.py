@@ -5,7 +5,6 @@ tile's gradient while the tile is at hand, so it keeps nothing from a forward on
 """
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jmmd._arrays import any_in_batch, stop_gradient
+from jmmd._arrays import any_in_batch, joined, stop_gradient
 from jmmd._engine.ops import survey
 from jmmd._engine.ops.spec import Arrays, Side, Spec, derivatives, numbered, sides_in, terms_in
 from jmmd._engine.ops.visits import OffDiagonal, Shared, objective, visit
@@ -26,7 +25,7 @@ from jmmd._formulas import distances
 from jmmd._formulas.distances import DistanceForm
 from jmmd._formulas.family import family
 from jmmd._formulas.planning import plan_of, shared_scale
-from jmmd._formulas.plans import Frame, sum_plan
+from jmmd._formulas.plans import Frame, Plan, sum_plan
 from jmmd._numerics import nan_unless
 from jmmd._pytree import filled, is_float
 from jmmd._samples.rows import Rows, length
@@ -39,6 +38,8 @@ _SMALL_ON_CPU = 2**23  # pairs times columns, up to which one tile of both sides
 
 
 class _Style(NamedTuple):
+    """What is settled before the loop over tiles."""
+
     on_cpu: bool
     form: DistanceForm
     typical: survey.Typical | None  # None for a kernel's own `tiles`
@@ -72,21 +73,24 @@ def tangent(spec: Spec, arrays: Arrays, *, on_cpu: bool) -> Arrays:
     def results(moved: Arrays) -> Arrays:
         return forward(spec._replace(mode="forward", moving=()), arrays | moved, on_cpu=on_cpu)
 
-    at, tangents = ({name: arrays[d + name] for name in spec.moving} for d in ("", "d"))
-    return {f"d{name}": change for name, change in jax.jvp(results, [at], [tangents])[1].items()}
+    primals = {name: arrays[name] for name in spec.moving}
+    tangents = {name: arrays[f"d{name}"] for name in spec.moving}
+    _, changes = jax.jvp(results, [primals], [tangents])
+    return {f"d{name}": change for name, change in changes.items()}
 
 
 def one_pair(spec: Spec, arrays: Arrays) -> list[Array]:
     """A kernel's `tiles` on the first row, which shows what they close over."""
     row = jax.tree.map(lambda array: array[:1], sides_in(spec, arrays)[0].points)
-    tiles = spec.tiles[0].unflatten(numbered(arrays, "tiles."))
+    tiles = spec.trees.tiles.unflatten(numbered(arrays, "tiles."))
     return [tile(points, points) for tile, points in zip(tiles, row, strict=True)]
 
 
 def _in_one_form(
     summed: Callable[[Spec, Arrays, _Style], Arrays], spec: Spec, arrays: Arrays, on_cpu: bool
 ) -> Arrays:
-    if spec.tiles:
+    """`summed`, with the form of the distance that suits the machine and these rows."""
+    if spec.trees:
         return summed(spec, arrays, _Style(on_cpu, DistanceForm.BY_TILE, None))
     profiles = {profile for group in spec.groups for profile, _ in group.terms}
     if not on_cpu:
@@ -146,7 +150,8 @@ def _forward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
         totals["table"] = (totals["table"] + totals["table"].mT) / 2
     for name, side, sums in zip(spec.sides, sides_in(spec, arrays), per_row, strict=False):
         if f"{name}.sums" in spec.results:
-            sums, places = sums[: len(side.weights)].T, jnp.arange(len(side.weights))
+            sums = sums[: len(side.weights)].T
+            places = jnp.arange(len(side.weights))
             sums = sums if side.filled is None else jnp.where(places < side.filled, sums, 0)
             totals[f"{name}.sums"] = sums
     return totals
@@ -177,7 +182,7 @@ def _backward(spec: Spec, arrays: Arrays, style: _Style) -> Arrays:
         totals.append((value, in_shared._replace(block=shared.block)))
         if block.b is None:  # each row stands on both sides of its pairs
             in_a, in_b = jax.tree.map(lambda gradient: 2 * gradient, in_a), None
-        in_rows.append([t and _like_tiles(g, t) for g, t in zip((in_a, in_b), block, strict=True)])
+        in_rows.append([_like_tiles(in_a, block.a), block.b and _like_tiles(in_b, block.b)])
     total, in_shared = functools.reduce(added, totals)
     (gradients,) = pull((in_shared, in_rows))
     outputs = dict(zip(derivatives(spec.moving), map(gradients.get, spec.moving), strict=True))
@@ -237,7 +242,7 @@ def _is_quicker_pooled(spec: Spec, arrays: Arrays, style: _Style) -> bool:
     sides = sides_in(spec, arrays)
     rows = sum(len(side.weights) for side in sides)
     columns = sum(leaf[0].size for leaf in jax.tree.leaves(sides[0].points))
-    small = style.on_cpu and not spec.tiles and rows**2 * (columns + 32) <= _SMALL_ON_CPU
+    small = style.on_cpu and not spec.trees and rows**2 * (columns + 32) <= _SMALL_ON_CPU
     alike = spec.moves("a.points") == spec.moves("b.points")
     return small or alike or style.form in (DistanceForm.BROADCAST, DistanceForm.DIFFERENCES)
 
@@ -261,7 +266,7 @@ def _arranged(
             cuts.rows.data["cotangents"] = cut(Rows(None, cotangents.T), limit).rows.weight
         return cuts
 
-    each = list(map(rows_of, sides))
+    rows = list(map(rows_of, sides))
     shared = Shared(
         spec=spec._replace(operands=()),
         on_cpu=style.on_cpu,
@@ -271,13 +276,12 @@ def _arranged(
         cotangents={name: arrays.get(f"d{name}") for name in ("square", "table")},
     )
     if shared.block is None:
-        return shared, [_Block(in_tiles(_pooled(*each)), None)]
-    given = (arrays.get(f"d{name}.sums") for name in spec.sides)
-    cotangents = [
-        v if v is None else survey.cleaned_cotangents(v, s)
-        for v, s in zip(given, sides, strict=True)
-    ]
-    cuts = list(map(in_tiles, each, cotangents))
+        return shared, [_Block(in_tiles(_pooled(*rows)), None)]
+    cotangents = []
+    for name, side in zip(spec.sides, sides, strict=True):
+        of_sums = arrays.get(f"d{name}.sums")
+        cotangents.append(None if of_sums is None else survey.cleaned_cotangents(of_sums, side))
+    cuts = list(map(in_tiles, rows, cotangents))
     return shared, [_Block(cuts[i], None if i == j else cuts[j]) for i, j in spec.blocks]
 
 
@@ -286,21 +290,18 @@ def _kernel(
 ) -> tuple[list[PyTree], Callable[[list[PyTree]], list[PyTree]]]:
     """Each factor's tile, or each family of members; and the map from a side's points to theirs."""
     if style.typical is None:
-        return spec.tiles[0].unflatten(numbered(arrays, "tiles.")), list
+        return spec.trees.tiles.unflatten(numbered(arrays, "tiles.")), list
     groups = list(zip(spec.groups, style.typical.terms(spec, arrays), strict=True))
     # Terms that have their levels need no more of a frame than its origin.
     frames = [Frame(origin[None], form=style.form) for origin in style.typical.origins]
     if spec.members:
         families = [family(stacks, frames[0]) for _, stacks in groups]
         return families, lambda points: [distances.lay_out(points[0])]
-    second = spec.second_source or math.inf
-    factors = [
-        [
-            (source, plan_of(terms, frames[source], arrays.get(f"origins.{source}")))
-            for (source, _), terms in run
-        ]
-        for _, run in itertools.groupby(groups, lambda pair: pair[0].source >= second)
-    ]
+    # A factor is a sum of plans, each on one source. Only a product has a second factor.
+    factors: list[list[tuple[int, Plan]]] = [[], []] if spec.second_source else [[]]
+    for (source, _), terms in groups:
+        plan = plan_of(terms, frames[source], arrays.get(f"origins.{source}"))
+        factors[0 if source < spec.second_source else -1].append((source, plan))
 
     def embed(points: list[Array]) -> list[PyTree]:
         parts = ([plan.embed(points[source]) for source, plan in plans] for plans in factors)
@@ -312,7 +313,7 @@ def _kernel(
 def _pooled(a: Rows, b: Rows) -> Rows:
     """The rows of both sides end to end, with the padding of both after them."""
     first, second = length(a), length(b)
-    data, weight = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), a[:2], b[:2])
+    data, weight = joined([(a.data, a.weight), (b.data, b.weight)])
     places = jnp.arange(first + second)
     data["second"] = places >= first
     if a.filled is None and b.filled is None:
@@ -329,7 +330,7 @@ def _limit(spec: Spec, rows: Rows, style: _Style) -> int:
     if style.on_cpu and rows.filled is not None:  # small tiles waste little on the padding
         return padded_tile(spec.engine, length(rows))
     limit = tile_limit(spec.engine, length(rows), style.on_cpu)
-    takes_differences = any(g.terms[0][0] not in ("polynomial", "constant") for g in spec.groups)
+    takes_differences = any(g.profile not in ("polynomial", "constant") for g in spec.groups)
     if style.form is DistanceForm.BROADCAST and takes_differences and not spec.engine.tile_size:
         columns = max(matrix.shape[1] for matrix in rows.data["points"])
         return min(limit, max(math.isqrt(_MOST_DIFFERENCES // columns) // 16 * 16, 16))

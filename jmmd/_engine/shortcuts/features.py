@@ -79,7 +79,7 @@ class FeatureSummand(Summand):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FeatureGram(Gram):
-    """`within_strata`, `against` and `columns` visit the pairs."""
+    """Sums from the features. Only `within_strata`, `against` and `columns` visit the pairs."""
 
     summand: FeatureSummand
 
@@ -93,31 +93,28 @@ class FeatureGram(Gram):
 
     def totals(self, samples: Sequence[Rows], pairs: Pairs, distinct: bool) -> list[Array]:
         """Each block's total, about the first sample's mean, where nothing large must cancel."""
-        means = [self._over(self._with_excess(rows), _mean).total for rows in samples]
+        means, corrections = zip(*map(self._mean_and_correction, samples), strict=True)
 
         def block(i: int, j: int) -> Array:
-            (mean, correction), weight = means[i], samples[i].weight
-            value = (mean - means[0][0]) @ (means[j][0] - means[0][0])
+            mean, weight = means[i], samples[i].weight
+            value = (mean - means[0]) @ (means[j] - means[0])
             if i != j or not distinct:
                 return value
             repeated = total(self.engine, weight**2) * (mean @ mean)
-            return distinct_share(self.engine, weight) * value + (repeated + correction)
+            return distinct_share(self.engine, weight) * value + (repeated + corrections[i])
 
         return [block(i, j) for i, j in pairs]
 
     def row_sums(self, samples: Sequence[Rows], pairs: Pairs) -> list[Array]:
         origin = self.features.origin * (not self.summand.levelled)
         used = dict.fromkeys(j for _, j in pairs)
-        means = {
-            j: self._over(self._with_excess(samples[j]), _mean).total[0] + origin for j in used
-        }
+        means = {j: self._mean_and_correction(samples[j])[0] + origin for j in used}
         return [self._over(samples[i], _along, means[j]).a + origin @ means[j] for i, j in pairs]
 
     def moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
         """Each block's moments, about the first sample's mean, so that no order of rows matters."""
-        mean = stop_gradient(self._over(self._with_excess(samples[0]), _mean).total[0])
-        centred = self.features._replace(origin=self.features.origin + mean)
-        return self._of(centred)._moments(samples, pairs)
+        mean, _ = self._mean_and_correction(samples[0])
+        return self._about(self.features.origin + stop_gradient(mean))._moments(samples, pairs)
 
     def _moments(self, samples: Sequence[Rows], pairs: Pairs) -> list[Moments]:
         if self._are_few(samples):
@@ -127,7 +124,8 @@ class FeatureGram(Gram):
         def block(i: int, j: int) -> Moments:
             (mean_a, outer_a, diagonal, shift), norms, _ = spreads[i]
             mean_b, outer_b, *_ = spreads[j].total
-            a, square = self._over(samples[i], _along, mean_b).a, xp.sum(outer_a * outer_b)
+            a = self._over(samples[i], _along, mean_b).a
+            square = xp.sum(outer_a * outer_b)
             if i == j:
                 return Moments(a - norms, a - norms, square - diagonal, shift)
             return Moments(a, self._over(samples[j], _along, mean_a).a, square)
@@ -144,9 +142,9 @@ class FeatureGram(Gram):
     def dependence(self, other: Gram, rows: Rows, size: Real | None, alone: bool) -> Dependence:
         if not isinstance(other, FeatureGram) or self._are_few([rows]) or other._are_few([rows]):
             return super().dependence(other, rows, size, alone)
-        grams, weight, maps = (self, other), rows.weight, [self.features, other.features]
+        grams, weight = (self, other), rows.weight
         data = [g.summand.widened(points) for g, points in zip(grams, rows.data, strict=True)]
-        visit = Partial(_outer_products, maps, Static(alone))
+        visit = Partial(_outer_products, [self.features, other.features], Static(alone))
         (means, outer), norms, _ = over_rows(self.engine, visit, Rows(data, weight))
         diagonals = [(size is not None) * weight * norm for norm in norms]
         sums = [
@@ -157,29 +155,35 @@ class FeatureGram(Gram):
             xp.sum(matrix**2) - total(self.engine, diagonals[i] * diagonals[j])
             for matrix, (i, j) in zip(outer, _FACTORS, strict=False)
         ]
-        joint, *each = (
+        joint, *with_themselves = (
             hsic_from_sums(self.engine, weight, product, sums[i], sums[j], size)
             for product, (i, j) in zip(products, _FACTORS, strict=False)
         )
         squares = [xp.sum(matrix**2) for matrix in outer[1:]]
-        return Dependence(joint, each, squares, squares)
+        return Dependence(joint, with_themselves, squares=squares, remainders=squares)
 
     def diagonal(self, points: Array) -> Array:
         origin = self.features.origin * self.summand.levelled
-        return self._of(self.features._replace(origin=origin))._over(Rows(points, None), _squares).a
+        return self._about(origin)._over(Rows(points, None), _squares).a
 
     def tables(self, points: Array, parts: Parts) -> Tables:
-        return FeatureMaps(self.engine, self.summand.width, [self.features]).tables(points, parts)
+        return self._as_maps().tables(points, parts)
 
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
-        return FeatureMaps(self.engine, self.summand.width, [self.features]).quadratic(
-            points, design
-        )
+        return self._as_maps().quadratic(points, design)
 
     def table(self, points: Array, parts: Parts, distinct: bool) -> Array:
         return _table(self.engine, self.summand.widened(points), parts, distinct, self.features)[0]
 
-    def _of(self, features: Features) -> "FeatureGram":
+    def _as_maps(self) -> "FeatureMaps":
+        return FeatureMaps(self.engine, self.summand.width, [self.features])
+
+    def _mean_and_correction(self, rows: Rows) -> tuple[Array, Array]:
+        """The mean features, and what a sum over distinct pairs adds to the sum over all."""
+        return self._over(self._with_excess(rows), _mean).total
+
+    def _about(self, origin: Array) -> "FeatureGram":
+        features = self.features._replace(origin=origin)
         return FeatureGram(dataclasses.replace(self.summand, features=features))
 
     def _over(self, rows: Rows, visit: Callable[..., Sums], *args: PyTree) -> Sums:
@@ -218,7 +222,8 @@ class FeatureMaps:
     def quadratic(self, points: Array, design: Labelling) -> Quadratic:
         points = points if self.width is None else extended(points, self.width, 1)
         places = design.places(self.engine, len(points))
-        strata, with_mates = design.strata(places.data), None
+        strata = design.strata(places.data)
+        with_mates = None
         if design.units(places.data) is not None:
             rows = Rows((points, places.data, strata), places.weight)
             within = functools.partial(_within_units, self.engine, design, rows)
@@ -234,7 +239,8 @@ def _table(
     engine: Engine, points: Array, parts: Parts, distinct: bool, features: Features
 ) -> tuple[Array, Array]:
     """`Gram.table`, and the mean of k between a row and its own part."""
-    (part, weight, *_), size = parts.places(engine, len(points)), parts.cells
+    part, weight, *_ = parts.places(engine, len(points))
+    size = parts.cells
     sums, _, norms = by_cells(engine, features, points, parts)
     with_mates = (weight * norms)[:, None]
     if distinct and parts.unit is not None:
@@ -276,20 +282,24 @@ def _with_mates(features: Features, parts: Parts, sums: Array, rows: Rows) -> Su
 
 
 def _mean(features: Features, rows: Rows) -> Sums:
-    phi, (w, excess) = features(rows.data), rows.weight
+    phi = features(rows.data)
+    w, excess = rows.weight
     return Sums((w @ phi, 2 * excess @ phi @ features.origin - w**2 @ jnp.sum(phi**2, axis=1)))
 
 
 def _spread(features: Features, rows: Rows) -> Sums:
-    phi, (w, excess) = features(rows.data), rows.weight
+    """A tile's mean, second moment, sum of k² on the diagonal and `Moments.shift`; rows' norms."""
+    phi = features(rows.data)
+    w, excess = rows.weight
     norms = w * jnp.sum(phi**2, axis=1)
-    return Sums(
-        (w @ phi, (phi.T * w) @ phi, norms @ norms, 2 * excess @ phi @ features.origin), norms
-    )
+    totals = w @ phi, (phi.T * w) @ phi, norms @ norms, 2 * excess @ phi @ features.origin
+    return Sums(totals, norms)
 
 
 def _held(features: Features, rows: Rows) -> Sums:
-    phi, (_, excess) = features(rows.data), rows.weight
+    """A tile's `Moments.shift`, and each row's features."""
+    phi = features(rows.data)
+    _, excess = rows.weight
     return Sums(2 * excess @ phi @ features.origin, phi)
 
 
@@ -309,6 +319,5 @@ def _outer_products(maps: list[Features], alone: Static, rows: Rows) -> Sums:
     """One tile's mean features, their outer products for `_FACTORS`, and each row's norm."""
     phi = [features(points) for features, points in zip(maps, rows.data, strict=True)]
     outer = [(phi[i].T * rows.weight) @ phi[j] for i, j in _FACTORS[: 3 if alone.value else 1]]
-    return Sums(
-        ([rows.weight @ values for values in phi], outer), [xp.sum(values**2, 1) for values in phi]
-    )
+    means = [rows.weight @ values for values in phi]
+    return Sums((means, outer), [xp.sum(values**2, 1) for values in phi])

@@ -51,7 +51,8 @@ class Line(Frozen):
 
     def moved(self, distance: Array) -> Array:
         """`(..., state, state)`: the matrix that moves a state this far."""
-        zero, one, size = xp.zeros_like(distance), xp.ones_like(distance), len(self.terms)
+        zero, one = xp.zeros_like(distance), xp.ones_like(distance)
+        size = len(self.terms)
         if not size:
             return xp.stack([xp.stack([one, zero], -1), xp.stack([distance, one], -1)], -2)
         s = xp.minimum(distance / self.length, _FARTHEST)
@@ -61,17 +62,15 @@ class Line(Frozen):
         return xp.stack([xp.stack(row, -1) for row in rows], -2)
 
     def reader(self, level: Array) -> Array:
-        """Its product with a state is the sum of k - level."""
-        return xp.stack(
-            [t - level for t in (*self.terms, 0)]
-            if self.terms
-            else [-level, xp.full_like(level, -1)]
-        )
+        """The vector whose product with a state is the sum of k - level."""
+        if not self.terms:
+            return xp.stack([-level, xp.full_like(level, -1)])
+        return xp.stack([term - level for term in (*self.terms, 0)])
 
     @property
     def kink(self) -> Real:
-        """The kernel's slope just beyond a tie."""
-        return -(len(self.terms) < 2) / self.length
+        """The slope just beyond a tie, for a kernel of under two terms. The others are smooth."""
+        return -1 / self.length
 
 
 def line_of(term: Term) -> Line | None:
@@ -93,7 +92,8 @@ class SortedGram(Gram):
     def mmd2(self, x: Rows, y: Rows, unbiased: bool) -> Array:
         points, weight = xp.concatenate([x.data, y.data]), xp.concatenate([x.weight, y.weight])
         order = xp.argsort(stop_gradient(points[:, 0]))
-        points, weight, second = points[order, 0], weight[order], order >= len(x.weight)
+        points, weight = points[order, 0], weight[order]
+        second = order >= len(x.weight)  # whether each sorted row is from y
         signed = xp.where(second, weight, -weight)
         columns = [signed, *([weight * ~second, weight * second] if unbiased else [])]
         rows = Rows(points, xp.stack(columns, axis=1))
@@ -101,19 +101,20 @@ class SortedGram(Gram):
         if is_traced(points) and len(self.line.terms) < 2:
             ties = [_tied_distances(points, stop_gradient(column)) for column in columns]
             form -= self.line.kink * xp.stack(ties)
-        whole = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)
+        biased = form[0] + self.summand.plan.diagonal * xp.sum(signed**2)
         if not unbiased:
-            return whole
+            return biased
         within = [
             value - self.summand.plan.diagonal * distinct_share(self.engine, sample.weight)
             for value, sample in zip(form[1:], (x, y), strict=True)
         ]
-        return from_biased(self.engine, x, y, whole, within)
+        return from_biased(self.engine, x, y, biased, within)
 
     def tables(self, points: Array, parts: Parts) -> Tables:
         if parts.unit is not None:
             return super().tables(points, parts)
-        (part, weight, *_), order = parts.places(self.engine, len(points)), xp.argsort(points[:, 0])
+        part, weight, *_ = parts.places(self.engine, len(points))
+        order = xp.argsort(points[:, 0])
         rows = Rows((points[order, 0], parts.side[part][order]), weight[order])
         columns = Partial(_in_cells, Static(parts.cells))
         inside, _, read, arrived = self._along(_block_table, rows, columns, _LABELLED_BLOCK)
@@ -130,6 +131,7 @@ class SortedGram(Gram):
         return Quadratic(form[None, :-1], linear[None, :-1], form[-1:], *self._sizes(points))
 
     def _sizes(self, points: Array) -> tuple[Array, Array]:
+        """`Tables.typical` and `Tables.mean_square`, from a few of the rows."""
         few = points[:: len(points) // _FEW][:_FEW]
         values = self.summand.matrix(few, few)[np.triu_indices(_FEW, 1)]
         typical = self.summand.magnitude * xp.sqrt(xp.mean((values / self.summand.magnitude) ** 2))
@@ -138,12 +140,17 @@ class SortedGram(Gram):
     def _along(
         self, within: Callable[[Array, Array], Sums], rows: Rows, columns: Partial, height: int
     ) -> tuple[PyTree, PyTree, Array, Array]:
-        """What `within` finds in the blocks; for each later one, its reader and what arrives."""
+        """Go along the sorted rows in blocks. `columns` gives a block's points and its vectors v.
+
+        Returns what `within` makes of v and Kv in the blocks, in total and for each; and for each
+        block but the first, the v that read a state, and the state of all earlier rows.
+        """
         rows = lengthened(rows, -(-len(rows.weight) // height) * height)
         blocks = jax.tree.map(lambda array: array.reshape(-1, height, *array.shape[1:]), rows)
         starts = stop_gradient(jax.tree.leaves(blocks)[0][:, 0])
         ends = xp.append(starts[1:], stop_gradient(jax.tree.leaves(rows)[0][-1]))
-        plan, real = self.summand.plan, xp.ones_like(starts)
+        plan = self.summand.plan
+        real = xp.ones_like(starts)  # as a weight, it is 0 for the blocks that pad a tile
         visit = Partial(_blocks, self.line, plan.tile, plan.level, columns, Partial(within))
         sums = over_rows(self.engine, visit, Rows((blocks, starts, ends), real), height)
         by_block, sent, read = sums.a

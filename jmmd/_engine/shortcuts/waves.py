@@ -76,7 +76,9 @@ class WaveGram(Gram):
 def _spectrum(low: Array, period: Array, counts: Array, rows: Rows) -> Sums:
     """The weighted sum of each product of one wave for each column."""
     points, numbers = rows.data
-    turns, speeds, products = ((points - low) / period).T, math.tau * counts, rows.weight[None]
+    turns = ((points - low) / period).T
+    speeds = math.tau * counts
+    products = rows.weight[None]
     # Without the loop, XLA computes a wave again for each product that it is in.
     for waves in jax.lax.map(lambda t: xp.vstack(cos_and_sin(speeds[:, None] * t)), turns[:-1]):
         products = (products[:, None] * waves).reshape(-1, len(points))
@@ -85,11 +87,11 @@ def _spectrum(low: Array, period: Array, counts: Array, rows: Rows) -> Sums:
 
 
 def _power(shares: Array, count: int) -> Array:
-    """What each of those products counts for, where sigma is these shares of the periods."""
-    counts, power = np.tile(np.arange(count, dtype=shares.dtype), 2), xp.ones(1, shares.dtype)
+    """What each entry of a `_spectrum` counts for, where sigma is these shares of the periods."""
+    counts = np.tile(np.arange(count, dtype=shares.dtype), 2)  # for the cosines and the sines
     both_signs = np.minimum(counts + 1, 2) * math.tau**0.5
+    power = xp.ones(1, shares.dtype)
     for share in shares:
-        power = xp.outer(
-            power, both_signs * share * xp.exp(-((math.tau * share * counts) ** 2) / 2)
-        )
+        of_column = both_signs * share * xp.exp(-((math.tau * share * counts) ** 2) / 2)
+        power = xp.outer(power, of_column)
     return power.ravel()
