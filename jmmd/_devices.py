@@ -72,42 +72,42 @@ class Engine:
         object.__setattr__(self, "replicated", _replicated(self.replicated, axes_of(self)))
 
 
-def _precision(given: object) -> str:
+def _precision(precision: object) -> str:
     """The precision's name, in the spelling of `jax.default_matmul_precision`."""
-    name = (
-        given.name if isinstance(given, jax.lax.Precision | jax.lax.DotAlgorithmPreset) else given
-    )
+    name = precision
+    if isinstance(precision, jax.lax.Precision | jax.lax.DotAlgorithmPreset):
+        name = precision.name
     if isinstance(name, str) and name.lower() in _PRECISIONS:
         return name.lower()
     if isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__:
         return name
     raise ValueError(
         f"precision must be one of {_PRECISIONS} or a jax.lax.DotAlgorithmPreset, such as "
-        f"'BF16_BF16_F32_X6', but is {given!r}."
+        f"'BF16_BF16_F32_X6', but is {precision!r}."
     )
 
 
-def _axis_name(given: object, mesh: object) -> Hashable:
-    """None, one name, or a tuple of several."""
-    axes = as_axes(given)
+def _axis_name(axis_name: object, mesh: object) -> Hashable:
+    """The checked argument as None, one name, or a tuple of several."""
+    axes = as_axes(axis_name)
     if len(set(axes)) < len(axes):
-        raise ValueError(f"axis_name must name each axis once, but is {given!r}.")
+        raise ValueError(f"axis_name must name each axis once, but is {axis_name!r}.")
     if mesh is not None:
         if not isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh):
             raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, but is {mesh!r:.80}.")
         names = mesh.axis_names
-        axes = names if given is None and len(names) == 1 else axes
+        axes = names if axis_name is None and len(names) == 1 else axes
         if not axes or not set(axes) <= set(names):
             raise ValueError(
                 f"axis_name must say which of the mesh's axes {names} hold the rows, "
-                f"but is {given!r}."
+                f"but is {axis_name!r}."
             )
     return axes if len(axes) > 1 else next(iter(axes), None)
 
 
-def _replicated(given: object, axes: AxisNames) -> tuple[tuple[str, AxisNames], ...]:
+def _replicated(replicated: object, axes: AxisNames) -> tuple[tuple[str, AxisNames], ...]:
     """Pairs of a sample's name and the axes along which it is the same."""
-    entries = given.items() if isinstance(given, Mapping) else as_axes(given)
+    entries = replicated.items() if isinstance(replicated, Mapping) else as_axes(replicated)
     pairs: dict[str, Hashable] = dict(
         entry if isinstance(entry, tuple) else (str(entry), axes) for entry in entries
     )
@@ -127,7 +127,9 @@ def _replicated(given: object, axes: AxisNames) -> tuple[tuple[str, AxisNames], 
 
 def as_axes(names: object) -> AxisNames:
     """A tuple of axes' names, from None, one name or several."""
-    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
+    if names is None:
+        return ()
+    return tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
 def axes_of(engine: Engine) -> AxisNames:
@@ -204,9 +206,9 @@ def local(engine: Engine) -> Engine:
 
 def weight_of_others(engine: Engine, weights: Array) -> Array:
     """For each row, the weight of all other rows, even if one row has nearly all of it."""
-    whole = total(engine, weights)
-    heavy = weights > 0.75 * whole
-    return xp.where(heavy, total(engine, xp.where(heavy, 0, weights)), whole - weights)
+    of_all = total(engine, weights)
+    heavy = weights > 0.75 * of_all
+    return xp.where(heavy, total(engine, xp.where(heavy, 0, weights)), of_all - weights)
 
 
 def distinct_share(engine: Engine, weights: Array) -> Array:

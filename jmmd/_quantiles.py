@@ -27,7 +27,8 @@ def weighted_quantiles(values: Array, weights: Array, shares: list[Real]) -> Arr
     if tracing():
         return jax.vmap(lambda weight: _closed_in(values, weights, weight))(wanted)
     if weights.dtype == bool:
-        counted, places = np.append(values[weights], values.max()), np.ceil(wanted).astype(int) - 1
+        counted = np.append(values[weights], values.max())
+        places = np.ceil(wanted).astype(int) - 1
         return np.partition(counted, places)[places]
     order = np.argsort(values)
     places = np.searchsorted(np.cumsum(weights[order], dtype=float), wanted)
@@ -47,6 +48,7 @@ def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
         )
 
     def narrow(state: PyTree) -> PyTree:
+        # Each end has a value, and the weight under the low one or up to the high one.
         (low, under), (high, upto), turn = state
         share = jnp.where(turn % 3 == 2, 0.5, (wanted - under) / (upto - under))
         at = low * jnp.exp(share * (jnp.log(high) - jnp.log(low)))
@@ -58,7 +60,11 @@ def _closed_in(values: Array, weights: Array, wanted: Array) -> Array:
             turn + 1,
         )
 
-    none, _, least = split(jnp.zeros_like(wanted))
-    whole, most, _ = split(jnp.full_like(wanted, np.inf))
-    start = (least, none), (most, whole), 0
-    return jax.lax.while_loop(lambda s: s[0][0] < s[1][0], narrow, start)[1][0]
+    def is_open(state: PyTree) -> Array:
+        (low, _), (high, _), _ = state
+        return low < high
+
+    at_zero, _, least = split(jnp.zeros_like(wanted))
+    in_all, most, _ = split(jnp.full_like(wanted, np.inf))
+    _, (quantile, _), _ = jax.lax.while_loop(is_open, narrow, ((least, at_zero), (most, in_all), 0))
+    return quantile

@@ -105,10 +105,10 @@ def median_of(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> Array:
 
 def column_bandwidths(engine: Engine, key: Array, *samples: Sample) -> Array:
     """The median distance in units of each column's spread, times that spread."""
-    rows, *whole = stop_gradient((subsample(engine, key, samples, GRID_ROWS), *samples))
-    _, spreads = column_scales(engine, sorted_columns(rows), rows.mask.sum(), whole)
-    rows, *whole = (sample._replace(points=sample.points / spreads) for sample in (rows, *whole))
-    return spreads * median_of(engine, rows, whole)
+    rows, samples = stop_gradient((subsample(engine, key, samples, GRID_ROWS), samples))
+    _, spreads = column_scales(engine, sorted_columns(rows), rows.mask.sum(), samples)
+    rows, *scaled = (sample._replace(points=sample.points / spreads) for sample in (rows, *samples))
+    return spreads * median_of(engine, rows, scaled)
 
 
 def bandwidths(
@@ -122,9 +122,8 @@ def bandwidths_by_grid(
     engine: Engine, grids: Sequence[Grid], rows: Sample, samples: Sequence[Sample], near_share: Real
 ) -> list[Array]:
     """`bandwidths` for several grids, whose quantiles are all sought in one loop."""
-    ends = _quantiles_by_metric(
-        engine, rows, samples, [near_share, _FAR_SHARE], [g.l1 for g in grids]
-    )
+    shares = [near_share, _FAR_SHARE]
+    ends = _quantiles_by_metric(engine, rows, samples, shares, [grid.l1 for grid in grids])
     return [grid.between(near, far) for grid, (near, far) in zip(grids, ends, strict=True)]
 
 
@@ -179,9 +178,8 @@ def _typical_scale(engine: Engine, rows: Sample, samples: Sequence[Sample]) -> A
     points = stop_gradient(rows.points)
     offsets = xp.abs(points - points[0]).max(axis=1)
     differs = rows.mask & (offsets > 0)
-    size = xp.exp(
-        xp.sum(xp.log(xp.where(differs, offsets, 1))) / xp.sum(differs, dtype=points.dtype)
-    )
+    logs = xp.log(xp.where(differs, offsets, 1))
+    size = xp.exp(xp.sum(logs) / xp.sum(differs, dtype=points.dtype))  # their geometric mean
     if may_be(~differs.any()):
         size = xp.where(differs.any(), size, _reach(engine, points[0], samples).max())
     return xp.ldexp(xp.ones_like(size), xp.frexp(xp.where(size > 0, size, 1))[1] - 1)
@@ -207,7 +205,8 @@ def _length(points: Array, squared: Array, counted: Array, value: Array) -> Arra
 
 @_length.defjvp
 def _length_jvp(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Array, Array]:
-    (points, squared, counted, value), size = primals, len(primals[0])
+    points, squared, counted, value = primals
+    size = len(points)
     places = each_pair_once(jnp.arange(size**2).reshape(size, size))
     i, j = divmod(places[jnp.argmax((squared == value) & counted)], size)
     length = _length(*primals)

@@ -46,9 +46,7 @@ def save(path: str | os.PathLike[str], value: object) -> None:
     path = Path(os.path.realpath(path))
     arrays: list[_Stored] = []
     described = _described(value, arrays)
-    version = (
-        VERSION if any(map(is_typed_key, arrays)) else 2
-    )  # the lowest, which most releases read
+    version = VERSION if any(map(is_typed_key, arrays)) else 2  # the lowest that holds the value
     description = json.dumps({"format": "jmmd", "version": version, "value": described})
     if path.exists() and path.stat().st_size and not _is_ours(path):
         raise FileExistsError(
@@ -112,8 +110,7 @@ def load(
                         f"It has format {version}, from a later version of jmmd than this one, "
                         f"which reads {VERSION}. Upgrade jmmd."
                     )
-                source = _functions(apply_fn)
-                return _built(description["value"], arrays, lambda: next(source))
+                return _built(description["value"], arrays, _functions(apply_fn))
         except _Refusal as error:
             raise ValueError(f"Cannot load {os.fspath(path)!r}. {error}") from None
         except _DAMAGE as error:
@@ -124,7 +121,7 @@ def load(
 
 
 class _Refusal(Exception):
-    pass
+    """A sound file that cannot be loaded here. It is no `ValueError`, which would mean damage."""
 
 
 _DAMAGE = (
@@ -149,6 +146,8 @@ def _is_ours(path: Path) -> bool:
 
 
 def _described(value: PyTree, arrays: list[_Stored]) -> _Json:
+    """The value as JSON. Its arrays are appended to `arrays`, and stand there as their places."""
+
     def each(items: Iterable[_Json]) -> list[_Json]:
         return [_described(item, arrays) for item in items]
 
@@ -165,13 +164,11 @@ def _described(value: PyTree, arrays: list[_Stored]) -> _Json:
                 "An array of objects, of records or with a mask cannot be saved. Give it as a list "
                 "or as plain arrays."
             )
-        # NumPy's format has no name for bfloat16 and its kin.
-        arrays.append(array.view(f"u{array.itemsize}") if array.dtype.kind == "V" else array)
-        return {
-            "array": len(arrays) - 1,
-            "dtype": array.dtype.name * (array.dtype.kind == "V"),
-            "jax": isinstance(value, jax.Array),
-        }
+        dtype = ""
+        if array.dtype.kind == "V":  # NumPy's format has no name for bfloat16 and its kin
+            dtype, array = array.dtype.name, array.view(f"u{array.itemsize}")
+        arrays.append(array)
+        return {"array": len(arrays) - 1, "dtype": dtype, "jax": isinstance(value, jax.Array)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Frozen):
@@ -193,9 +190,11 @@ def _described(value: PyTree, arrays: list[_Stored]) -> _Json:
     )
 
 
-def _built(node: _Json, arrays: Mapping[str, np.ndarray], function: Callable[[], object]) -> PyTree:
+def _built(node: _Json, arrays: Mapping[str, np.ndarray], functions: Iterator[object]) -> PyTree:
+    """The inverse of `_described`."""
+
     def each(items: Iterable[_Json]) -> list[_Json]:
-        return [_built(item, arrays, function) for item in items]
+        return [_built(item, arrays, functions) for item in items]
 
     if not isinstance(node, dict):
         return node
@@ -208,36 +207,33 @@ def _built(node: _Json, arrays: Mapping[str, np.ndarray], function: Callable[[],
         return jax.random.wrap_key_data(each([node["key"]])[0], impl=node["generator"])
     if "class" in node:
         kind = _class_named(node["class"])
-        given = {name: function() for name in _function_fields(kind)}
-        return _restore(
-            kind, given | dict(zip(node["fields"], each(node["fields"].values()), strict=True))
-        )
+        fields = {name: next(functions) for name in _function_fields(kind)}
+        fields |= zip(node["fields"], each(node["fields"].values()), strict=True)
+        return _restore(kind, fields)
     if "keys" in node:
         return dict(zip(each(node["keys"]), each(node["values"]), strict=True))
     if "optax" in node:
         import optax  # noqa: F401
 
-        state = getattr(sys.modules[node["optax"][0]], node["optax"][1], None)
+        module, name = node["optax"]
+        state = getattr(sys.modules[module], name, None)
         if not (isinstance(state, type) and issubclass(state, tuple)):
-            raise _Refusal(
-                f"It holds {node['optax'][1]!r}, which this optax lacks. Install its own."
-            )
+            raise _Refusal(f"It holds {name!r}, which this optax lacks. Install its own.")
         return state._make(each(node["tuple"]))  # type: ignore[attr-defined]
     return each(node["list"]) if "list" in node else tuple(each(node["tuple"]))
 
 
 def _function_fields(kind: type) -> list[str]:
     """Code is never stored, so `load` is given these again."""
-    return ["apply_fn"] * issubclass(kind, Deep) + ["function"] * issubclass(kind, Custom)
+    owners = {"apply_fn": Deep, "function": Custom}
+    return [field for field, owner in owners.items() if issubclass(kind, owner)]
 
 
 def _name(kind: type) -> str:
     """Our own classes go by their bare names, so that they can move."""
-    return (
-        kind.__name__
-        if kind.__module__.startswith("jmmd.")
-        else f"{kind.__module__}.{kind.__qualname__}"
-    )
+    if kind.__module__.startswith("jmmd."):
+        return kind.__name__
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _class_named(name: str) -> type:
@@ -246,15 +242,17 @@ def _class_named(name: str) -> type:
             yield child
             yield from below(child)
 
-    if (kind := next((k for k in below(Frozen) if _name(k) == name), None)) is None:
-        raise _Refusal(f"It holds a {name!r}. Define or import that class first.")
-    return kind
+    for kind in below(Frozen):
+        if _name(kind) == name:
+            return kind
+    raise _Refusal(f"It holds a {name!r}. Define or import that class first.")
 
 
 def _functions(
-    given: Callable[..., Array] | Sequence[Callable[..., Array]] | None,
+    apply_fn: Callable[..., Array] | Sequence[Callable[..., Array]] | None,
 ) -> Iterator[Callable[..., Array]]:
-    yield from itertools.repeat(given) if callable(given) else given or []
+    """The function for each kernel that needs one, in turn. To ask for too many is an error."""
+    yield from itertools.repeat(apply_fn) if callable(apply_fn) else apply_fn or []
     raise _Refusal(
         "It holds a Deep or Custom kernel. Give its function as apply_fn, or a list for several."
     )

@@ -44,7 +44,7 @@ from jmmd._devices import Engine, engine_or_default
 from jmmd._engine.meshes import PerRow, placed
 from jmmd._engine.rounding import LostDigitsError
 from jmmd._formulas.interface import AbstractKernel, check_is_kernel, map_kernels
-from jmmd._formulas.mapped import for_rows, type_of_rows
+from jmmd._formulas.mapped import RowType, for_rows, type_of_rows
 from jmmd._numerics import nan_unless
 from jmmd._pytree import STATIC
 from jmmd._samples.buckets import end_to_end
@@ -80,7 +80,8 @@ class Call:
         kernels: None at all stands for kernels of x - y that the core will choose.
         whole: Samples that get a result per row, and so must keep their masked rows.
         joined: Whether the core takes them as one sample, from `end_to_end`.
-        kept: Whether the core's result holds rows or sums, so that the caller sees to their digits.
+        kept: Whether the caller keeps rows or sums from the result. It then chooses their
+            precision itself, and the call never goes over to float64.
         centre_rows: False for rows whose distance from 0 matters to the core.
         demands: What `validate` is to ask of the samples.
     """
@@ -98,42 +99,57 @@ class Call:
         **demands: Unpack[Demands],
     ) -> None:
         self._given = [check_is_kernel(kernel) for kernel in kernels]
-        any_shape = bool(kernels) and all(kernel._any_shape() for kernel in kernels)
-        self._joined, self._least = joined, demands.get("min_rows", 1)
-        self._names, self._whole, self._signed = list(named), whole, demands.get("signed", False)
+        self._names = list(named)
+        self._whole = whole
+        self._joined = joined
+        self._min_rows = demands.get("min_rows", 1)
+        self._signed = demands.get("signed", False)
+        self._remedy = demands.get("remedy", "")
         # Repeating every row leaves a sample's mean embedding alone, and its own distances too.
-        self._copies_matter = not self._signed and (len(named) > 1 or self._least > 1 or kept)
-        # On one shard, only the engine can tell how many rows there are in all.
-        self._remedy, self._on_shard = demands.get("remedy", ""), in_shard_map()
-        if self._on_shard:
+        self._copies_matter = not self._signed and (len(named) > 1 or self._min_rows > 1 or kept)
+        self._on_shard = in_shard_map()
+        if self._on_shard:  # only the engine can tell how many rows there are in all
             demands["min_rows"] = 1
-        given = {name: as_sample(sample, name) for name, sample in named.items()}
-        checked = validate(given, any_shape=any_shape, **demands)
-        checked = (
-            with_whole_numbers(dict(zip(named, checked, strict=True))) if any_shape else checked
-        )
-        self._row_type = (
-            type_of_rows(list(given.values()), checked[0]._layout) if any_shape else None
-        )
+        any_shape = bool(kernels) and all(kernel._any_shape() for kernel in kernels)
+        checked, self._row_type = _checked(named, any_shape, demands)
+
         self._kernels = self.for_rows(list(kernels))
         for kernel in self._kernels:
             kernel._check_rows(checked[0].points.shape[1:])
             kernel._check_values()
+
         counted = list(map(without_masked, checked))
-        if (centre := shared_centre(counted) if centre_rows else None) is not None:
-            shifted = [kernel._shifted(centre) for kernel in self._kernels]
-            centre, self._kernels = (None, self._kernels) if None in shifted else (centre, shifted)
+        centre = self._shift_kernels(shared_centre(counted)) if centre_rows else None
         counted = [centred(sample, centre) for sample in counted]
         samples = [
             centred(sample, centre) if name in whole else unmasked
             for name, sample, unmasked in zip(named, checked, counted, strict=True)
         ]
         self.samples = list(map(to_device_precision, samples, named))
-        self._in_float64, self._unrounded = False, None
-        if any_shape and not kept and not checked[0]._layout and are_readable(counted):
-            check_not_blurred(counted, "a network takes float32", share_of_columns=0.5)
-        elif not (kept or any_shape) and may_take_float64(counted, self._kernels):
-            self._unrounded = dict(zip(named, samples, strict=True))
+        self._in_float64 = False
+        self._unrounded: dict[str, Sample] = {}  # the samples, if float64 is open to them
+        if not kept:
+            self._choose_precision(samples, counted, any_shape)
+
+    def _shift_kernels(self, centre: np.ndarray | None) -> np.ndarray | None:
+        """Fit the kernels to rows less `centre`, and return it. If any cannot be, return None."""
+        if centre is None:
+            return None
+        shifted = [kernel._shifted(centre) for kernel in self._kernels]
+        if None in shifted:
+            return None
+        self._kernels = shifted
+        return centre
+
+    def _choose_precision(
+        self, samples: list[Sample], counted: list[Sample], any_shape: bool
+    ) -> None:
+        """Go over to float64 if the `counted` rows need it, or refuse them if that cannot be."""
+        if any_shape:
+            if not samples[0]._layout and are_readable(counted):
+                check_not_blurred(counted, "a network takes float32", share_of_columns=0.5)
+        elif may_take_float64(counted, self._kernels):
+            self._unrounded = self._named(samples)
             if needs_float64(counted, self._kernels) and not self._widen():
                 check_not_blurred(counted, "the kernel's own code does not take float64")
 
@@ -207,7 +223,7 @@ class Call:
             return True
         samples = coded(self.samples)
         engine, shards = shards_of(engine, self._named(samples))
-        return lie_as_said(engine, shards, samples, True)
+        return lie_as_said(engine, shards, samples, copies_matter=True)
 
     def _run(
         self,
@@ -238,23 +254,24 @@ class Call:
         if self._on_shard and engine.mesh is None:
             counts = self.shard_counts(engine)
             for name, sample, count in zip(self._names, self.samples, counts, strict=True):
-                check_rows(sample, name, self._least, self._remedy, count)
-        how = RunOptions(per_row, self._least, checks_input, self._signed)
+                check_rows(sample, name, self._min_rows, self._remedy, count)
+        how = RunOptions(per_row, self._min_rows, checks_input, self._signed)
         with (
             jax_settings(engine.precision),
             jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext(),
         ):
-            *given, samples = map_samples(coded, (*args, self.samples))
+            *extra, samples = map_samples(coded, (*args, self.samples))
             if takes_shards(engine):
-                result = self._on_shards(core, engine, options, how, given, samples, takes_replicas)
+                result = self._on_shards(core, engine, options, how, extra, samples, takes_replicas)
             else:
-                result = self._on_all_rows(core, engine, options, how, self._args(given, samples))
+                result = self._on_all_rows(core, engine, options, how, self._args(extra, samples))
             if self._in_float64:
                 result = jax.tree.map(narrowed, result)
             return map_kernels(self._restored, result)
 
-    def _args(self, given: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
-        return (*given, *([end_to_end(samples)] if self._joined else samples), *self._kernels)
+    def _args(self, extra: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
+        """The core's arguments after the engine. The `extra` ones are those given to `run`."""
+        return (*extra, *([end_to_end(samples)] if self._joined else samples), *self._kernels)
 
     def _on_all_rows(
         self,
@@ -264,6 +281,7 @@ class Call:
         how: RunOptions,
         args: PyTree,
     ) -> PyTree:
+        """Run a core in NumPy if its input is concrete and suits a CPU, and otherwise compiled."""
         readable = engine.mesh is None and not tracing() and are_readable(args)
         on_cpu = readable and runs_on_cpu(args)
         cpu = cpu_for_small_rows(engine, args) if readable and not on_cpu else None
@@ -275,8 +293,9 @@ class Call:
             result = compiled(core)(engine, tuple(options.items()), how, (), *padded)
             if not readable:
                 return result
-            if not result[1]:
-                return result[0]
+            result, has_nan = result
+            if not has_nan:
+                return result
             # The program cannot say why it has no answer. NumPy finds one, or raises.
         return in_numpy(engine, functools.partial(core, **options), args, cpu)
 
@@ -286,7 +305,7 @@ class Call:
         engine: Engine,
         options: Mapping[str, Hashable],
         how: RunOptions,
-        given: Sequence[PyTree],
+        extra: Sequence[PyTree],
         samples: Sequence[Sample],
         takes_replicas: bool,
     ) -> PyTree:
@@ -294,20 +313,22 @@ class Call:
         engine, shards = shards_of(engine, self._named(samples))
         sound = lie_as_said(engine, shards, samples, self._copies_matter)
         shares, replicas = zip(*map(functools.partial(dealt, engine), shards, samples), strict=True)
-        given = [
+        extra = [
             dealt(engine, shards[0], arg)[0] if _is_per_row(arg) else with_one_key(engine, arg)
-            for arg in given
+            for arg in extra
         ]
         replicas = replicas if takes_replicas and any(replicas) else ()
-        args = _with_arrays(self._args(given, shares))
+        args = _with_arrays(self._args(extra, shares))
         result = compiled(core)(engine, tuple(options.items()), how, replicas, *args)
         if how.per_row:
             owners = iter([self._names.index(name) for name in self._whole or self._names])
 
             def as_given(per_row: PerRow) -> PerRow:
-                return returned(engine, shards[i := next(owners)], self.rows[i], per_row)
+                owner = next(owners)
+                return returned(engine, shards[owner], self.rows[owner], per_row)
 
-            result = result[0], jax.tree.map(as_given, result[1], is_leaf=_is_per_row)
+            summary, per_rows = result
+            result = summary, jax.tree.map(as_given, per_rows, is_leaf=_is_per_row)
         return nan_unless(sound, result)
 
     def _restored(self, kernel: AbstractKernel) -> AbstractKernel:
@@ -315,11 +336,23 @@ class Call:
         if not isinstance(kernel, Given):
             parts = kernel._parts()
             return kernel._replace(**map_kernels(self._restored, vars(kernel))) if parts else kernel
-        given = self._given[kernel.index]
+        original = self._given[kernel.index]
         if kernel.learned is None:
-            return given
-        learned = jax.tree.map(_as_given, self.for_rows(given), kernel.learned)
-        return jax.tree.unflatten(jax.tree.structure(given), jax.tree.leaves(learned))
+            return original
+        learned = jax.tree.map(_as_given, self.for_rows(original), kernel.learned)
+        return jax.tree.unflatten(jax.tree.structure(original), jax.tree.leaves(learned))
+
+
+def _checked(
+    named: Mapping[str, SampleLike], any_shape: bool, demands: Demands
+) -> tuple[list[Sample], RowType | None]:
+    """The valid samples and, if the kernels take rows of `any_shape`, the form that those had."""
+    samples = {name: as_sample(sample, name) for name, sample in named.items()}
+    checked = validate(samples, any_shape=any_shape, **demands)
+    if not any_shape:
+        return checked, None
+    checked = with_whole_numbers(dict(zip(named, checked, strict=True)))
+    return checked, type_of_rows(list(samples.values()), checked[0]._layout)
 
 
 def _with_arrays(args: PyTree) -> PyTree:

@@ -67,8 +67,7 @@ def weights_in_range(engine: Engine, args: PyTree, signed: bool) -> Flag:
     def in_range(weights: Array) -> Array:
         return total(engine, weights) > 0 if signed else total(engine, ~(weights >= 0)) == 0
 
-    given = (sample.weights for sample in samples_in(args) if sample.weights is not None)
-    return all_hold(map(in_range, given))
+    return all_hold(in_range(s.weights) for s in samples_in(args) if s.weights is not None)
 
 
 def usable(engine: Engine, args: PyTree) -> Flag:
@@ -77,6 +76,7 @@ def usable(engine: Engine, args: PyTree) -> Flag:
         return True
     samples, kernels = samples_in(args), kernels_in(args)
     checks = [kernel._valid() for kernel in kernels]
+    # A kernel with no such length gives the constant `np.inf` itself, which is never traced.
     widths = [length for kernel in kernels if (length := kernel._bandwidth()) is not np.inf]
     for sample in samples if widths else ():
         least = stop_gradient(functools.reduce(jnp.minimum, widths))

@@ -50,19 +50,13 @@ class Paired(Call):
     ) -> None:
         samples = with_one_design(named)
         self._calls = [
-            Call(
-                {name: sample},
-                its_kernels,
-                whole=[name],
-                centre_rows=name not in uncentred,
-                **demands,
-            )
-            for name, sample, its_kernels in zip(named, samples, kernels, strict=True)
+            Call({name: rows}, chosen, whole=[name], centre_rows=name not in uncentred, **demands)
+            for name, rows, chosen in zip(named, samples, kernels, strict=True)
         ]
-        vars(self).update(vars(self._calls[0]))
+        vars(self).update(vars(self._calls[0]))  # start as a copy of the first call
         self._given = [kernel for call in self._calls for kernel in call._given]
         self._kernels = [kernel for call in self._calls for kernel in call._kernels]
-        self._names = list(named)[: 1 if self._on_shard else None]
+        self._names = list(named)[:1] if self._on_shard else list(named)  # as `_gather` has them
         self._whole = self._names if whole else ()
         self.shapes = [call.samples[0].points.shape[1:] for call in self._calls]
         self._gather()
@@ -80,16 +74,13 @@ class Paired(Call):
             with jax.enable_x64(True) if self._in_float64 else contextlib.nullcontext():
                 self.samples = [side_by_side(self.samples)]
 
-    def _args(self, given: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
-        if self._on_shard:
-            parts = jnp.split(
-                samples[0].points, np.cumsum(list(map(math.prod, self.shapes[:-1]))), axis=1
-            )
-            both = zip(parts, self.shapes, strict=True)
-            samples = [
-                samples[0]._replace(points=columns.reshape(-1, *shape)) for columns, shape in both
-            ]
-        return super()._args(given, samples)
+    def _args(self, extra: Sequence[PyTree], samples: Sequence[Sample]) -> tuple[PyTree, ...]:
+        if self._on_shard:  # take apart what `_gather` joined
+            (joined,) = samples
+            starts = np.cumsum(list(map(math.prod, self.shapes[:-1])))
+            parts = zip(jnp.split(joined.points, starts, axis=1), self.shapes, strict=True)
+            samples = [joined._replace(points=part.reshape(-1, *shape)) for part, shape in parts]
+        return super()._args(extra, samples)
 
 
 def side_by_side(samples: Sequence[Sample]) -> Sample:
@@ -125,11 +116,11 @@ def with_one_design(named: Mapping[str, SampleLike]) -> list[Sample]:
             )
         for field, ours in design.items():
             theirs = getattr(y, field)
-            if ours is None:
-                design[field] = theirs
-            elif theirs is None:
+            if ours is None or theirs is None:
+                design[field] = theirs if ours is None else ours
                 continue
-            elif is_traced(same := _agree(field, ours, theirs)):
+            same = _agree(field, ours, theirs)
+            if is_traced(same):
                 samples[second] = y = y._replace(points=jnp.where(same, y.points, np.nan))
             elif not same:
                 raise ValueError(

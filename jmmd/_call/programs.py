@@ -58,8 +58,8 @@ def cpu_for_small_rows(engine: Engine, args: PyTree) -> jax.Device | None:
     the GPU kernels, gets that device.
     """
     matrices = [sample.points for sample in samples_in(args)]
-    named = jax.default_device.value or any(map(is_committed, jax.tree.leaves(args)))
-    if named or engine.backend == "native" or any(type(m) is not np.ndarray for m in matrices):
+    chosen = jax.default_device.value or any(map(is_committed, jax.tree.leaves(args)))
+    if chosen or engine.backend == "native" or any(type(m) is not np.ndarray for m in matrices):
         return None
     rows, columns = sum(map(len, matrices)), max(matrix[0].size for matrix in matrices)
     if rows**2 * (columns + 16) > _SMALL_WORK or any(k._needs_jax() for k in kernels_in(args)):
@@ -110,7 +110,8 @@ def compiled(core: Core) -> Callable[..., PyTree]:
                 enough = has_enough(inner, args, rules.fewest_units)
                 dtype, args = cleaned(inner, with_gradient_if(enough, args))
                 held = [r and _cleaned(inner, r, dtype) for r in with_gradient_if(enough, replicas)]
-                result = core(inner, *args, **dict(options), **{"replicas": held} if held else {})
+                keywords = dict(options, replicas=held) if held else dict(options)
+                result = core(inner, *args, **keywords)
                 sound = enough & weights_in_range(inner, args, rules.signed)
                 if not rules.checks_input:
                     sound &= usable(inner, args)
@@ -126,7 +127,8 @@ def compiled(core: Core) -> Callable[..., PyTree]:
 
 
 def _cleaned(engine: Engine, replica: Replica, dtype: DTypeLike) -> Replica:
-    return replica._replace(sample=clean_sample(replica.engines(engine)[0], replica.sample, dtype))
+    split, _ = replica.engines(engine)
+    return replica._replace(sample=clean_sample(split, replica.sample, dtype))
 
 
 def _holds_nan(tree: PyTree) -> Count:
@@ -136,20 +138,17 @@ def _holds_nan(tree: PyTree) -> Count:
 def bucketed(args: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
     """Concrete rows padded, where they lie, to one of eight lengths in each doubling."""
 
-    def padded(arg: Sample | PerRow, like: Sample) -> Sample | PerRow:
+    first = next(arg for arg in args if isinstance(arg, Sample))
+
+    def padded(arg: Sample | PerRow) -> Sample | PerRow:
+        like = arg if isinstance(arg, Sample) else first  # a `PerRow` goes with the first sample
         if not are_readable(like):
             return arg
         size = bucket(len(like.points), 8, 8)
         here = all(map(on_host, jax.tree.leaves(arg)))
         return padded_to(arg, size) if here else _padded_on_device(arg, size)
 
-    first = next(arg for arg in args if isinstance(arg, Sample))
-    return tuple(
-        padded(arg, arg if isinstance(arg, Sample) else first)
-        if isinstance(arg, Sample | PerRow)
-        else arg
-        for arg in args
-    )
+    return tuple(padded(arg) if isinstance(arg, Sample | PerRow) else arg for arg in args)
 
 
 _padded_on_device = jax.jit(padded_to, static_argnums=1)

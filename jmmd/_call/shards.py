@@ -42,15 +42,15 @@ class Shards(NamedTuple):
 
 def shards_of(engine: Engine, named: Mapping[str, Sample]) -> tuple[Engine, list[Shards]]:
     """The engine without the axes along which no sample differs, and how each sample lies."""
-    declared, each_sample, used = dict(engine.replicated), [], set()
+    declared = dict(engine.replicated)
+    shards, used = [], set()
     for name, sample in named.items():
         same = declared.get(name, declared.get(name.split("[")[0]))
         varying = [axis for axis in axes_of(engine) if _may_vary(sample, axis)]
-        each_sample.append(
-            Shards(tuple(axis for axis in varying if axis not in (same or ())), same)
-        )
+        split = tuple(axis for axis in varying if axis not in (same or ()))
+        shards.append(Shards(split, same))
         used.update(varying)
-    return along(engine, [axis for axis in axes_of(engine) if axis in used]), each_sample
+    return along(engine, [axis for axis in axes_of(engine) if axis in used]), shards
 
 
 def shard_counts(engine: Engine | None, named: Mapping[str, Sample]) -> list[int]:
@@ -62,12 +62,12 @@ def shard_counts(engine: Engine | None, named: Mapping[str, Sample]) -> list[int
 
 
 def takes_shards(engine: Engine) -> bool:
-    """Whether it is for a call inside the caller's `shard_map` or `pmap`."""
+    """Whether the engine is for a call inside the caller's `shard_map` or `pmap`."""
     return engine.mesh is None and engine.axis_name is not None
 
 
 def is_tracked(axis: Hashable) -> bool:
-    """Whether JAX's types say what varies along it: not in `pmap`, or with `check_vma=False`."""
+    """Whether JAX's types say what varies along an axis: not in `pmap`, or without `check_vma`."""
     try:
         return axis in jax.typeof(jax.lax.axis_index(axis)).mat.varying
     except NameError:
@@ -78,7 +78,8 @@ def is_tracked(axis: Hashable) -> bool:
 
 
 def _may_vary(tree: PyTree, axis: Hashable) -> bool:
-    tracked, traced = is_tracked(axis), filter(is_traced, jax.tree.leaves(tree))
+    tracked = is_tracked(axis)
+    traced = filter(is_traced, jax.tree.leaves(tree))
     return any(not tracked or axis in jax.typeof(leaf).mat.varying for leaf in traced)
 
 
@@ -156,9 +157,10 @@ def _compared(engine: Engine, equal: AxisNames, unequal: AxisNames, sample: Samp
     shard = jnp.sum(rows, where=kept, dtype=np.uint32, keepdims=True)
 
     def same(devices: Engine, values: Array, counted: Flag) -> Array:
-        both = jnp.where(counted, jnp.stack([values, ~values]), 0)
-        high, low = largest(devices, both.T)
-        return high <= ~low
+        # The greatest complement is that of the least value, so one maximum finds both ends.
+        with_complements = jnp.where(counted, jnp.stack([values, ~values]), 0)
+        greatest, complement = largest(devices, with_complements.T)
+        return greatest <= ~complement
 
     def all_same(axis: Hashable) -> Array:
         return total(engine, ~same(along(engine, [axis]), shard, True)[None]) == 0

@@ -33,6 +33,5 @@ def suits_one_program(reference: Sample, stack: Sample, kernel: AbstractKernel) 
     with jax.core.eval_context():
         pooled = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), stack)
         reference = reference._replace(points=reference.points.reshape(len(reference.points), -1))
-    return form_of(pooled)[0] != form_of(reference)[0] or not needs_float64(
-        [reference, pooled], [kernel]
-    )
+    (shape, _, _), (reference_shape, _, _) = form_of(pooled), form_of(reference)
+    return shape != reference_shape or not needs_float64([reference, pooled], [kernel])

@@ -1,4 +1,4 @@
-"""What the engine and `Call` ask of a kernel. The public `Kernel` is built on both of them."""
+"""What the engine and `Call` ask of a kernel. The public `Kernel` needs both, so is not here."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -69,9 +69,8 @@ class AbstractKernel(Frozen):
     def _bandwidth(self) -> Real:
         """The least length on which it varies, or one for each column. Infinite if it has none."""
         scales = [term.scale for term in self._terms() or () if term.is_radial]
-        return functools.reduce(
-            xp.minimum, scales or [p._bandwidth() for p in self._parts()], np.inf
-        )
+        scales = scales or [part._bandwidth() for part in self._parts()]
+        return functools.reduce(xp.minimum, scales, np.inf)
 
     def _reach(self) -> Real:
         """How far the rounding of a row's offset from the origin may move it, for each column.
@@ -111,6 +110,7 @@ class AbstractKernel(Frozen):
         return kernels_in(list(vars(self).values()))
 
     def _fields(self) -> Iterator[tuple[str, PyTree, Mapping[str, str]]]:
+        """The name, value and metadata of each attribute that is neither static nor None."""
         fields = getattr(self, "__dataclass_fields__", {})
         for name, value in vars(self).items():
             metadata = fields[name].metadata if name in fields else {}
@@ -118,6 +118,7 @@ class AbstractKernel(Frozen):
                 yield name, value, metadata
 
     def _ranged(self) -> list[tuple[str, Array, str]]:
+        """The name, value and allowed range of each parameter that has a range."""
         return [(name, v, meta["range"]) for name, v, meta in self._fields() if "range" in meta]
 
     def _check_values(self) -> None:

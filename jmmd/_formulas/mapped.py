@@ -82,8 +82,9 @@ class Flattened(Mapped):
     halves: Halves | None = dataclasses.field(default=None, metadata=STATIC)
 
     def _apply(self, rows: Array) -> Array:
-        whole = rows if self.halves is None else self.halves.tree(rows).astype(rows.dtype)
-        vectors = whole.reshape(len(rows), -1)
+        if self.halves is not None:
+            rows = self.halves.tree(rows).astype(rows.dtype)
+        vectors = rows.reshape(len(rows), -1)
         self.kernel._check_rows(vectors.shape[1:])
         return vectors
 
@@ -107,19 +108,19 @@ class OnGivenRows(AbstractKernel):
         shape, dtype, layout = self._row_type
         if isinstance(layout, Layout):
             return layout.tree(rows)
-        whole = layout.tree(rows) if layout else rows.astype(dtype or rows.dtype)
-        return whole.reshape(len(rows), *shape)
+        typed = layout.tree(rows) if layout else rows.astype(dtype or rows.dtype)
+        return typed.reshape(len(rows), *shape)
 
     def _any_shape(self) -> bool:
         return True
 
 
-def type_of_rows(given: Sequence[Sample], layout: Layout | Halves | None) -> RowType:
+def type_of_rows(samples: Sequence[Sample], layout: Layout | Halves | None) -> RowType:
     """The form in which these samples' rows were given."""
-    dtypes = [sample.points.dtype for sample in given]
-    whole = not any(map(is_float_dtype, dtypes))
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes)) if whole else None
-    return RowType(given[0].points.shape[1:], dtype, layout)
+    dtypes = [sample.points.dtype for sample in samples]
+    integers = not any(map(is_float_dtype, dtypes))
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes)) if integers else None
+    return RowType(samples[0].points.shape[1:], dtype, layout)
 
 
 def for_rows(kernel: AbstractKernel, row_type: RowType) -> AbstractKernel:

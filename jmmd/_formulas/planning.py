@@ -42,21 +42,19 @@ def level_of(term: Term, probe: Array) -> Array:
 def plan_for(terms: Sequence[Term], frame: Frame, levelled: bool) -> Plan:
     """The plan for terms that do not have their levels yet."""
     centred = levelled and frame.centred and any(term.profile == "polynomial" for term in terms)
-    return plan_of(
-        with_levels(terms, frame, levelled), frame, origin_of(frame) if centred else None
-    )
+    terms = with_levels(terms, frame, levelled)
+    return plan_of(terms, frame, origin_of(frame) if centred else None)
 
 
 def plan_of(terms: Sequence[Term], frame: Frame, origin: Array | None) -> Plan:
     """The plan for terms that have their levels, with polynomials about the origin if given."""
-    return sum_plan(
-        [
-            _radial_plan(group, frame)
-            if group[0].is_radial
-            else scaled_plan(group[0].weight, _other_plan(group[0], frame, origin))
-            for group in grouped(terms)
-        ]
-    )
+    plans = []
+    for group in grouped(terms):
+        if group[0].is_radial:
+            plans.append(_radial_plan(group, frame))
+        else:  # such a term is alone in its group
+            plans.append(scaled_plan(group[0].weight, _other_plan(group[0], frame, origin)))
+    return sum_plan(plans)
 
 
 def shared_scale(sigmas: Array) -> Array:
@@ -83,12 +81,13 @@ def _radial_plan(terms: Sequence[Term], frame: Frame) -> Plan:
         scale = shared_scale(xp.stack([term.scale for term in terms]))
         profile = Partial(_mixture, [profile_in(term, scale) for term in terms])
     else:
-        scale, profile = first.scale, Partial(_radial, first._replace(scale=None), 1.0)
+        scale = first.scale
+        profile = Partial(_radial, first._replace(scale=None), 1.0)
     return Plan(
-        Partial(distances.lay_out),
-        Partial(_composed, profile, distance_tile(first, frame, scale)),
-        added_up(term.weighted(term.level) for term in terms),
-        xp.asarray(sum(term.weighted(1 - term.level) for term in terms), frame.probe.dtype),
+        embed=Partial(distances.lay_out),
+        tile=Partial(_composed, profile, distance_tile(first, frame, scale)),
+        level=added_up(term.weighted(term.level) for term in terms),
+        diagonal=xp.asarray(sum(t.weighted(1 - t.level) for t in terms), frame.probe.dtype),
     )
 
 
@@ -98,12 +97,8 @@ def _other_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
     if term.profile == "constant":
         return Plan(Partial(_first_column), Partial(filled_tile, 1 - level), level, 1 - level)
     if term.profile == "energy":
-        tile = Partial(
-            _energy_tile,
-            Partial(distances.in_form(distances.exact_squared_l2, frame.form)),
-            frame.origin,
-            level,
-        )
+        metric = Partial(distances.in_form(distances.exact_squared_l2, frame.form))
+        tile = Partial(_energy_tile, metric, frame.origin, level)
         return Plan(Partial(distances.lay_out), tile, level, -level)
     return polynomial_plan(term, frame, origin)
 

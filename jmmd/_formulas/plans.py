@@ -45,11 +45,10 @@ class Frame:
 class Centring(NamedTuple):
     """The a(x) + a(y) that a plan leaves out of a polynomial. Far from 0, it drowns the rest."""
 
-    far: Array  # if not, a(x) is 0
+    far: Array  # whether the rows are far from 0; if not, a(x) is 0
     offsets: Partial  # embedded rows -> a(x)
-    embed_about: (
-        Partial  # (rows, a row near each) -> embedded rows; only pairs with one anchor hold
-    )
+    # (rows, an anchor near each) -> embedded rows. A tile holds only for pairs with one anchor.
+    embed_about: Partial
 
 
 class Plan(NamedTuple):
@@ -82,7 +81,8 @@ def unchanged(rows: Array) -> Array:
 
 def probe_ranks(count: Count) -> AnyArray:
     """Which rows make the probe: spread out, and no row next to itself."""
-    return np.arange(PROBE_ROWS) * (count // PROBE_ROWS + (count < PROBE_ROWS)) % count
+    step = count // PROBE_ROWS + (count < PROBE_ROWS)  # at least 1, for a count that may be traced
+    return np.arange(PROBE_ROWS) * step % count
 
 
 def counted_places(counts: Array, ranks: Callable[[Array], AnyArray]) -> Array:
@@ -188,9 +188,5 @@ def _each_about(
 
 
 def _sum_offsets(parts: Sequence[Partial | None], rows: list[PyTree]) -> Array:
-    each_part = (
-        offsets(embedded)
-        for offsets, embedded in zip(parts, rows, strict=True)
-        if offsets is not None
-    )
-    return added_up(each_part)
+    pairs = zip(parts, rows, strict=True)
+    return added_up(offsets(embedded) for offsets, embedded in pairs if offsets is not None)

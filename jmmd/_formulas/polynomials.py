@@ -34,7 +34,7 @@ def polynomial_plan(term: Term, frame: Frame, origin: Array | None) -> Plan:
         return Plan(Partial(unchanged), Partial(_plain_tile, term), term.level, diagonal)
     far = origin.any()
     term = term._replace(level=xp.where(far, 0, term.level))
-    embed = Partial(_about_origin, term, origin)
+    embed = Partial(about_origins, term, origins=origin)
     centring = Centring(far, Partial(_offsets, term), Partial(about_origins, term))
     diagonal = diagonal_values(term, embed(frame.probe[:-1])) - term.level
     return Plan(embed, Partial(_centred_tile, term), term.level, diagonal, centring=centring)
@@ -60,10 +60,6 @@ def diagonal_values(term: Term, rows: CentredRows) -> Array:
     """The centred term between each row and itself."""
     products = term.scale * xp.sum(rows.steps**2, axis=1)
     return _joint(term.degree, rows.base, rows.along, rows.along, products)
-
-
-def _about_origin(term: Term, origin: Array, rows: Array) -> CentredRows:
-    return about_origins(term, rows, origin)
 
 
 def _plain_tile(term: Term, a: Array, b: Array) -> Array:

@@ -39,7 +39,8 @@ def log_profile(term: Term, r: Array) -> Array:
 
 def polynomial(term: Term, products: Array) -> Array:
     """(scale x·y + offset)^degree - offset^degree, which keeps the digits of small rows."""
-    products, factor = term.scale * products, 1
+    products = term.scale * products
+    factor = 1
     for power in range(1, term.degree):
         factor = factor * (products + term.shape) + term.shape**power
     return products * factor

@@ -50,7 +50,9 @@ def _tile(terms: list[Term], origin: Array, a: Array, b: Array) -> Array:
     def of_term(term: Term) -> Array:
         sigma = term.scale
         least = stop_gradient(xp.min(sigma)) if np.ndim(sigma) else sigma
-        scales = [sigma, sigma * (sigma / least)][: 1 + np.ndim(sigma)]
+        # |v|² is the squared distance in the last scale, over least². One sigma needs one scale.
+        stretched = sigma * (sigma / least)
+        scales = [sigma, stretched] if np.ndim(sigma) else [sigma]
         across, *squares = _products(*vary_alike((origin, scales, x, y, score_x, score_y)))
         if term.profile == "matern3":  # whose f'' has a pole at 0, which magnifies any error
             laid_out = distances.lay_out(x), distances.lay_out(y)
@@ -69,7 +71,8 @@ def _products(origin: Array, scales: list[Array], *rows: Array) -> list[Array]:
 
     They are by matmul, unless a row is far from the origin.
     """
-    (x, y, score_x, score_y), sigma = rows, scales[0]
+    x, y, score_x, score_y = rows
+    sigma = scales[0]
 
     def by_matmul() -> list[Array]:
         zx, zy = ((points - origin) / sigma / sigma for points in (x, y))

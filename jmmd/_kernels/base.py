@@ -82,9 +82,8 @@ class Kernel(AbstractKernel):
             value = as_array(value, name)
             if not jnp.issubdtype(value.dtype, jnp.floating):
                 value = value.astype(float)
-            setattr(
-                self, name, value.item() if type(value) is np.ndarray and not value.ndim else value
-            )
+            is_number = type(value) is np.ndarray and not value.ndim
+            setattr(self, name, value.item() if is_number else value)
         self._check_values()
 
     def __call__(self, x: SampleLike, y: SampleLike) -> Array:
@@ -177,9 +176,8 @@ class Sum(_Combination):
             return None
         formulas = [formula for of_part in by_part for formula in of_part or []]
         plain = [term for embed, terms in formulas if embed is None for term in terms]
-        return ([Formula(None, plain)] if plain else []) + [
-            f for f in formulas if f.embed is not None
-        ]
+        mapped = [formula for formula in formulas if formula.embed is not None]
+        return [Formula(None, plain), *mapped] if plain else mapped
 
     def _plan(self, frame: Frame, levelled: bool) -> Plan:
         by_part = [(part, part._terms()) for part in self.terms]
@@ -260,7 +258,7 @@ class Constant(BuiltIn):
         return True
 
     def _features(self, frame: Frame) -> Partial:
-        return Partial(filled_tile, root_of(self.constant), b=(None,))
+        return Partial(filled_tile, root_of(self.constant), b=(None,))  # one column
 
     def _shifted(self, centre: np.ndarray) -> Self:
         return self
@@ -270,8 +268,9 @@ class Constant(BuiltIn):
 
 
 def root_of(weight: Real) -> Array:
-    """The factor of features. At 0 it is tiny, and not 0, so that the gradient is right."""
-    return xp.sqrt(xp.where(weight > 0, weight, weight + _LEAST_WEIGHT * is_traced(weight)))
+    """The factor of features. A traced 0 gets a tiny one, so that its gradient is right."""
+    least = _LEAST_WEIGHT if is_traced(weight) else 0.0
+    return xp.sqrt(xp.where(weight > 0, weight, weight + least))
 
 
 def _call(kernel: Kernel, a: Array, b: Array) -> Array:

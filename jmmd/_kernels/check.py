@@ -29,14 +29,6 @@ class KernelCheck(Frozen):
     is_psd: Array
 
 
-def _check_matrix(gram: Array) -> KernelCheck:
-    eigenvalues = xp.linalg.eigvalsh((gram + gram.T) / 2)
-    eps, size = np.finfo(eigenvalues.dtype).eps, xp.abs(gram).max()
-    symmetric = xp.abs(gram - gram.T).max() <= eps**0.5 * size
-    slack = eps**0.5 * size + 16 * eps * xp.abs(eigenvalues).max()
-    return KernelCheck(symmetric, eigenvalues[0], symmetric & (eigenvalues[0] >= -slack))
-
-
 def check_kernel(kernel: Kernel, points: SampleLike) -> KernelCheck:
     """Check on up to 4096 points that a kernel is symmetric and positive semi-definite.
 
@@ -65,4 +57,9 @@ def check_kernel(kernel: Kernel, points: SampleLike) -> KernelCheck:
 
 
 def _check(engine: Engine, rows: Sample, kernel: Kernel) -> KernelCheck:
-    return _check_matrix(between(engine, rows, rows, kernel))
+    gram = between(engine, rows, rows, kernel)
+    eigenvalues = xp.linalg.eigvalsh((gram + gram.T) / 2)
+    eps, size = np.finfo(eigenvalues.dtype).eps, xp.abs(gram).max()
+    symmetric = xp.abs(gram - gram.T).max() <= eps**0.5 * size
+    slack = eps**0.5 * size + 16 * eps * xp.abs(eigenvalues).max()
+    return KernelCheck(symmetric, eigenvalues[0], symmetric & (eigenvalues[0] >= -slack))

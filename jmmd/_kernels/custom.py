@@ -1,7 +1,6 @@
 """A kernel from a function of two rows, which need not be vectors."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -58,7 +57,7 @@ def _tile(kernel: Custom, a: Array, b: Array) -> Array:
             )
         return jnp.reshape(value, ()).astype(a.dtype)
 
-    each_pair = functools.reduce(jax.vmap, [(None, 0), (0, None)], of_pair)
+    each_pair = jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))
     try:
         return each_pair(kernel._as_given(a), kernel._as_given(b))
     except jax.errors.TracerArrayConversionError as error:

@@ -109,8 +109,12 @@ class _Key(NamedTuple):
 
 
 def _hidden(tree: PyTree) -> PyTree:
-    """Equinox's layers also keep their settings as Python numbers, and its users their sizes."""
-    stock, module = type(tree).__module__.startswith("equinox."), _is_equinox(tree)
+    """The parameters as they are stored, with keys as plain arrays and settings made static.
+
+    A Python number is a setting in Equinox's own layers, and an integer in its users' modules.
+    """
+    stock = type(tree).__module__.startswith("equinox.")
+    module = _is_equinox(tree)
 
     def hide(leaf: PyTree) -> PyTree:
         if leaf is not tree and _is_equinox(leaf):
@@ -125,6 +129,8 @@ def _hidden(tree: PyTree) -> PyTree:
 
 
 def _shown(tree: PyTree) -> PyTree:
+    """The inverse of `_hidden`."""
+
     def is_hidden(node: object) -> bool:
         return isinstance(node, _Setting | _Key)
 

@@ -133,7 +133,7 @@ class RandomFeatures(_Finite):
         ends = np.cumsum([len(wave) for pair in angles for wave in pair])[:-1]
 
         def turn(phi: Array) -> Array:
-            parts = xp.split(phi, ends, axis=-1)
+            parts = xp.split(phi, ends, axis=-1)  # each term's cosines, and then its sines
             waves = zip(angles, parts[::2], parts[1::2], strict=True)
             turned = ((a * cos - b * sin, a * sin + b * cos) for (cos, sin), a, b in waves)
             return xp.concatenate([wave for pair in turned for wave in pair], axis=-1)
@@ -249,9 +249,10 @@ def random_features(key: Array, kernel: Kernel, *, dim: int, num_features: int) 
         )
     frequencies = []
     for i, (_, factors) in enumerate(terms):
-        shape = dim, len(range(i, pairs, len(terms)))
+        shape = dim, len(range(i, pairs, len(terms)))  # the frequencies are dealt out in turn
         keys = _random.split(_random.fold_in(check_key(key), i), len(factors))
-        frequencies += [_draw(k, key, shape) for key, k in zip(keys, factors, strict=True)]
+        for factor, subkey in zip(factors, keys, strict=True):
+            frequencies.append(_draw(factor, subkey, shape))
     return RandomFeatures(kernel, frequencies)
 
 

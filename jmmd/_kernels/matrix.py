@@ -24,6 +24,5 @@ def gram_matrix(kernel: AbstractKernel, x: SampleLike, y: SampleLike) -> Array:
 
 def between(engine: Engine, x: Sample, y: Sample, kernel: AbstractKernel) -> Array:
     """The core of `gram_matrix`."""
-    return bind(engine, kernel, frame_of(engine, x, y), levelled=False).summand.matrix(
-        x.points, y.points
-    )
+    gram = bind(engine, kernel, frame_of(engine, x, y), levelled=False)
+    return gram.summand.matrix(x.points, y.points)

@@ -18,8 +18,9 @@ _Array = TypeVar("_Array", Array, np.ndarray)
 
 
 def bucket(size: int, per_octave: int, least: int = 1) -> int:
-    """The next of `per_octave` sizes in each doubling that is a multiple of `least`."""
-    step = max(least, (1 << size.bit_length() - 1) // per_octave)
+    """`size` rounded up to one of `per_octave` sizes in each doubling: a multiple of `least`."""
+    octave = 1 << (size.bit_length() - 1)
+    step = max(least, octave // per_octave)
     return -(-size // step) * step
 
 
@@ -122,11 +123,10 @@ def end_to_end(samples: Sequence[Sample]) -> Sample:
 def _completed(samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples with a mask and weights for all of them, if any has those."""
     for name, dtype in (("mask", bool), ("weights", float)):
-        if any(getattr(s, name) is not None for s in samples):
+        lacking = [getattr(sample, name) is None for sample in samples]
+        if not all(lacking):
             samples = [
-                s._replace(**{name: np.ones(len(s.points), dtype)})
-                if getattr(s, name) is None
-                else s
-                for s in samples
+                sample._replace(**{name: np.ones(len(sample.points), dtype)}) if lacks else sample
+                for sample, lacks in zip(samples, lacking, strict=True)
             ]
     return samples

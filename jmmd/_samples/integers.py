@@ -36,7 +36,8 @@ def with_whole_numbers(named: Mapping[str, Sample]) -> list[Sample]:
         s._replace(points=nan_where_rounded(s.points)) if is_traced(s.points) else s
         for s in named.values()
     ]
-    if not (changed := [name for name, s in named.items() if changes_integers(s.points)]):
+    changed = [name for name, sample in named.items() if changes_integers(sample.points)]
+    if not changed:
         return samples
     dtype = _holding([sample.points for sample in samples])
     if dtype is None:
@@ -64,6 +65,5 @@ def changes_integers(points: AnyArray) -> bool:
     if points.dtype.kind not in "iu" or not loses_digits(points) or default_float() != np.float32:
         return False
     with np.errstate(invalid="ignore"):
-        return bool(
-            (np.asarray(points, np.float32).astype(points.dtype) != np.asarray(points)).any()
-        )
+        round_trip = np.asarray(points, np.float32).astype(points.dtype)
+    return bool((round_trip != np.asarray(points)).any())

@@ -29,27 +29,26 @@ def coded(samples: Sequence[Sample]) -> list[Sample]:
     """The samples with labels that a device can hold, equal where the given ones are."""
     recoded = list(samples)
     for design in DESIGNS:
-        given = {i: v for i, s in enumerate(recoded) if (v := getattr(s, design)) is not None}
-        if all(map(_fits, given.values())):
-            codes = [v.astype(np.int32) if v.dtype.itemsize < 4 else v for v in given.values()]
-        elif any(map(is_traced, given.values())):
+        places = [i for i, sample in enumerate(samples) if getattr(sample, design) is not None]
+        labels = [getattr(samples[i], design) for i in places]
+        if all(map(_fits, labels)):
+            codes = [ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids for ids in labels]
+        elif any(map(is_traced, labels)):
             raise TypeError(
                 f"The {design} of one sample are traced, so all must be 32-bit integers. Number "
                 "the labels of all samples together, as np.unique(return_inverse=True) does."
             )
         else:
-            codes = _numbered([np.asarray(v) for v in given.values()])
-        for i, values in zip(given, codes, strict=True):
+            codes = _numbered(list(map(np.asarray, labels)))
+        for i, values in zip(places, codes, strict=True):
             recoded[i] = recoded[i]._replace(**{design: values})
     return recoded
 
 
 def numbered_strata(samples: Sequence[Sample]) -> tuple[np.ndarray, list[Sample]]:
     """The concrete labels that occur, in order, and the samples with their places among those."""
-    given = _alike([np.asarray(sample.strata) for sample in samples])
-    samples = [
-        sample._replace(strata=strata) for sample, strata in zip(samples, given, strict=True)
-    ]
+    alike = _alike([np.asarray(sample.strata) for sample in samples])
+    samples = [s._replace(strata=strata) for s, strata in zip(samples, alike, strict=True)]
     used = [s.strata if (strata := known(s, "strata")) is None else strata for s in samples]
     labels = np.unique(np.concatenate(used))
     return labels, [s._replace(strata=np.searchsorted(labels, s.strata)) for s in samples]
@@ -79,7 +78,8 @@ def check_strata(samples: Mapping[str, Sample]) -> None:
             f"{_shown(theirs)}. Spell the labels alike, or use coarser strata."
         )
     for name, strata, other in ((first, ours, theirs), (second, theirs, ours)):
-        if len(alone := strata[~np.isin(strata, other)]):
+        alone = strata[~np.isin(strata, other)]
+        if len(alone):
             _warn(
                 f"Only {name} has the strata {_shown(alone)}, so its {len(alone):,} row(s) there "
                 "are left out. Merge those strata with others to use them."
@@ -88,22 +88,19 @@ def check_strata(samples: Mapping[str, Sample]) -> None:
 
 def check_relabellings(samples: Sequence[Sample], sizes: list[int]) -> None:
     """Refuse units that lie in several strata, and designs with too few labellings to reject."""
-    by_design = {}
-    for design in DESIGNS:
-        labels = [known(sample, design) for sample in samples]
-        if sum(v is None for v in labels) > sum(getattr(s, design) is None for s in samples):
-            return
-        by_design[design] = labels
-    if all(v is None for labels in by_design.values() for v in labels):
+    groups, strata = ([known(sample, design) for sample in samples] for design in DESIGNS)
+    present = sum(getattr(sample, design) is not None for sample in samples for design in DESIGNS)
+    readable = sum(labels is not None for labels in groups + strata)
+    if not present or readable < present:
         return
     side = np.repeat(np.arange(len(samples)), sizes)
-    unit, stratum = np.arange(len(side)) + len(side), np.zeros_like(side)
-    for codes, labels in zip((unit, stratum), by_design.values(), strict=True):
-        if given := [v for v in labels if v is not None]:
-            codes[np.repeat([v is not None for v in labels], sizes)] = _codes(given)
+    # A row with no group is a unit of its own, whose number is past those of the groups.
+    unit = _row_codes(groups, sizes, np.arange(len(side)) + len(side))
+    stratum = _row_codes(strata, sizes, np.zeros_like(side))
     _, rows = np.unique(unit * len(side) + stratum, return_index=True)
-    if (split := np.flatnonzero(np.diff(unit[rows]) == 0)).size:
-        names = np.concatenate(_alike([v for v in by_design["groups"] if v is not None]))
+    split = np.flatnonzero(np.diff(unit[rows]) == 0)
+    if split.size:
+        names = np.concatenate(_alike([labels for labels in groups if labels is not None]))
         name = np.unique(names)[unit[rows[split[0]]]]
         raise ValueError(
             f"The group {_shown(name[None])} has rows in several strata. A unit is relabelled "
@@ -113,18 +110,26 @@ def check_relabellings(samples: Sequence[Sample], sizes: list[int]) -> None:
     _check_enough(side[parts], unit[parts], stratum[parts])
 
 
+def _row_codes(labels: list[np.ndarray | None], sizes: list[int], codes: np.ndarray) -> np.ndarray:
+    """The pooled rows' default `codes`, overwritten for the samples that have labels."""
+    if present := [array for array in labels if array is not None]:
+        codes[np.repeat([array is not None for array in labels], sizes)] = _codes(present)
+    return codes
+
+
 def _check_enough(side: np.ndarray, unit: np.ndarray, stratum: np.ndarray) -> None:
-    """The arguments have an entry for each unit in each sample."""
-    sides, shared = side.max() + 1, np.bincount(unit)[unit] > 1
+    """Refuse too few labellings. The arguments have an entry for each unit in each sample."""
+    sides = side.max() + 1
+    shared = np.bincount(unit)[unit] > 1
+    # Labels are shuffled within a block: a unit that is in several samples, or else a stratum.
     _, block = np.unique(np.where(shared, -1 - unit, stratum), return_inverse=True)
     cells, counts = np.unique(block * sides + side, return_counts=True)
     log_factorial = np.cumsum(np.log(np.maximum(np.arange(len(side) + 1), 1)))
     labellings = log_factorial[np.bincount(block)].sum() - log_factorial[counts].sum()
     # If every block is split evenly, each labelling ties with its mirror images.
-    even = (
-        len(cells) == sides * (block.max() + 1) and not np.ptp(counts.reshape(-1, sides), 1).any()
-    )
-    least = math.exp(even * log_factorial[sides] - labellings)
+    complete = len(cells) == sides * (block.max() + 1)
+    even = complete and not np.ptp(counts.reshape(-1, sides), 1).any()
+    least = math.exp((log_factorial[sides] if even else 0) - labellings)
     if least > _LEVEL * (1 + 1e-9):
         raise ValueError(
             f"With {' and '.join(map(str, np.bincount(side)))} units, {len(set(unit[shared]))} of "
@@ -142,8 +147,8 @@ def _fits(labels: AnyArray) -> bool:
 
 def _alike(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The arrays of labels in one type that loses nothing."""
-    whole = np.result_type(*arrays).kind in "biu"
-    return [array if whole else array.astype(str) for array in arrays]
+    integers = np.result_type(*arrays).kind in "biu"
+    return [array if integers else array.astype(str) for array in arrays]
 
 
 def _codes(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from jmmd._pytree import Frozen, default_float, is_traced
+from jmmd._pytree import Frozen, default_float, is_float, is_traced
 from jmmd._types import PyTree
 
 _LARGEST_WHOLE = 2**24  # that float32 holds
@@ -59,7 +59,7 @@ def shared_layout(layouts: Sequence[Layout]) -> Layout:
 
 
 def is_tree(rows: object) -> bool:
-    """Lists and plain tuples hold rows, and not the parts of one."""
+    """Whether each row is a pytree. Lists and plain tuples hold rows, and not the parts of one."""
     if type(rows) in (list, tuple, np.ndarray) or isinstance(rows, Frozen | jax.Array):
         return False
     leaves = jax.tree.leaves(rows)
@@ -75,10 +75,9 @@ def flattened(
             f"The arrays of {name} have shapes {[leaf.shape for leaf in leaves]}. Give each one "
             "entry per row."
         )
-    whole = [not jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves]
     dtype = default_float()
-    for leaf, exact in zip(leaves, whole, strict=True):
-        rounded = exact and dtype == np.float32 and not is_traced(leaf)
+    for leaf in leaves:
+        rounded = not is_float(leaf) and dtype == np.float32 and not is_traced(leaf)
         if rounded and np.abs(np.asarray(leaf, float)).max(initial=0) > _LARGEST_WHOLE:
             raise ValueError(
                 f"{name} holds integers past {_LARGEST_WHOLE:,}, which float32 would round. "
@@ -86,14 +85,12 @@ def flattened(
             )
     layout = Layout(
         structure,
-        tuple(leaf.shape[axes:] for leaf in leaves),
-        tuple(
-            jnp.result_type(v) if exact else None for v, exact in zip(leaves, whole, strict=True)
-        ),
+        shapes=tuple(leaf.shape[axes:] for leaf in leaves),
+        dtypes=tuple(None if is_float(leaf) else jnp.result_type(leaf) for leaf in leaves),
     )
     module = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
     if module is np and any(leaf.dtype == np.float64 for leaf in leaves):
         dtype = np.dtype(np.float64)  # host data keeps its digits, as a plain array does
-    leaves = [nan_where_rounded(v) if is_traced(v) else v for v in leaves]
+    leaves = [nan_where_rounded(leaf) if is_traced(leaf) else leaf for leaf in leaves]
     flat = [v.reshape(*v.shape[:axes], math.prod(v.shape[axes:])).astype(dtype) for v in leaves]
     return module.concatenate(flat, axis=-1), layout

@@ -25,7 +25,7 @@ class Extent(NamedTuple):
 
     radius: float  # from their centre to a typical row
     reach: float  # from there to the farthest cell
-    crowded: bool  # as `crowded` has it, in any column
+    crowded: bool  # whether float32 would blur many cells of some column
 
     @property
     def is_wild(self) -> bool:
@@ -67,9 +67,9 @@ def extent_of(samples: list[Sample]) -> Extent:
     # Rows are rounded as they are, and many sums then measure them from their centre.
     origins = [centre, 0] if any(loses_digits(s.points) for s in samples) else [centre]
     return Extent(
-        _typical(scale * np.linalg.norm((rows - centre) / scale, axis=1)),
-        max(float(abs(end - centre).max()) for end in ends),
-        bool(crowded(rows, *origins).any()),
+        radius=_typical(scale * np.linalg.norm((rows - centre) / scale, axis=1)),
+        reach=max(float(abs(end - centre).max()) for end in ends),
+        crowded=bool(crowded(rows, *origins).any()),
     )
 
 
@@ -112,7 +112,8 @@ def _blurred(
     columns = np.sort(rows, axis=0)
     gaps, cells = np.diff(columns, axis=0), columns[1:]
     is_gap = gaps > _FLOAT64_NOISE * abs(cells)
-    distinct, distances = is_gap.sum(axis=0), np.max([abs(cells - o) for o in origins], axis=0)
+    distinct = is_gap.sum(axis=0)
+    distances = np.max([abs(cells - origin) for origin in origins], axis=0)
     return np.sum(is_gap & (gaps * (reach * distinct) < distances), axis=0), distinct
 
 

@@ -14,17 +14,13 @@ class Rows(NamedTuple):
 
     data: PyTree
     weight: PyTree
-    unit: Array | MaybeNone = (
-        None  # each row's label, if rows come in groups; loops over tiles ignore it
-    )
-    filled: Array | MaybeNone = (
-        None  # if set, the rows after so many are padding, which a back end may skip
-    )
+    unit: Array | MaybeNone = None  # each row's group, if any; loops over tiles ignore it
+    filled: Array | MaybeNone = None  # if set, later rows are padding, which a platform may skip
 
 
 def length(rows: Rows) -> int:
     """The number of rows, with the padding."""
-    return len(jax.tree.leaves(rows[:2])[0])
+    return len(jax.tree.leaves((rows.data, rows.weight))[0])
 
 
 def lengthened(rows: Rows, size: int) -> Rows:
@@ -36,5 +32,6 @@ def lengthened(rows: Rows, size: int) -> Rows:
         last = stop_gradient(array[-1:]) if repeat else xp.zeros_like(array[-1:])
         return xp.concatenate([array, xp.broadcast_to(last, (size - len(array), *array.shape[1:]))])
 
-    data, unit = jax.tree.map(lambda array: padded(array, True), (rows.data, rows.unit))
-    return Rows(data, jax.tree.map(lambda array: padded(array, False), rows.weight), unit=unit)
+    data, unit = jax.tree.map(lambda array: padded(array, repeat=True), (rows.data, rows.unit))
+    weight = jax.tree.map(lambda array: padded(array, repeat=False), rows.weight)
+    return Rows(data, weight, unit=unit)

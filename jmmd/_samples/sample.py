@@ -70,8 +70,8 @@ class Sample(Frozen):
         strata: LabelsLike | None = None,
     ) -> None:
         self.mask = None if mask is None else as_array(mask, "mask")
-        given = [len(getattr(v, "shape", ())) for v in (self.mask, weights, groups, strata)]
-        self.points, self._layout = _as_points(points, "points", max(*given, 1), self.mask)
+        ranks = [len(getattr(part, "shape", ())) for part in (self.mask, weights, groups, strata)]
+        self.points, self._layout = _as_points(points, "points", max(*ranks, 1), self.mask)
         self.weights = None if weights is None else as_array(weights, "weights")
         self.groups = None if groups is None else as_labels(groups, "groups", self.mask)
         self.strata = None if strata is None else as_labels(strata, "strata", self.mask)
@@ -108,7 +108,8 @@ def as_array(values: SampleLike, name: str) -> Array:
     if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
         raise TypeError(f"{name} is a NumPy masked array; pass Sample(points, mask=rows_to_keep).")
     if isinstance(values, Frozen):
-        kind, remedy = type(values).__name__, "Tests take a key first."
+        kind = type(values).__name__
+        remedy = "Tests take a key first."
         if kind == "Normal":
             remedy = "It can be y in mmd2, mmd, witness and Reference. To test, use its score in "
             remedy += "goodness_of_fit_test."
@@ -116,34 +117,32 @@ def as_array(values: SampleLike, name: str) -> Array:
     if is_typed_key(values):
         raise TypeError(f"{name} is a random key. Functions that need a key take it first.")
     if not isinstance(values, jax.Array):
-        traced = isinstance(values, list | tuple) and has_tracers(values)
-        try:
-            values = jnp.asarray(values) if traced else np.asarray(values)
-            if values.dtype == object:  # a frame of mixed numeric columns, perhaps
-                values = np.array(values.tolist())
-            if values.dtype == object and all(
-                isinstance(v, datetime.timedelta) for v in values.flat
-            ):
-                values = values.astype("m8[us]")
-        except ValueError as error:
-            raise ValueError(
-                f"The rows of {name} differ in length. Give every row the same features, and pad "
-                "sequences to one length. For several samples of unequal length, use jmmd.stack."
-            ) from error
-        if values.dtype.kind == "m":
-            values = values / np.timedelta64(1, "s")
-        values = values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+        values = _converted(values, name)
     if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(
-            f"{name} must hold real numbers, but has dtype {values.dtype}. "
-            + (
-                "Split complex numbers into two columns."
-                if values.dtype.kind == "c"
-                else "Number tokens, or encode tables with text, dates or gaps with "
-                "jmmd.encode_tables."
-            )
-        )
+        remedy = "Number tokens, or encode tables with text, dates or gaps with jmmd.encode_tables."
+        if values.dtype.kind == "c":
+            remedy = "Split complex numbers into two columns."
+        raise TypeError(f"{name} must hold real numbers, but has dtype {values.dtype}. {remedy}")
     return values
+
+
+def _converted(values: SampleLike, name: str) -> Array:
+    """An array in the machine's byte order, from lists or a frame. Durations become seconds."""
+    traced = isinstance(values, list | tuple) and has_tracers(values)
+    try:
+        values = jnp.asarray(values) if traced else np.asarray(values)
+        if values.dtype == object:  # a frame of mixed numeric columns, perhaps
+            values = np.array(values.tolist())
+        if values.dtype == object and all(isinstance(v, datetime.timedelta) for v in values.flat):
+            values = values.astype("m8[us]")
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Give every row the same features, and pad "
+            "sequences to one length. For several samples of unequal length, use jmmd.stack."
+        ) from error
+    if values.dtype.kind == "m":
+        values = values / np.timedelta64(1, "s")
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
 
 
 def namespace(*arrays: object) -> ModuleType:
@@ -153,8 +152,8 @@ def namespace(*arrays: object) -> ModuleType:
 
 def kept_on_host(sample: Sample) -> np.ndarray:
     """Which rows count, for a sample whose mask and weights are concrete."""
-    given = [np.asarray(array) != 0 for array in (sample.mask, sample.weights) if array is not None]
-    return np.all([np.ones(len(sample.points), bool), *given], axis=0)
+    kept = [np.asarray(array) != 0 for array in (sample.mask, sample.weights) if array is not None]
+    return np.all([np.ones(len(sample.points), bool), *kept], axis=0)
 
 
 def mask_of(sample: Sample) -> Array:
@@ -174,9 +173,10 @@ def count_rows(sample: Sample) -> int:
 def check_mask_and_weights(sample: Sample, name: str) -> None:
     """Refuse a mask, weights or labels of the wrong shape, or that leave no row to count."""
     shape, mask, weights = sample.points.shape, sample.mask, sample.weights
-    given = {k: v for k in ("mask", "weights", *DESIGNS) if (v := getattr(sample, k)) is not None}
-    for label, array in given.items():
-        if array.shape != shape[: max(1, *(a.ndim for a in given.values()))]:
+    fields = {field: getattr(sample, field) for field in ("mask", "weights", *DESIGNS)}
+    per_row = {field: array for field, array in fields.items() if array is not None}
+    for label, array in per_row.items():
+        if array.shape != shape[: max(1, *(other.ndim for other in per_row.values()))]:
             raise ValueError(
                 f"The {label} of {name} has shape {array.shape} but its points have shape "
                 f"{shape}. Give one entry per row."

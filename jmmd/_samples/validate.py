@@ -86,7 +86,7 @@ def validate(
             )
         if not signed:
             _check_not_negative(sample, name)
-    check_alike(samples)
+    check_forms({name: form_of(sample) for name, sample in samples.items()})
     if layouts := [sample._layout for sample in samples.values() if sample._layout]:
         layout = shared_layout(layouts)
         samples = {name: sample._replace(_layout=layout) for name, sample in samples.items()}
@@ -100,7 +100,8 @@ def validate(
 
 def check_rows(sample: Sample, name: str, least: int, remedy: str, shards: int = 1) -> None:
     """Refuse too few units, in a sample that has so many shards like this one."""
-    if (units := shards * known_units(sample)) < least:
+    units = shards * known_units(sample)
+    if units < least:
         noun = "row" if sample.groups is None else "unit"
         raise ValueError(
             f"{name} has {units} {noun}(s), but needs at least {least}. {remedy or 'Give it more.'}"
@@ -123,11 +124,6 @@ def form_of(sample: Sample) -> RowForm:
     return sample.points.shape[1:] or (1,), sample._layout, sample._columns
 
 
-def check_alike(samples: Mapping[str, Sample]) -> None:
-    """Refuse samples whose rows do not have the same features."""
-    check_forms({name: form_of(sample) for name, sample in samples.items()})
-
-
 def check_forms(forms: Mapping[str, RowForm]) -> None:
     """Refuse forms that differ in shape, layout or the names of their columns."""
     (first, shape), *others = ((name, shape) for name, (shape, _, _) in forms.items())
@@ -139,7 +135,7 @@ def check_forms(forms: Mapping[str, RowForm]) -> None:
             )
     layouts = {name: layout for name, (_, layout, _) in forms.items()}
     for name, layout in layouts.items():
-        if (layout or ())[:2] != (layouts[first] or ())[:2]:
+        if _without_types(layout) != _without_types(layouts[first]):
             raise ValueError(
                 f"{name} has rows like {layout or 'an array'} but {first} like "
                 f"{layouts[first] or 'an array'}. Give both the same keys and shapes."
@@ -147,20 +143,26 @@ def check_forms(forms: Mapping[str, RowForm]) -> None:
     check_names({name: columns for name, (_, _, columns) in forms.items()})
 
 
+def _without_types(layout: Layout | None) -> Layout | None:
+    return layout and layout._replace(dtypes=())
+
+
 def check_names(named: Mapping[str, Names]) -> None:
     """Refuse columns whose names or order differ. Those without names are taken by position."""
     frames = [(name, columns) for name, columns in named.items() if columns is not None]
     for name, columns in frames[1:]:
-        if columns != frames[0][1]:
+        first, expected = frames[0]
+        if columns != expected:
             raise ValueError(
-                f"{name} has columns {list(columns)} but {frames[0][0]} has {list(frames[0][1])}. "
+                f"{name} has columns {list(columns)} but {first} has {list(expected)}. "
                 "Put the same columns in the same order, or match them with jmmd.encode_tables."
             )
 
 
 def check_not_symbolic(sample: Sample, name: str) -> None:
     """Refuse the symbolic shapes of `jax.export`."""
-    if any(map(jax.export.is_symbolic_dim, shape := sample.points.shape)):
+    shape = sample.points.shape
+    if any(map(jax.export.is_symbolic_dim, shape)):
         raise TypeError(
             f"{name} has the symbolic shape {shape}, but tiles and methods are chosen from the "
             "numbers of rows and features. Export a fixed shape, and pad to it with "

@@ -59,7 +59,7 @@ def sum_over_pairs(
     SQUARE: tl.constexpr,
     BACKWARD: tl.constexpr,
     SLOTS: tl.constexpr,  # 0 if the terms' parameters need no gradient
-    STRETCHES: tl.constexpr,  # whether the scales for each feature need one
+    STRETCHES: tl.constexpr,  # whether the scales for each feature need a gradient
 ):
     """Add up one tile of rows against one part's tiles of columns."""
     entry = tl.program_id(0) // ROWS[1]
