@@ -1,4 +1,4 @@
-"""The one permutation mechanism: which labellings of the pooled rows a test compares.
+"""Which labellings of the pooled rows a test compares.
 
 Each sample's rows are dealt at random into bundles of one size, which are as exchangeable as rows.
 The few that fill no bundle keep their labels. The bundles are pooled in the order of one random
@@ -40,14 +40,14 @@ class Design(Frozen):
     """
 
     bits: Array  # of each permutation; the last is a spare
-    m: Array  # as floats
+    m: Array  # as a float, like n; the other numbers are integers
     n: Array
-    bundle: Array  # as integers: the rows in one
-    free_x: Array  # the bundles that are permuted
-    free: Array
-    held_x: Array  # rows
+    bundle: Array  # the rows in one
+    free_x: Array  # the bundles of x that are permuted
+    free: Array  # those of both samples
+    held_x: Array  # the rows of x that keep their label
     rows: Array
-    rooms: tuple[int | None, ...] = dataclasses.field(metadata=STATIC)
+    rooms: tuple[int | None, ...] = dataclasses.field(metadata=STATIC)  # from `rooms_for`
 
     @property
     def size(self) -> Array:
@@ -66,17 +66,20 @@ class Design(Frozen):
         return Rows(places, (places < self.rows).astype(self.m.dtype))
 
     def labels(self, places: Array) -> Array:
+        """`(places, columns)`: whether each permutation gives the place to x."""
         rank = permute(self.bits, self._bundle_at(places)[:, None], self.free)
         return (rank < self.free_x) | (rank == self.free)
 
     def centred(self, labels: Array, places: Array, weight: Array) -> Array:
+        """Weighted labels that add up to 0. The spare column has the weights, for plain sums."""
         spare = xp.arange(self.columns) == self.columns - 1
         return weight[:, None] * xp.where(spare, 1, xp.where(labels, self.n, -self.m) / self.size)
 
     def by_bundle(self, rows: int, room: int) -> tuple[Parts, Array]:
         """The rows of all devices, with their bundles as cells, and a place in each bundle."""
         places, cells = xp.arange(rows, dtype=np.int32), xp.arange(room)
-        weight, cell = (places < self.rows).astype(self.m.dtype), self._bundle_at(places)
+        weight = (places < self.rows).astype(self.m.dtype)
+        cell = self._bundle_at(places)
         firsts = xp.minimum(cells, self.free) * self.bundle + (cells > self.free) * self.held_x
         return Parts(places, weight, xp.minimum(cell, room - 1), None, room, 1).padded(), firsts
 
@@ -89,9 +92,11 @@ class Design(Frozen):
     def source(self, places: Array) -> tuple[Array, Array]:
         """Whether the first permutation puts a row of x at each place, and which of its sample."""
         bundle, dealt = self._bundle_at(places), self.free * self.bundle
-        ranks = xp.arange(max(filter(None, self.rooms))) if all(self.rooms) else bundle
-        rank = permute(self.bits[..., 0], ranks, self.free)
-        rank = look_up(rank, bundle) if all(self.rooms) else rank
+        if all(self.rooms):  # a table will serve, so there are far fewer bundles than places
+            ranks = xp.arange(max(filter(None, self.rooms)))
+            rank = look_up(permute(self.bits[..., 0], ranks, self.free), bundle)
+        else:
+            rank = permute(self.bits[..., 0], bundle, self.free)
         in_x = (rank < self.free_x) | (rank == self.free)
         before = xp.where(in_x, 0, self.free_x * self.bundle)
         held = places - xp.where(in_x, dealt - self.free_x * self.bundle, self.held_x)
@@ -116,8 +121,8 @@ class Pool(NamedTuple):
     """Samples in one order that is blind to their labels, and the design that labels them."""
 
     rows: Sample
-    design: Design | Restricted  # a `Design`, or a `Restricted`
-    known: Bundled | None = None  # if the size of its table is known, since it often serves twice
+    design: Design | Restricted
+    known: Bundled | None = None  # made once, if only one size of table can be needed
 
     def head(self, engine: Engine, size: int) -> Sample:
         """A subsample that is blind to the labels, the same on every device."""
@@ -136,7 +141,7 @@ class Pool(NamedTuple):
     def summed(
         self, engine: Engine, by_table: Callable[[Bundled], PyTree], by_rows: Callable[[], PyTree]
     ) -> PyTree:
-        """What either finds under every labelling. It takes the smallest table that will do."""
+        """`by_table` with the smallest table that holds the bundles, or else `by_rows`."""
 
         def within(room: int | None, *larger: int | None) -> PyTree:
             if room is None:
@@ -190,9 +195,10 @@ def pooled_sides(
 
 
 def _drawn(key: Array, num_permutations: int, rows: int) -> tuple[Array, Array]:
-    each = 1024.0 + 16 * min(rows, 1024)  # bytes, for drawing one and for a tile of its labels
+    """The bits of the labellings (observed, random and spare), and of two more for dealing."""
+    cost = 1024.0 + 16 * min(rows, 1024)  # bytes, for drawing one and for a tile of its labels
     check_fits(
-        each * num_permutations, f"{num_permutations:,} permutations", "Lower num_permutations"
+        cost * num_permutations, f"{num_permutations:,} permutations", "Lower num_permutations"
     )
     dealing = draw_permutations(_random.fold_in(key, 1), (2,))
     return draw_permutations(key, (num_permutations + 2,)), dealing
@@ -201,16 +207,26 @@ def _drawn(key: Array, num_permutations: int, rows: int) -> tuple[Array, Array]:
 def _plain(
     engine: Engine, bits: Array, dealing: Array, x: Sample, y: Sample, held: Sequence[Sample] | None
 ) -> Pool:
-    m, n, rows = count(engine, x), count(engine, y), capacity(engine, x, y)
+    """The pool of samples with no groups or strata."""
+    m, n = count(engine, x), count(engine, y)
+    rows = capacity(engine, x, y)
     free_m, free_n = (m - count(engine, held[0]), n - count(engine, held[1])) if held else (m, n)
-    smaller = (min if isinstance(free_m + free_n, int) else xp.minimum)(free_m, free_n)
+    minimum = min if isinstance(free_m + free_n, int) else xp.minimum  # Python integers stay so
+    smaller = minimum(free_m, free_n)
     size = bundle_size(smaller, free_m + free_n, lambda size: free_m // size + free_n // size + 2)
-    free_x, free = free_m // size, free_m // size + free_n // size
-    counts = [xp.asarray(number, x.points.dtype) for number in (m, n)]
-    counts += [
-        xp.asarray(number, np.int32) for number in (size, free_x, free, m - free_x * size, m + n)
-    ]
-    design = Design(bits, *counts, rooms_for(free + 2, rows + 2))  # type: ignore[call-arg]
+    free_x = free_m // size
+    free = free_m // size + free_n // size
+    design = Design(
+        bits=bits,
+        m=xp.asarray(m, x.points.dtype),
+        n=xp.asarray(n, x.points.dtype),
+        bundle=xp.asarray(size, np.int32),
+        free_x=xp.asarray(free_x, np.int32),
+        free=xp.asarray(free, np.int32),
+        held_x=xp.asarray(m - free_x * size, np.int32),
+        rows=xp.asarray(m + n, np.int32),
+        rooms=rooms_for(free + 2, rows + 2),
+    )
 
     def source(places: Array) -> Array:
         in_x, row = design.source(places)
@@ -231,19 +247,18 @@ def _restricted(
     cells: int = 2,
     fewest: int | None = None,
 ) -> Pool:
-    def labels(name: str) -> Array | None:
+    def field(name: str) -> Array | None:
         return None if getattr(samples[0], name) is None else pooled_field(engine, samples, name)
 
     kept, dtype = pooled_kept(engine, samples), samples[0].points.dtype
-    given = Labels(side, kept, labels("groups"), labels("strata"), held)
-    design, order = restricted(bits, dealing, given, cells, fewest, dtype)
+    labels = Labels(side, kept, field("groups"), field("strata"), held)
+    design, order = restricted(bits, dealing, labels, cells, fewest, dtype)
     ranks = (xp.cumsum(kept) - 1)[order]
     bare = [sample._replace(groups=None, strata=None) for sample in samples]
     rows = arrange(engine, bare, lambda places: look_up(ranks, places), len(kept), design.rows)
     places = design.places(engine, len(rows.points)).data
     # Rows that are left out must not stay among the others, where they could set a scale.
     filler = take(engine, [rows], np.zeros(1, int)).points
-    points = choose(rows.mask, rows.points, filler) * xp.where(design.sound, 1, np.nan).astype(
-        dtype
-    )
+    nan_if_unsound = xp.where(design.sound, 1, np.nan).astype(dtype)
+    points = choose(rows.mask, rows.points, filler) * nan_if_unsound
     return Pool(rows._replace(points=points, groups=design.units(places)), design)

@@ -48,21 +48,18 @@ def pairings(engine: Engine, key: Array, samples: list[Sample], size: int) -> Pa
     """`size` random pairings after the observed one. The samples share their mask and labels."""
     rows = samples[0]
     check_fits(32.0 * ROOM**2 * size, f"{size:,} permutations", "Lower num_permutations")
-    (deal_key, key), plain = _random.split(key), rows.groups is None and rows.strata is None
+    deal_key, pairing_key = _random.split(key)
+    plain = rows.groups is None and rows.strata is None
     deal = (_of_rows if plain else _of_teams)(engine, draw_permutations(deal_key), rows)
-    share = ROOM * -(-deal.turns // num_devices(engine))
-    room, kept = (
-        share * num_devices(engine),
-        deal.rank_at(places_here(engine, share)) < count(engine, rows),
-    )
-    dealt = [
-        arrange(engine, [sample._replace(groups=None)], deal.rank_at, room, room)._replace(
-            mask=kept
-        )
-        for sample in samples
-    ]
+    per_device = ROOM * -(-deal.turns // num_devices(engine))
+    room = per_device * num_devices(engine)
+    kept = deal.rank_at(places_here(engine, per_device)) < count(engine, rows)
+    dealt = [arrange(engine, [s._replace(groups=None)], deal.rank_at, room, room) for s in samples]
+    dealt = [sample._replace(mask=kept) for sample in dealt]
     block = xp.minimum(xp.arange(ROOM) // deal.block_size, deal.blocks)
-    luck = (_random.bits(key, (size + 1, ROOM)) >> 1).astype(np.int32)
+    # Sorting by luck shuffles each block. With a luck of 0 a bundle stays: all do in the first
+    # pairing, and those past the last block do in every one.
+    luck = (_random.bits(pairing_key, (size + 1, ROOM)) >> 1).astype(np.int32)
     luck = luck * (xp.arange(size + 1)[:, None] > 0) * (block < deal.blocks)
     partner = xp.lexsort([luck, xp.broadcast_to(block, luck.shape)])
     chosen = (partner[..., None] == xp.arange(ROOM)).reshape(size + 1, -1).T
@@ -73,14 +70,15 @@ def pairings(engine: Engine, key: Array, samples: list[Sample], size: int) -> Pa
 def _of_rows(engine: Engine, bits: Array, rows: Sample) -> _Deal:
     n = count(engine, rows)
     bundles = xp.maximum(n // xp.maximum(-(-n // (ROOM - 1)), 1), 1)
-    turns, most = n // bundles, -(-capacity(engine, rows) // (ROOM - 1))
+    turns = n // bundles
+    most = -(-capacity(engine, rows) // (ROOM - 1))
 
     def rank_at(places: Array) -> Array:
         turn, bundle = places // ROOM, places % ROOM
         rank = xp.where(bundle < bundles, turn * bundles + bundle, turns * bundles + turn)
         return permute(bits, xp.where((turn < turns) & (bundle <= bundles), rank, n), n)
 
-    return _Deal(rank_at, most + most // (ROOM // 2), bundles, 1)
+    return _Deal(rank_at, turns=most + most // (ROOM // 2), block_size=bundles, blocks=1)
 
 
 def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
@@ -94,22 +92,27 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
         "A group has rows in several strata. A unit is moved whole, so give it one stratum, or "
         "test each stratum on its own.",
     )
-    turn, length = turns_within(unit, index, kept), sum_within(kept * 1, unit)
-    leads, luck = kept & (turn == 0), permute(bits, unit, xp.max(kept * (unit + 1)))
-    in_line = renumbered([stratum, -length, luck], kept)
-    in_stratum, lengths = turns_within(stratum, in_line, kept), put_by(length, in_line)
+    turn = turns_within(unit, index, kept)
+    unit_length = sum_within(kept * 1, unit)
+    leads = kept & (turn == 0)  # one row of each unit
+    luck = permute(bits, unit, xp.max(kept * (unit + 1)))
+    # The units of a stratum line up from the longest down, and teams are cut from that line.
+    in_line = renumbered([stratum, -unit_length, luck], kept)
+    in_stratum = turns_within(stratum, in_line, kept)
+    lengths = put_by(unit_length, in_line)
     peers = sum_within(leads * 1, stratum)
 
     def team_length(size: Array) -> Array:
-        """For each row. It is 0 if the row's unit is left over."""
+        """The length of each row's team of `size` units, or 0 if its unit is left over."""
         behind = size - 1 - in_stratum % size
         return (in_stratum + behind < peers) * look_up(lengths, in_line + behind)
 
     # A team tells a little less than its units do, and a unit's rows less than so many units.
     sizes = xp.arange(2, ROOM)
     worth = in_turn(lambda s: (1 - 1 / s) * xp.sqrt(leads * team_length(s)).sum(), sizes, ROOM - 2)
-    size = sizes[(worth >= 0.999 * worth.max()).argmax()]
-    blocks, length = (ROOM - 1) // size, team_length(size)
+    size = sizes[(worth >= 0.999 * worth.max()).argmax()]  # the least among near ties
+    blocks = (ROOM - 1) // size
+    length = team_length(size)
     team = renumbered([-length, stratum, in_stratum // size], length > 0)
     require(
         xp.sum(leads & (length > 0)) >= size * look_up(xp.asarray(_FEWEST_TEAMS), size),
@@ -130,14 +133,14 @@ def _of_teams(engine: Engine, bits: Array, rows: Sample) -> _Deal:
 
 
 def crossed(engine: Engine, left: Array, right: Array) -> Array:
-    """`(ROOM², p, q)`: each two bundles' sums of products of p features of x with q of y."""
+    """`(ROOM², p, q)`: sums of p features of x times q of y, for every pair of bundles."""
     p, q = left.shape[1], right.shape[1]
     products = left.reshape(-1, ROOM * p).T @ right.reshape(-1, ROOM * q)
     return combine(engine, products).reshape(ROOM, p, ROOM, q).swapaxes(1, 2).reshape(-1, p, q)
 
 
 def crossed_matrices(left: Array, right: Array) -> Array:
-    """`(ROOM², ROOM²)`: the inner products of those sums, from the features' Gram matrices."""
+    """`(ROOM², ROOM²)`: the inner products of the sums of `crossed`, from Gram matrices."""
     turns = len(left) // ROOM
     a, b = (
         k.reshape(turns, ROOM, turns, ROOM).transpose(1, 3, 0, 2).reshape(ROOM**2, -1)

@@ -142,7 +142,8 @@ def split_rows_off(
 ) -> tuple[Sample, Sample]:
     """All rows but the last `share(number of rows)`, and those, each spread over the devices."""
     size, room = count(engine, sample), capacity(engine, sample)
-    start, last_room = size - share(size), int(share(room))
+    start = size - share(size)
+    last_room = int(share(room))
     first = arrange(engine, [sample], lambda places: places, room - last_room, start)
     return first, arrange(engine, [sample], lambda places: start + places, last_room, share(size))
 
@@ -208,20 +209,22 @@ def arrange(
 
     Places from `used` on are masked.
     """
-    share = -(-size // num_devices(engine))
+    per_device = -(-size // num_devices(engine))
 
     def rows_for(device: Count) -> Sample:
-        return take(engine, samples, ranks_at(device * share + xp.arange(share)))
+        return take(engine, samples, ranks_at(device * per_device + xp.arange(per_device)))
 
-    def keep_own(kept: Sample, device: Count) -> tuple[Sample, None]:
+    def keep_if_here(kept: Sample, device: Count) -> tuple[Sample, None]:
         return choose(device == device_index(engine), rows_for(device), kept), None
 
     rows = rows_for(0)
-    if engine.axis_name is not None:
-        rows, _ = jax.lax.scan(keep_own, keep_own(rows, 0)[0], xp.arange(1, num_devices(engine)))
-    if isinstance(used, int) and min(used, size) == share * num_devices(engine):
+    if engine.axis_name is not None:  # `take` is collective, so all devices fetch for each in turn
+        rows, _ = jax.lax.scan(
+            keep_if_here, keep_if_here(rows, 0)[0], xp.arange(1, num_devices(engine))
+        )
+    if isinstance(used, int) and min(used, size) == per_device * num_devices(engine):
         return rows
-    mask = places_here(engine, share) < xp.minimum(used, size)
+    mask = places_here(engine, per_device) < xp.minimum(used, size)
     return rows._replace(mask=mask, weights=None if rows.weights is None else mask * rows.weights)
 
 
@@ -249,15 +252,15 @@ def _relative_weights(engine: Engine, sample: Sample) -> Array:
 
 
 def _take_from(engine: Engine, sample: Sample, ranks: Array) -> Sample:
-    held: Count = len(sample.points) if sample.mask is None else sample.mask.sum()
+    rows_here: Count = len(sample.points) if sample.mask is None else sample.mask.sum()
     if engine.axis_name is not None:
         devices, me = xp.arange(num_devices(engine)), device_index(engine)
-        ranks = ranks - xp.sum(combine(engine, held * (devices == me)) * (devices < me))
+        ranks = ranks - xp.sum(combine(engine, rows_here * (devices == me)) * (devices < me))
     index = ranks if sample.mask is None else xp.searchsorted(xp.cumsum(sample.mask), ranks + 1)
     rows = jax.tree.map(
         lambda a: xp.take(a, index, axis=0, mode="clip"), sample._replace(mask=None)
     )
     if engine.axis_name is None:
         return rows
-    here = (ranks >= 0) & (ranks < held)
+    here = (ranks >= 0) & (ranks < rows_here)
     return combine(engine, choose(here, rows, jax.tree.map(xp.zeros_like, rows)))

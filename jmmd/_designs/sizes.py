@@ -21,20 +21,20 @@ _SMALL_TABLE, LARGEST_TABLE = 320, 1024
 _TIERS, _TIER_SPAN = 3, 4
 
 
-def bundle_size(smaller: Count, whole: Count, cells: Callable[[Array], Array]) -> Array:
-    """The items in a bundle, where blocks' smaller sides have so many of `whole` items.
+def bundle_size(smaller: Count, pooled: Count, cells: Callable[[Array], Array]) -> Array:
+    """The rows or units in a bundle, if there are `pooled` and a block's smaller side has so many.
 
     It is 1 if no table would do. `cells` counts the bundles that a size gives, with those of the
     items that are left over.
     """
-    module = np if isinstance(whole, int) else xp
-    most = whole // module.clip(whole // _ROWS_PER_WANTED, *_WANTED)
+    module = np if isinstance(pooled, int) else xp
+    most = pooled // module.clip(pooled // _ROWS_PER_WANTED, *_WANTED)
 
-    def leaving(fewest: int) -> Array:
+    def size_for(fewest: int) -> Array:
         size = module.maximum(module.minimum(most, smaller // fewest), 1)
         return module.maximum(smaller // module.maximum(smaller // size, 1), 1)  # fewer left over
 
-    fine, coarse = map(leaving, _SMALLER_SIDE)
+    fine, coarse = map(size_for, _SMALLER_SIDE)
     coarse = module.where(cells(coarse) <= LARGEST_TABLE, coarse, 1)
     return module.where(cells(fine) <= max(_SMALL_TABLE, 2 * _WANTED[1]), fine, coarse)
 
@@ -56,13 +56,16 @@ def tiers(counts: AnyArray, fewest: int) -> tuple[AnyArray, AnyArray]:
     of one size to swap, and a tiny sample does not make the others' bundles tiny.
     """
     module = np if isinstance(counts, np.ndarray) else xp
-    most, left, sizes, numbers = _TIER_SPAN * fewest, counts, [], []
+    most = _TIER_SPAN * fewest
+    undealt, sizes, numbers = counts, [], []
     for tier in range(_TIERS):
-        size = module.where(left > 0, counts, counts.max()).min() // fewest
-        size = module.maximum(size, -(-left.max() // most) if tier == _TIERS - 1 else 0)
-        sizes.append(size := module.maximum(size, 1))
-        numbers.append(module.minimum(left // size, most))
-        left = module.where(left // size > most, left - most * size, 0)
+        size = module.where(undealt > 0, counts, counts.max()).min() // fewest
+        # The last tier must take all that is left.
+        size = module.maximum(size, -(-undealt.max() // most) if tier == _TIERS - 1 else 0)
+        size = module.maximum(size, 1)
+        sizes.append(size)
+        numbers.append(module.minimum(undealt // size, most))
+        undealt = module.where(undealt // size > most, undealt - most * size, 0)
     return module.stack(sizes), module.stack(numbers)
 
 

@@ -1,4 +1,6 @@
-"""Units of rows. A part is the rows that one unit has in one sample.
+"""Units, which are the rows that share a label of `groups`, and their parts.
+
+A part is the rows that one unit has in one sample, and a side is a sample's place in the list.
 
 Arrays of labels are small beside the rows, so every device holds them whole.
 """
@@ -31,9 +33,7 @@ class Parts(Frozen):
     part: Array  # for each row of all devices
     weight: Array  # of each of those rows
     side: Array  # for each part, its cell
-    unit: (
-        Array | MaybeNone
-    )  # for each part, the first part of its unit; None if every row is a unit
+    unit: Array | MaybeNone  # for each part, the first of its unit; None if every row is a unit
     cells: int = dataclasses.field(metadata=STATIC)
     depth: int = dataclasses.field(metadata=STATIC)  # the most parts that a unit can have
 
@@ -74,14 +74,10 @@ class Parts(Frozen):
         """The parts with concrete arrays cut or padded to a few lengths, which share programs."""
         rows = padded_length(len(self.part), 1, _LEAST_LENGTH)
         parts = padded_length(at_most(self.part.max() + 1, len(self.side)), 1, _LEAST_LENGTH)
-        arrays = {
-            name: extended(array, rows)
-            if name in ("part", "weight")
-            else extended(array[:parts], parts)
-            for name, array in vars(self).items()
-            if getattr(array, "ndim", 0) == 1
-        }
-        return self._replace(**arrays)
+        vectors = {name: v for name, v in vars(self).items() if getattr(v, "ndim", 0) == 1}
+        by_row = {name: extended(vectors.pop(name), rows) for name in ("part", "weight")}
+        by_part = {name: extended(vector[:parts], parts) for name, vector in vectors.items()}
+        return self._replace(**by_row, **by_part)
 
 
 def parts_of(side: Array, weight: Array, unit: Array | None, sides: int) -> Parts:
@@ -91,14 +87,14 @@ def parts_of(side: Array, weight: Array, unit: Array | None, sides: int) -> Part
     part = renumbered([unit, side], weight != 0)
     units = renumbered([unit], weight != 0)
     first = first_parts(part, units)
-    return Parts(
-        part, weight, put_by(side, part), first, sides, depth_of(first, part, sides)
-    ).padded()
+    depth = depth_of(first, part, sides)
+    return Parts(part, weight, put_by(side, part), first, sides, depth).padded()
 
 
 def first_parts(part: Array, label: Array) -> Array:
     """For each part, the first that has its label, if parts with one label are consecutive."""
-    return xp.searchsorted(*[put_by(label, part, len(part))] * 2).astype(np.int32)
+    in_order = put_by(label, part, len(part))
+    return xp.searchsorted(in_order, in_order).astype(np.int32)
 
 
 def depth_of(first: Array, part: Array, sides: int) -> int:
@@ -182,9 +178,9 @@ def with_units(engine: Engine, samples: Sequence[Sample]) -> list[Sample]:
     alone = pooled_labels(engine, [np.full(len(s.points), s.groups is None) for s in samples])
     labels = [np.zeros(len(s.points), np.int32) if s.groups is None else s.groups for s in samples]
     units = renumbered([alone * (1 + xp.arange(len(kept))), pooled_labels(engine, labels)], kept)
-    each_samples = by_sample(engine, units, samples)
+    new_groups = by_sample(engine, units, samples)
     return [
-        sample._replace(groups=groups) for sample, groups in zip(samples, each_samples, strict=True)
+        sample._replace(groups=groups) for sample, groups in zip(samples, new_groups, strict=True)
     ]
 
 

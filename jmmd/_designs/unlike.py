@@ -32,15 +32,18 @@ def evened(
     side, unit, stratum, shared = (put_by(v, part) for v in (side, unit, stratum, shared))
     real, size = size > 0, xp.maximum(size, 1).astype(np.float32)
     block, lot = renumbered([stratum, shared * (unit + 1)], real), renumbered([stratum, side], real)
-    kinds = []
-    for counted in (real & ~shared, real & shared):
+
+    def differ(counted: Array) -> Array:
+        """`_unlike`, for sizes or their inverses, and by sample or by stratum of a sample."""
         verdicts = [
             _unlike(value, counted, block, label, sides)
             for value in (size, 1 / size)
             for label in (side, lot)
         ]
-        kinds.append(xp.any(xp.array(verdicts), axis=0))
-    (alone_thinned, alone_classed), (shared_thinned, _) = kinds
+        return xp.any(xp.array(verdicts), axis=0)
+
+    alone_thinned, alone_classed = differ(real & ~shared)
+    shared_thinned, _ = differ(real & shared)
     thinned = xp.where(shared, shared_thinned, alone_thinned)
 
     alone = real & ~shared
@@ -71,14 +74,11 @@ def _unlike(value: Array, counted: Array, block: Array, label: Array, sides: int
     spread = quotient(summed((value - mean) ** 2, block)[block], parts - 1)
     excess, variance = summed(value - mean, label), summed(spread * quotient(rest, parts), label)
 
-    expected, share = (
-        summed(mean, label),
-        quotient(summed(quotient(rest, parts), label), summed(ones, label)),
-    )
-    ours, theirs = (
-        1 + quotient(excess, expected),
-        1 - quotient(excess * (1 - share), expected * share),
-    )
+    expected = summed(mean, label)
+    share = quotient(summed(quotient(rest, parts), label), summed(ones, label))  # of other labels
+    # The mean value with this label and with the others, each over the mean of its blocks.
+    ours = 1 + quotient(excess, expected)
+    theirs = 1 - quotient(excess * (1 - share), expected * share)
     harmful = xp.maximum(ours, theirs) > _HARMLESS * xp.minimum(ours, theirs)
     harmful |= share * ours + (1 - share) * theirs > _HARMLESS_NOISE
     harmful &= variance > 0
