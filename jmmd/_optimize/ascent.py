@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """One iterate."""
+    """The parameters before a step, and what the step saw there."""
 
     params: PyTree
     value: Array  # its proxy
@@ -55,7 +55,7 @@ class Progress(NamedTuple):
 
 
 class Ascent(NamedTuple):
-    """One ascent."""
+    """The best kernel of one ascent, and the way that the ascent took."""
 
     kernel: Kernel
     params: PyTree
@@ -73,7 +73,7 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: DTypeLike) 
     def advance(so_far: Progress, number: Array) -> Progress:
         fall = (1 + xp.cos(np.pi * number / (num_steps + 1))) / 2
         pace = xp.asarray(_FINAL_PACE + (1 - _FINAL_PACE) * fall, dtype)
-        params, last, best = so_far.at.params, so_far.latest, so_far.best
+        params, last = so_far.at.params, so_far.latest
         value, gradient, at = step(method, start, so_far.at, batch_at(number), pace)
         kernel = moved(method.rules, start, params)
         merit = value if validation is None else proxy_on(method.engine, kernel, validation).value
@@ -81,8 +81,9 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: DTypeLike) 
         slope = flat(gradient, dtype) * sizes / xp.maximum(abs(value), 1)
         latest = Iterate(params, value, merit, slope, number)
         usable = all_finite((value, merit, kernel)) & kernel._valid()
-        better = usable & ((noisy and validation is None) | ~(merit <= best.merit))
-        best = choose(better, latest, best)
+        # Written as a negation, so that anything is better than the NaN at the start.
+        better = usable & ((noisy and validation is None) | ~(merit <= so_far.best.merit))
+        best = choose(better, latest, so_far.best)
         stride = (flat(params, dtype) - flat(last.params, dtype)) / sizes
         gain = _gain(*stop_gradient((slope, last.slope, stride)))
         if validation is None:  # a flat place below the best one is no summit
@@ -104,19 +105,18 @@ def ascend(method: Method, start: Kernel, schedule: Schedule, dtype: DTypeLike) 
         kernel = moved(method.rules, start, so_far.latest.params)
         return so_far, (so_far.latest.value, getattr(kernel, "sigma", None))
 
-    at, unknown = begin(method, start), xp.full((), np.nan, dtype)
-    level = xp.zeros_like(flat(at.params, dtype))
-    first = Iterate(at.params, unknown, unknown, level, xp.zeros((), np.int32))
-    end, path = scan(
-        turn,
-        Progress(at, first, first, (level, xp.zeros((), dtype)), xp.full((), np.inf, dtype)),
-        xp.arange(num_steps + 1, dtype=np.int32),
-        num_steps + 1,
-    )
+    at = begin(method, start)
+    unknown, no_slope = xp.full((), np.nan, dtype), xp.zeros_like(flat(at.params, dtype))
+    first = Iterate(at.params, unknown, unknown, no_slope, number=xp.zeros((), np.int32))
+    no_drift = no_slope, xp.zeros((), dtype)
+    at_start = Progress(at, first, first, no_drift, gain=xp.full((), np.inf, dtype))
+    numbers = xp.arange(num_steps + 1, dtype=np.int32)
+    end, (values, sigmas) = scan(turn, at_start, numbers, num_steps + 1)
     settled = (noisy and num_steps >= _PATIENCE) & _only_noise(*end.drift)
-    kernel, converged = moved(method.rules, start, end.best.params), end.gain < _CONVERGED_GAIN
+    converged = (end.gain < _CONVERGED_GAIN) | settled
+    kernel = moved(method.rules, start, end.best.params)
     return Ascent(
-        kernel, end.best.params, end.best.value, end.best.merit, converged | settled, *path
+        kernel, end.best.params, end.best.value, end.best.merit, converged, values, sigmas
     )
 
 
@@ -129,7 +129,9 @@ def _gain(slope: Array, earlier: Array, stride: Array) -> Array:
 
 def _either(flag: Array, chosen: Array, other: Array) -> Array:
     """`where`, but for random keys too, which NumPy cannot take."""
-    return jax.lax.select(flag, chosen, other) if is_traced(flag) else chosen if flag else other
+    if is_traced(flag):
+        return jax.lax.select(flag, chosen, other)
+    return chosen if flag else other
 
 
 def _remembered(mean: Array, new: Array) -> Array:

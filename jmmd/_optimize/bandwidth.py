@@ -9,7 +9,7 @@ from jmmd._designs.selection import capacity, shuffle
 from jmmd._devices import Engine
 from jmmd._kernels.base import Kernel
 from jmmd._optimize.holdout import Holdout, holdout
-from jmmd._optimize.parameters import is_one_number, learned
+from jmmd._optimize.parameters import count_of, learned
 from jmmd._optimize.search import Optimum, Settings, learn, search_settings
 from jmmd._optimize.step import Optimizer
 from jmmd._pytree import Frozen
@@ -115,10 +115,9 @@ def optimize_bandwidth(
         Mean Discrepancy.
     """
     call = Call({"x": x, "y": y}, min_rows=2)
-    options = search_settings(key, None, ard, optimizer, num_steps, batch_size).for_rows(
-        max(call.all_rows(engine))
-    )
-    return call.run(_optimize, engine, fixed_order() if key is None else key, options=options)
+    options = search_settings(key, None, ard, optimizer, num_steps, batch_size)
+    key = fixed_order() if key is None else key
+    return call.run(_optimize, engine, key, options=options.for_rows(max(call.all_rows(engine))))
 
 
 def optimize_kernel(
@@ -194,34 +193,31 @@ def _optimize(
     options: Settings,
     aside: Holdout | None = None,
 ) -> Optimization:
-    def validated(aside: Holdout, given: tuple[Sample, Sample, Kernel | None]) -> Optimum:
-        keys = _random.split(_random.fold_in(key, 1))
-        parts = aside.parts(engine, keys[0], *map(shuffle, [engine] * 2, keys, given[:2]))
-        return learn(engine, key, parts[0], given[2], options, parts[1])
+    def validated(aside: Holdout, x: Sample, y: Sample, start: Kernel | None) -> Optimum:
+        x_key, y_key = _random.split(_random.fold_in(key, 1))
+        shuffled = shuffle(engine, x_key, x), shuffle(engine, y_key, y)
+        training, validation = aside.parts(engine, x_key, *shuffled)
+        return learn(engine, key, training, start, options, validation)
 
     def passes_on_half() -> Array:
-        return validated(Holdout(0.5), stop_gradient((x, y, kernel))).merit > _VALIDATED_SIGNAL
+        return validated(Holdout(0.5), *stop_gradient((x, y, kernel))).merit > _VALIDATED_SIGNAL
 
-    best = (
-        validated(aside, (x, y, kernel)) if aside else learn(engine, key, [x, y], kernel, options)
-    )
+    best = validated(aside, x, y, kernel) if aside else learn(engine, key, [x, y], kernel, options)
     signal = best.merit > (_VALIDATED_SIGNAL if aside else _SIGNAL)
-    if not aside and not is_one_number(options.rules, best.kernel):
-        clear = best.values[:, 0].max() > _CLEAR_SIGNAL
-        signal = (
-            clear
-            if min(capacity(engine, s) for s in (x, y)) < 4
-            else cond(
-                any_in_batch(unclear := signal & ~clear),
-                lambda: clear | (unclear & passes_on_half()),
-                lambda: clear,
+    if not aside and count_of(options.rules, best.kernel) > 1:  # which can be fitted to noise
+        clear = best.values[:, 0].max() > _CLEAR_SIGNAL  # before any step
+        if min(capacity(engine, x), capacity(engine, y)) < 4:  # too few rows to halve
+            signal = clear
+        else:
+            unclear = signal & ~clear
+            signal = cond(
+                any_in_batch(unclear), lambda: clear | (unclear & passes_on_half()), lambda: clear
             )
-        )
     return Optimization(
-        best.kernel if kernel is None else learned(options.rules, best.kernel),
-        best.value,
-        History(best.values, best.sigmas, *best.scan),
-        best.converged,
-        signal,
-        best.merit if aside else None,
+        kernel=best.kernel if kernel is None else learned(options.rules, best.kernel),
+        power_proxy=best.value,
+        history=History(best.values, best.sigmas, best.scan_sigmas, best.scan_values),
+        converged=best.converged,
+        found_signal=signal,
+        validation_proxy=best.merit if aside else None,
     )

@@ -13,7 +13,7 @@ from jmmd._samples.sample import Sample
 from jmmd._samples.validate import known_units
 
 _Rows = TypeVar("_Rows", int, Array)
-_WHOLE = 10_000
+_WHOLE = 10_000  # a fraction is taken in so many parts, to keep to integers
 
 
 class Holdout(NamedTuple):
@@ -44,7 +44,7 @@ def holdout(
     remedy: str,
     of: Holdout | None = None,
 ) -> Holdout:
-    """Check that both parts of both samples, or `of` a share of them, have two rows."""
+    """A `Holdout` that leaves two rows in either part of each sample, or `of` a share of it."""
     aside = Holdout(check_share(fraction, name, 0.5))
     grouped = any(sample.groups is not None for sample in call.samples)
     noun = ("training " if of else "") + ("unit" if grouped else "row")

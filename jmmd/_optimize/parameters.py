@@ -15,7 +15,9 @@ from jmmd._kernels.base import Kernel
 from jmmd._pytree import filled, is_float
 from jmmd._types import Flag, PyTree
 
-StepRules = tuple[str, ...]  # for each of a kernel's leaves: "scale", "add", "guess" or "none"
+# For each of a kernel's leaves, how it moves: by factors ("scale"), by sums ("add"), by factors if
+# it starts as a positive number or vector ("guess"), or not at all ("none").
+StepRules = tuple[str, ...]
 
 # A scale is shown as this plus log(value / start), whatever the data's unit. It is not 0, since
 # some optimisers take steps in proportion to the parameter.
@@ -73,11 +75,6 @@ def on_log_scale(rule: str, start: Array) -> Flag:
     return xp.all(start > 0) if rule == "guess" and np.ndim(start) <= 1 else rule == "scale"
 
 
-def is_one_number(rules: StepRules, kernel: Kernel) -> bool:
-    """Whether at most one number of the kernel moves."""
-    return count_of(rules, kernel) <= 1
-
-
 def moves_sigma(rules: StepRules, kernel: Kernel) -> bool:
     """Whether a radial kernel's bandwidth moves."""
     return by_rule(lambda _, leaf: leaf, rules, kernel).sigma is not None
@@ -112,18 +109,20 @@ def unflat(vector: Array, like: PyTree) -> PyTree:
 
 
 def _declared(kernel: Kernel) -> Kernel:
-    def whole(node: PyTree) -> bool:
+    """The kernel's tree, with the rule that its fields declare in place of each leaf."""
+
+    def is_kernel_or_statistics(node: PyTree) -> bool:
         return is_kernel(node) or type(node).__name__ in _STATISTICS
 
-    def rules(named: str, value: PyTree) -> PyTree:
+    def rules(declared: str, value: PyTree) -> PyTree:
         def rule(path: tuple[object, ...], node: PyTree) -> PyTree:
             if is_kernel(node):
                 return _declared(node)
             names = {type(node).__name__, *(getattr(key, "key", None) for key in path)}
             fixed = names & _STATISTICS
-            return jax.tree.map(lambda v: named if is_float(v) and not fixed else "none", node)
+            return jax.tree.map(lambda v: declared if is_float(v) and not fixed else "none", node)
 
-        return jax.tree.map_with_path(rule, value, is_leaf=whole)
+        return jax.tree.map_with_path(rule, value, is_leaf=is_kernel_or_statistics)
 
     return kernel._replace(
         **{name: rules(meta.get("step", "guess"), value) for name, value, meta in kernel._fields()}

@@ -53,9 +53,9 @@ class Summit(NamedTuple):
 
 
 class _Search(NamedTuple):
-    place: Array
-    height: Array
-    value: Array
+    place: Array  # the offsets, or `_placed` of them if they have a range
+    height: Array  # what is climbed; see `_height`
+    value: Array  # the proxy
     slope: Array
     curvature: Array  # an estimate, which is always positive definite
     radius: Array  # the longest step that is trusted
@@ -99,12 +99,14 @@ def summit(
         return ((place <= lowest) & (direction < 0)) | ((place >= highest) & (direction > 0))
 
     def advance(at: _Search) -> _Search:
-        place, first = xp.clip(at.place + at.step, lowest, highest), at.steps == 0
+        place = xp.clip(at.place + at.step, lowest, highest)
+        first = at.steps == 0
         # Under `vmap` the loop goes on until all have finished.
         rows = batch._replace(rows=[skipped_if(~goes_on(at), side) for side in batch.rows])
         height, value, slope = _height_and_slope(hill, place, base, rows)
         size = xp.maximum(abs(height), 1)
-        stride, finite = place - at.place, xp.isfinite(height) & xp.isfinite(slope).all()
+        stride = place - at.place
+        finite = xp.isfinite(height) & xp.isfinite(slope).all()
         guess = _FIRST_CURVATURE * size * xp.eye(len(place), dtype=dtype)
         learned = _updated(at.curvature, stride, at.slope - slope)
         curvature = xp.where(
@@ -112,16 +114,19 @@ def summit(
         )
         better = first | (finite & (height >= at.height - _NOISE * size))
         radius = xp.where(better, xp.minimum(2 * at.radius, 1), abs(stride).max() / 2)
-        place, height, value, slope = choose(better, (place, height, value, slope), at[:4])
+        tried, before = (place, height, value, slope), (at.place, at.height, at.value, at.slope)
+        place, height, value, slope = choose(better, tried, before)
+
+        # An offset stays at an end of its range if the slope, or the step, would take it past.
 
         stays = held(place, slope)
         step = _solved(curvature, slope, stays | held(place, _solved(curvature, slope, stays)))
         gain = step @ slope / (2 * xp.maximum(abs(height), 1))
         step = step * xp.minimum(radius / abs(step).max(), 1)
         later = xp.arange(num_steps + 1) >= at.steps
-        history = choose(later, (value, offsets_at(place)[None]), (at.values, at.path))
+        values, path = choose(later, (value, offsets_at(place)[None]), (at.values, at.path))
         return _Search(
-            place, height, value, slope, curvature, radius, step, gain, at.steps + 1, *history
+            place, height, value, slope, curvature, radius, step, gain, at.steps + 1, values, path
         )
 
     place, unknown = xp.clip(placed(start), lowest, highest), xp.full((), np.nan, dtype)
@@ -157,7 +162,10 @@ def following(hill: Hill, offsets: Array, free: Array, base: Kernel, batch: Batc
 def _following_jvp(
     hill: Hill, primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
 ) -> tuple[Array, Array]:
-    (_, free, base, batch), offsets = primals, following(hill, *primals)
+    """The implicit function theorem, for a slope that stays 0."""
+    _, free, base, batch = primals
+    _, _, base_tangent, batch_tangent = tangents
+    offsets = following(hill, *primals)
 
     def slope(offsets: Array, base: Kernel, batch: Batch) -> tuple[Array, Array]:
         gradient, value = jax.grad(functools.partial(_height, hill), has_aux=True)(
@@ -171,12 +179,13 @@ def _following_jvp(
     with jax_settings(hill.engine.precision):
         identity = jnp.eye(len(offsets), dtype=offsets.dtype)
         curvature = jax.lax.map(bend, identity)
-        moves, curvature = free.any() & jnp.isfinite(curvature).all(), jnp.nan_to_num(curvature)
+        moves = free.any() & jnp.isfinite(curvature).all()
+        curvature = jnp.nan_to_num(curvature)
         _, pushed, value = jax.jvp(
-            lambda *rest: slope(offsets, *with_gradient_if(moves, rest)),
-            primals[2:],
-            tangents[2:],
-            True,
+            lambda *inputs: slope(offsets, *with_gradient_if(moves, inputs)),
+            (base, batch),
+            (base_tangent, batch_tangent),
+            has_aux=True,
         )
         # Directions that are flat to within rounding stay where they are.
         sizes, directions = jnp.linalg.eigh(stop_gradient(curvature))
@@ -207,10 +216,12 @@ def _height(hill: Hill, offsets: Array, base: Kernel, batch: Batch) -> tuple[Arr
 
 
 def _placed(offsets: Array) -> Array:
+    """A coordinate that follows log(sigma) for narrow kernels, and -1 / sigma² for wide ones."""
     return -xp.logaddexp(-2 * offsets, np.log(_WIDE).item()) / 2 + np.log(_WIDE).item() / 2
 
 
 def _offsets_at(place: Array) -> Array:
+    """The inverse of `_placed`."""
     return -xp.log(_WIDE * xp.expm1(-2 * place)) / 2
 
 
@@ -224,6 +235,7 @@ def _updated(curvature: Array, stride: Array, fall: Array) -> Array:
 
 
 def _solved(curvature: Array, slope: Array, stays: Array) -> Array:
+    """Newton's step, which is 0 in each offset that `stays`."""
     if len(slope) == 1:
         return ~stays * slope / curvature[0]
     decoupled = xp.where(stays | stays[:, None], xp.eye(len(slope), dtype=slope.dtype), curvature)

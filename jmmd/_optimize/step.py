@@ -67,9 +67,10 @@ def check_optimizer(optimizer: Optimizer | None) -> Optimizer | None:
     return optimizer
 
 
-def batch_of(method: Method, samples: Sequence[Sample], kernel: Kernel) -> Batch:
+def batch_of(engine: Engine, samples: Sequence[Sample], kernel: Kernel) -> Batch:
     """The samples as a batch, padded so that similar ones share a program."""
-    engine, samples = method.engine, widened(samples) if shared_metric(kernel) else samples
+    if shared_metric(kernel):  # a distance is blind to columns of zeros
+        samples = widened(samples)
     probe, rows = frame_of(engine, *samples).probe, rows_of(engine, *samples)
     return Batch(probe, [padded_for_sums(engine, kernel, side) for side in rows])
 
@@ -94,7 +95,7 @@ def step(
 
     A step that is not finite is not taken. `pace` scales the default optimiser's rates.
     """
-    result, gradient = _slope(*method[:2], start, at.params, batch)
+    result, gradient = _slope(method.engine, method.rules, start, at.params, batch)
     return result.value, gradient, _advance(method, start, at, result.value, gradient, batch, pace)
 
 
@@ -154,7 +155,7 @@ def _advance(
 
 
 def _loss(proxy: Array) -> Array:
-    """Positive, as Polyak steps and rules for plateaus assume, with the proxy's own gradient."""
+    """A loss that falls as the proxy rises. Polyak steps and plateau rules need it positive."""
     bend = _CEILING / 2
     return jnp.where(proxy < bend, _CEILING - proxy, bend**2 / jnp.maximum(proxy, bend))
 

@@ -96,11 +96,12 @@ class Tuner(Frozen):
         """One step on these rows: the next state, and a `TunerInfo`."""
         if not isinstance(state, TunerState):
             raise TypeError(f"state must come from tuner.init(kernel), but is {state!r:.80}.")
-        before = state.kernel, Position(state._params, state._optimizer_state)
+        position = Position(state._params, state._optimizer_state)
+        before = state.kernel, position
         call = Call({"x": x, "y": y}, [state._start], min_rows=2)
         # As bare leaves, or `call` would take the kernel-shaped ones for kernels.
         structure: PyTreeDef
-        leaves, structure = jax.tree.flatten(call.for_rows(before[1]))
+        leaves, structure = jax.tree.flatten(call.for_rows(position))
         value, kernel, leaves = call.run(
             _update,
             engine,
@@ -109,8 +110,8 @@ class Tuner(Frozen):
             rules=state._rules,
             optimizer=self.optimizer,
         )
-        given_structure: PyTreeDef = jax.tree.structure(before[1])
-        kernel, at = jax.tree.map(_as_before, (kernel, given_structure.unflatten(leaves)), before)
+        stored_structure: PyTreeDef = jax.tree.structure(position)
+        kernel, at = jax.tree.map(_as_before, (kernel, stored_structure.unflatten(leaves)), before)
         if is_traced(value):  # bad rows have made everything NaN
             kernel, at = choose(jnp.isnan(value), before, (kernel, at))
         return TunerState(kernel, state._start, at.params, at.state, state._rules), TunerInfo(value)
@@ -128,7 +129,7 @@ def _update(
     optimizer: Optimizer | None,
 ) -> tuple[Array, Given, list[Array]]:
     method = Method(engine, rules, optimizer)
-    batch = batch_of(method, stop_gradient([x, y]), start)
+    batch = batch_of(engine, stop_gradient([x, y]), start)
     value, _, at = step(method, start, structure.unflatten(leaves), batch, 1.0)
     return value, learned(rules, moved(rules, start, at.params)), jax.tree.leaves(at)
 
