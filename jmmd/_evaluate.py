@@ -28,6 +28,8 @@ from jmmd._samples.validate import NotFiniteError
 from jmmd._scales import fixed_order, median_distance
 from jmmd._types import SomeKernel
 
+_REMEDY = "Lower subset_size."
+
 
 class Evaluation(Estimate):
     """An `Estimate` with one entry per candidate, in their order.
@@ -98,16 +100,18 @@ def evaluate(
     call = Call({"reference": rows}, optional(kernel), min_rows=2)
     if kernel is None:
         kernel = RBF(call.run(median_distance, engine, fixed_order()))
-    options = kernel, bool(unbiased), engine_or_default(engine)
+    unbiased, engine = bool(unbiased), engine_or_default(engine)
     names = tuple(candidates) if isinstance(candidates, Mapping) else None
     stack = as_stack(candidates, "candidates")
     if stack is not None and stack.points.size and suits_one_program(rows, stack, kernel):
-        estimates, skipped = _explained(
-            score_stack(rows, stack, *options), rows, stack, options, skip_nonfinite
+        estimates = score_stack(rows, stack, kernel, unbiased, engine)
+        estimates, skipped = _rescored(
+            estimates, rows, stack, kernel, unbiased, engine, skip_nonfinite
         )
     else:
         named = unstacked(candidates if stack is None else stack, "candidates")
-        estimates, skipped = _one_by_one(scorer(rows, *options), named, skip_nonfinite)
+        score = scorer(rows, kernel, unbiased, engine)
+        estimates, skipped = _one_by_one(score, named, skip_nonfinite)
     labels = tuple(names[place] if names else place for place in skipped)
     return Evaluation(estimates.value, estimates.stderr, kernel, names, labels)
 
@@ -136,11 +140,13 @@ def _one_by_one(
 
 
 @jax_settings()
-def _explained(
+def _rescored(
     estimates: Estimate,
     reference: Sample,
     stack: Sample,
-    options: tuple[Kernel, bool, Engine],
+    kernel: Kernel,
+    unbiased: bool,
+    engine: Engine,
     skip_nonfinite: bool,
 ) -> tuple[Estimate, list[int]]:
     """Concrete candidates that got NaN are scored again alone, for their error or their digits."""
@@ -149,7 +155,7 @@ def _explained(
     places = np.flatnonzero(np.isnan(np.asarray(estimates.value))).tolist()
     if not places:
         return estimates, []
-    (kernel, unbiased, engine), stack = options, to_host(stack)
+    stack = to_host(stack)
     score = scorer(to_host(reference), to_host(kernel), unbiased, local(engine))
     named = ((f"candidates[{place}]", entry(stack, place)) for place in places)
     again, skipped = _one_by_one(score, named, skip_nonfinite)
@@ -231,19 +237,18 @@ def kid_subsets(
     """
     number = check_count(num_subsets, "num_subsets", 1)
     size = check_count(subset_size, "subset_size", 2)
-    remedy = "Lower subset_size."
-    call = Call({"x": x, "y": y}, [Polynomial()], unweighted=True, min_rows=size, remedy=remedy)
+    call = Call({"x": x, "y": y}, [Polynomial()], unweighted=True, min_rows=size, remedy=_REMEDY)
     return call.run(_kid_subsets, engine, check_key(key), number=number, size=size)
 
 
 def _kid_subsets(
     engine: Engine, key: Array, x: Sample, y: Sample, kernel: Kernel, number: int, size: int
 ) -> SubsetEstimate:
-    def one(keys: Array) -> Array:
-        a, b = one_row_each(engine, _random.fold_in(keys[0], 1), [x, y], size, "Lower subset_size.")
+    def of_subset(keys: Array) -> Array:
+        a, b = one_row_each(engine, _random.fold_in(keys[0], 1), [x, y], size, _REMEDY)
         enough = xp.minimum(count(engine, a), count(engine, b)) >= size
         a, b = shuffle(engine, keys[0], a, size), shuffle(engine, keys[1], b, size)
         return xp.where(enough, squared_mmd(engine, a, b, kernel, True), np.nan)
 
-    values = in_turn(one, _random.split(key, (number, 2)), number)
+    values = in_turn(of_subset, _random.split(key, (number, 2)), number)
     return SubsetEstimate(values.mean(), values.std())

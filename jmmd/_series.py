@@ -20,7 +20,8 @@ from jmmd._samples.sample import Sample, SampleLike, as_sample, mask_of
 from jmmd._samples.validate import validate
 from jmmd._types import AnyArray, Count, Flag
 
-# In reaches. Of an AR(1) series' dependence between blocks, such a gap leaves a twentieth.
+# Of a block and of its masked start, in units of `_reach`. Of an AR(1) series' dependence between
+# blocks, such a gap leaves a twentieth.
 _LENGTH, _GAP = 10, 3
 _SLIGHT = 0.05  # a reach that needs no gap
 _FEWEST_BLOCKS = 6
@@ -120,7 +121,7 @@ def as_draws(x: SampleLike, name: str, chains: bool = False) -> Sample:
     if not is_tree(x):
         return as_sample(x, name)
     leaves, structure = jax.tree.flatten(x)
-    points, layout = flattened(structure, leaves, 1 + chains, name)
+    points, layout = flattened(structure, leaves, 2 if chains else 1, name)
     return as_sample(points, name)._replace(_layout=layout)
 
 
@@ -137,13 +138,15 @@ def _draws(sample: Sample, name: str, chains: bool) -> int:
             f"With chains=True, {name} must be (chains, draws, features) and its mask (chains, "
             f"draws), but its shape is {sample.points.shape}. For one series, leave chains out."
         )
-    return (*sample.points.shape, 0)[int(chains)]
+    if chains:
+        return sample.points.shape[1]
+    return len(sample.points) if sample.points.ndim else 0  # a scalar is refused later
 
 
 def _fewest_blocks(samples: list[Sample], draws: list[int], size: Count) -> Array:
-    """A chain that is shorter than a block is one."""
-    both = zip(samples, draws, strict=True)
-    return xp.stack([len(s.points) // run * xp.maximum(run // size, 1) for s, run in both]).min()
+    """The fewest blocks that any series has. A chain that is shorter than a block is one."""
+    series = zip(samples, draws, strict=True)
+    return xp.stack([len(s.points) // run * xp.maximum(run // size, 1) for s, run in series]).min()
 
 
 def _chosen(samples: list[Sample], draws: list[int]) -> tuple[Count, Count, Flag]:

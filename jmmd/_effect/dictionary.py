@@ -50,11 +50,9 @@ def dictionary(head: Subsample, width: int) -> Dictionary:
         knots = xp.where(knots == xp.roll(knots, -1), knots - 1e-5 * (1 + abs(knots)), knots)
         knots = xp.sort(xp.concatenate([knots, even]))
         ranks = xp.searchsorted(ordered, knots, "right")
-        new = xp.diff(ranks, prepend=0) > 0
-        values = xp.sum((ordered[1:] > ordered[:-1]) & (xp.arange(1, len(ordered)) < size))
-        return xp.where(new & (ranks < size), knots, np.inf), (values > 1) | ~xp.any(
-            new & (ranks < size)
-        )
+        useful = (xp.diff(ranks, prepend=0) > 0) & (ranks < size)
+        rises = xp.sum((ordered[1:] > ordered[:-1]) & (xp.arange(1, len(ordered)) < size))
+        return xp.where(useful, knots, np.inf), (rises > 1) | ~xp.any(useful)
 
     ordered = xp.where((xp.arange(len(head.rows)) < size)[:, None], head.ordered, np.inf)
     knots, smooth = each(of_column, ordered.T)

@@ -20,7 +20,7 @@ from jmmd._samples import Sample
 from jmmd._samples.buckets import extended
 from jmmd._scales import distance_quantiles
 
-SLICES = 16
+SLICES = 16  # random parts of the units; each fold of `scores` is four of them
 # A sum of (1 + r² / reach)^-power is a soft distance to the nearest row. The reach is a share of
 # the median r².
 _POWER, _REACH = 16.0, 0.05
@@ -31,7 +31,7 @@ _MOST = 0.2  # the weight with which the newest row gains about 1
 
 
 class NoveltyCues(NamedTuple):
-    """A map from rows and their slices to the two signs that they are new."""
+    """A map from rows and their slices to two signs of being new: distance, and votes for y."""
 
     ranges: Array
     closeness: Partial
@@ -41,7 +41,7 @@ class NoveltyCues(NamedTuple):
     def __call__(self, rows: Array, slices: Array) -> Array:
         closeness, votes, noise = (
             xp.take_along_axis(sums(rows / self.ranges), slices[:, None], axis=1)
-            for sums in self[1:]
+            for sums in (self.closeness, self.votes, self.noise)
         )
         return xp.concatenate([-closeness, quotient(votes, xp.sqrt(noise))], axis=1)
 

@@ -105,7 +105,8 @@ def cross_fitted_scores(
     head = subsample(engine, head_key, [s._replace(weights=None) for s in (x, y)], RANK_ROWS)
     scaled, columns, _ = scaling(engine, head, [x, y])
     x, y, head = (s._replace(points=scaled(s.points)) for s in (x, y, head))
-    features = dictionary(columns, width := padded_width(x.points.shape[1]))
+    width = padded_width(x.points.shape[1])
+    features = dictionary(columns, width)
     near = take(local(engine), [head], np.arange(min(GRID_ROWS, len(head.points))))
     near = near._replace(mask=xp.arange(len(near.points)) < columns.size)
     sigmas = bandwidths(engine, _GRID, near, [x, y], 0.01)
@@ -115,19 +116,20 @@ def cross_fitted_scores(
     anchors = _drawn(engine, keys, x, y, min(size, int(np.clip(_ANCHOR_BUDGET // rows, *_ANCHORS))))
     points, slices = xp.concatenate([x.points, y.points]), xp.concatenate([x.strata, y.strata])
     wide, here = extended(fit.points, width, 1), local(engine)
-    witnesses = Witnesses(
-        features, *_ridges(fit, features(wide)), *_embeddings(here, anchors, sigmas)
-    )
+    slopes, intercepts = _ridges(fit, features(wide))
+    witnesses = Witnesses(features, slopes, intercepts, *_embeddings(here, anchors, sigmas))
     placed = Sample(anchors.points)._replace(weights=anchors.weight, strata=anchors.slice)
-    marks = novelty_cues(here, near, placed, anchors.in_y, width)
-    visit = Partial(_each_model, witnesses, marks)
-    inner, usual = over_rows(here, visit, Rows((wide, fit.slice), None)).a
-    blends, offsets, cuts = in_turn(lambda fold: _blend(fit, inner, fold), xp.arange(FOLDS), FOLDS)
+    cues_of = novelty_cues(here, near, placed, anchors.in_y, width)
+    visit = Partial(_each_model, witnesses, cues_of)
+    fit_witnesses, fit_cues = over_rows(here, visit, Rows((wide, fit.slice), None)).a
+    blends, offsets, cuts = in_turn(
+        lambda fold: _blend(fit, fit_witnesses, fold), xp.arange(FOLDS), FOLDS
+    )
     shares = xp.asarray(~_FITTED.T / (FOLDS - 1), points.dtype)[..., None] * blends[:, None]
-    visit = Partial(_blended, witnesses, marks, shares)
-    scores, marked = over_rows(here, visit, Rows((extended(points, width, 1), slices), None)).a
+    visit = Partial(_blended, witnesses, cues_of, shares)
+    scores, cues = over_rows(here, visit, Rows((extended(points, width, 1), slices), None)).a
     scores = _rounded(scores + offsets[slices % FOLDS])
-    new = novelty(marked, usual, fit.weight > 0)
+    new = novelty(cues, fit_cues, fit.weight > 0)
     share = novelty_share(engine, x.weights, y.weights, new, scores)
     return _rounded(scores + share * new), scores > cuts[slices % FOLDS]
 
@@ -136,13 +138,15 @@ def _rounded(scores: Array) -> Array:
     return xp.round(scores / _ROUNDING) * _ROUNDING
 
 
-def _each_model(witnesses: Witnesses, marks: NoveltyCues, rows: Rows) -> Sums:
-    return Sums(None, (witnesses(rows.data[0]), marks(*rows.data)))
+def _each_model(witnesses: Witnesses, cues_of: NoveltyCues, rows: Rows) -> Sums:
+    points, slices = rows.data
+    return Sums(None, (witnesses(points), cues_of(points, slices)))
 
 
-def _blended(witnesses: Witnesses, marks: NoveltyCues, shares: Array, rows: Rows) -> Sums:
-    each, marked = _each_model(witnesses, marks, rows).a
-    return Sums(None, (xp.sum(each * shares[rows.data[1] % FOLDS], axis=(1, 2)), marked))
+def _blended(witnesses: Witnesses, cues_of: NoveltyCues, shares: Array, rows: Rows) -> Sums:
+    _, slices = rows.data
+    by_model, cues = _each_model(witnesses, cues_of, rows).a
+    return Sums(None, (xp.sum(by_model * shares[slices % FOLDS], axis=(1, 2)), cues))
 
 
 def _drawn(engine: Engine, keys: Sequence[Array], x: Sample, y: Sample, size: int) -> TrainingRows:
@@ -169,12 +173,13 @@ def _ridges(fit: TrainingRows, features: Array) -> tuple[Array, Array]:
         weight = fit.balanced(folds)
         gap = (weight * fit.target) @ features
         picked = top(abs(gap), min(_PICKED, len(gap)))
-        rows, centre = features[:, picked], weight @ features
-        rows = rows - centre[picked]
-        covariance, squared = (rows.T * weight) @ rows, quotient(gap[picked] ** 2, weight @ weight)
+        centre = weight @ features
+        rows = features[:, picked] - centre[picked]
+        covariance = (rows.T * weight) @ rows
+        squared_z = quotient(gap[picked] ** 2, weight @ weight)
         fits = []
         for gain, hurdle in _PRIORS:
-            prior = xp.sqrt(gain * xp.maximum(squared - hurdle * chance, 0))
+            prior = xp.sqrt(gain * xp.maximum(squared_z - hurdle * chance, 0))
             system = prior[:, None] * covariance * prior + xp.eye(len(prior), dtype=prior.dtype)
             fits.append(prior * xp.linalg.solve(system, prior * gap[picked]))
         slopes = xp.stack([add_by(slope, picked, len(gap)) for slope in fits])
@@ -206,7 +211,7 @@ def _blend(fit: TrainingRows, witnesses: Array, fold: Array) -> tuple[Array, Arr
         step = quotient(gap[kind] - covariance[kind] @ blend, covariance[kind, kind] + _ROUNDING)
         return xp.maximum(blend + step * (xp.arange(len(gap)) == kind), 0), None
 
-    kinds = xp.arange(20 * len(gap)) % len(gap)
+    kinds = xp.arange(20 * len(gap)) % len(gap)  # twenty sweeps of coordinate descent
     blend, _ = scan(descend, xp.zeros_like(gap), kinds, len(kinds))
     scores = held_out @ blend
     low, high = (sign * xp.max(sign * scores * (weight > 0)) for sign in (-1, 1))

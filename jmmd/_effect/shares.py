@@ -52,7 +52,7 @@ def in_order(sides: SampleWeights, values: Array) -> Ordered:
     kept = sides.x + sides.y > 0
     values = xp.where(kept, values, np.inf)
     order = xp.argsort(values)
-    x, y = (xp.pad(xp.cumsum(side[order], dtype=float), (1, 0)) for side in sides[:2])
+    x, y = (xp.pad(xp.cumsum(side[order], dtype=float), (1, 0)) for side in (sides.x, sides.y))
     return Ordered(values[order], x / x[-1], y / y[-1], kept.sum())
 
 

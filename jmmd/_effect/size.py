@@ -92,7 +92,7 @@ def effect_size(
     call = _call(x, y, min_rows=FOLDS)
     check_columns(call.columns, "mmd_interval")
     check_strata(dict(zip("xy", call.samples, strict=True)))
-    rows = 1 << sum(call.all_rows(engine)).bit_length()
+    rows = 1 << sum(call.all_rows(engine)).bit_length()  # so that like sizes share a program
     bounds, scores = call.run(
         _effect_size, engine, check_key(key), per_row=True, alpha=alpha, rows=rows
     )
@@ -116,18 +116,18 @@ def _row_weights(engine: Engine, x: Sample, y: Sample) -> list[Array]:
 def _effect_size(
     engine: Engine, key: Array, x: Sample, y: Sample, alpha: float, rows: int
 ) -> tuple[tuple[Array, ...], list[PerRow]]:
-    (x, y), (fold_key, score_key) = stop_gradient((x, y)), _random.split(key)
+    x, y = stop_gradient((x, y))
+    fold_key, score_key = _random.split(key)
     sides, together = _design(engine, x, y)
     weight = sides.x + sides.y
     rank, _ = lined_up(fold_key, together, sides_of(engine, [x, y]), weight > 0)
     per_row = (by_sample(engine, values, [x, y]) for values in (weight, rank % SLICES))
-    a, b = (
-        sample._replace(mask=weights > 0, weights=weights, strata=fold)
-        for sample, weights, fold in zip((x, y), *per_row, strict=True)
+    sliced_x, sliced_y = (
+        sample._replace(mask=weights > 0, weights=weights, strata=slices)
+        for sample, weights, slices in zip((x, y), *per_row, strict=True)
     )
-    scores, flags = (
-        xp.split(v, [len(x.points)]) for v in cross_fitted_scores(engine, score_key, a, b, rows)
-    )
+    scored = cross_fitted_scores(engine, score_key, sliced_x, sliced_y, rows)
+    scores, flags = (xp.split(values, [len(x.points)]) for values in scored)
 
     def of_column(values: list[Array]) -> tuple[Array, Array]:
         column = in_order(sides, pooled_labels(engine, values))
@@ -139,27 +139,23 @@ def _effect_size(
     flagged, z = pooled_labels(engine, flags), -statistics.NormalDist().inv_cdf(alpha / 2)
     share = least_gap(halved, xp.sum(sides.x * flagged), xp.sum(sides.y * flagged), z)
     auc = (1 + in_order(sides, pooled_labels(engine, scores)).shift()) / 2
-    enough = xp.minimum(count_units(engine, a), count_units(engine, b)) > 0
+    enough = xp.minimum(count_units(engine, sliced_x), count_units(engine, sliced_y)) > 0
     bounds = auc, xp.maximum(share, shares.max()), shares, shifts
-    return (
-        tuple(xp.where(enough, value, np.nan).astype(weight.dtype) for value in bounds),
-        [PerRow(score * sample.mask) for score, sample in zip(scores, (a, b), strict=True)],
-    )
+    per_sample = [PerRow(scores[0] * sliced_x.mask), PerRow(scores[1] * sliced_y.mask)]
+    return tuple(xp.where(enough, v, np.nan).astype(weight.dtype) for v in bounds), per_sample
 
 
 def _design(engine: Engine, x: Sample, y: Sample) -> tuple[SampleWeights, Array]:
     """The rows' weights, and for each row a label of those that must share its fold."""
-    given = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
-    weight = pooled_labels(engine, [weights.astype(x.points.dtype) for weights in given])
+    by_row = [kept_rows(s) if s.weights is None else s.weights for s in (x, y)]
+    weight = pooled_labels(engine, [weights.astype(x.points.dtype) for weights in by_row])
     side, kept = sides_of(engine, [x, y]), weight > 0
-    unit = (
-        xp.arange(len(side))
-        if x.groups is None
-        else renumbered([pooled_field(engine, [x, y], "groups")], kept)
-    )
-    together = unit
-    if x.groups is not None:
+    if x.groups is None:
+        unit = xp.arange(len(side))
+    else:
+        unit = renumbered([pooled_field(engine, [x, y], "groups")], kept)
         weight = quotient(weight, sum_within(xp.sign(weight), renumbered([unit, side], kept)))
+    together = unit
     if x.strata is not None:
         stratum = renumbered([pooled_field(engine, [x, y], "strata")], kept)
         m, n = (sum_within(weight * (side == i), stratum) for i in (0, 1))

@@ -66,23 +66,18 @@ def _block_mmd2(
     here = for_batches(local(engine), size)
     gram = bind(here, kernel, frame_of(engine, x, y))
     most = min(capacity(engine, x), capacity(engine, y)) // size
-    share = -(-most // num_devices(engine))
+    per_device = -(-most // num_devices(engine))
 
     def blocks(key: Array, sample: Sample) -> Array:
-        points = gram.summand.widened(
-            shuffle(engine, key, sample, share * num_devices(engine) * size).points
-        )
-        return points.reshape(share, size, *points.shape[1:])
+        shuffled = shuffle(engine, key, sample, per_device * num_devices(engine) * size)
+        points = gram.summand.widened(shuffled.points)
+        return points.reshape(per_device, size, *points.shape[1:])
 
     rows = Rows(list(map(blocks, _random.split(key), (x, y))), None)
-    values = over_rows(
-        engine,
-        Partial(_each_block, here, gram.summand.kernel, gram.summand.frame.probe),
-        rows,
-        group=size,
-    ).a
+    visit = Partial(_each_block, here, gram.summand.kernel, gram.summand.frame.probe)
+    values = over_rows(engine, visit, rows, group=size).a
     filled = xp.minimum(count(engine, x), count(engine, y)) // size
-    weights = (places_here(engine, share) < filled) / filled.astype(values.dtype)
+    weights = (places_here(engine, per_device) < filled) / filled.astype(values.dtype)
     variance = variance_of_mean(engine, values, weights)
     return Estimate(total(engine, weights * values), safe_sqrt(variance))
 

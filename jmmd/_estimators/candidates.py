@@ -32,25 +32,25 @@ def scorer(
     reference: Sample, kernel: Kernel, unbiased: bool, engine: Engine | None
 ) -> Callable[[str, SampleLike], Estimate]:
     """A function of a candidate's name and rows. What the reference alone decides is done here."""
-    form, rest = form_of(reference), after_networks(kernel)
+    form, on_outputs = form_of(reference), after_networks(kernel)
     rows = through_networks("reference", reference, kernel, engine)
-    reference_block, means = Call({"reference": rows}, [rest], min_rows=2).run(
+    reference_block, means = Call({"reference": rows}, [on_outputs], min_rows=2).run(
         _reference_block, engine, per_row=True
     )
     rows = without_masked(rows)
     means = PerRow(means.first(len(rows.points)))
-    sums = None if unbiased else sums_within("reference", rows, rest, engine)
+    sums = None if unbiased else sums_within("reference", rows, on_outputs, engine)
 
     def score(name: str, candidate: SampleLike) -> Estimate:
-        named = {"reference": rows, name: through_networks(name, candidate, kernel, engine, form)}
-        call = Call(named, [rest], min_rows=2)
+        pair = {"reference": rows, name: through_networks(name, candidate, kernel, engine, form)}
+        call = Call(pair, [on_outputs], min_rows=2)
         try:
             estimate = call.run_as_stored(_score, engine, reference_block, means)
         except LostDigitsError:
             estimate = call.run(with_stderr, engine)
         if sums is None:
             return estimate
-        return estimate._replace(value=against(named, sums, rest, False, engine))
+        return estimate._replace(value=against(pair, sums, on_outputs, False, engine))
 
     return score
 
@@ -61,10 +61,11 @@ def score_stack(
 ) -> Estimate:
     """Every candidate's score. If they are spread over a mesh, each device scores its own."""
     args = (*coded([without_masked(reference), stack]), kernel)
-    if (spread := along_stack(engine, stack.points)) is None:
+    over_stack = along_stack(engine, stack.points)
+    if over_stack is None:
         return _score_each(engine, unbiased, *args)
-    spread, args = placed(spread, args)
-    return _score_on_mesh(spread, unbiased, *args)
+    over_stack, args = placed(over_stack, args)
+    return _score_on_mesh(over_stack, unbiased, *args)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -90,7 +91,7 @@ def _score_each(
     count, rows = stack.points.shape[:2]
     room = _PAIRS_AT_ONCE // (rows * max(rows, len(reference.points)))
     alone = platform() == "cpu" or kernel._any_shape() or engine.axis_name is not None
-    # A remainder would be compiled by itself.
+    # The batch divides the count, since a remainder would be compiled by itself.
     together = max(size for size in range(1, max(min(room, count), 1) + 1) if count % size == 0)
     return jax.lax.map(score, stack, batch_size=None if alone or together == 1 else together)
 

@@ -81,7 +81,8 @@ class _Variable(NamedTuple):
 def _hsic(
     engine: Engine, x: Sample, y: Sample, *kernels: Kernel, unbiased: bool, normalize: bool
 ) -> Array:
-    samples, weight = [x, y], rows_of(engine, x)[0].weight
+    samples = [x, y]
+    weight = rows_of(engine, x)[0].weight
     first, second = variables = [
         _rescaled(engine, sample, weight, kernel, normalize)
         for sample, kernel in zip(samples, kernels, strict=True)
@@ -95,8 +96,12 @@ def _hsic(
     elif bounded:
         value = sums.joint
     else:  # in halves, since either factor alone might pass the float type's range
-        whole = first.exponent + second.exponent
-        value = sums.joint * _power_of_two(whole // 2, x) * _power_of_two(whole - whole // 2, x)
+        exponent = first.exponent + second.exponent
+        value = (
+            sums.joint
+            * _power_of_two(exponent // 2, x)
+            * _power_of_two(exponent - exponent // 2, x)
+        )
     value = value.astype(weight.dtype)
     if sums.alone:
         holds = _has_digits(engine, variables, stop_gradient(sums), normalize)
@@ -143,9 +148,11 @@ def _power_of_two(exponent: Array | int, like: Sample) -> Array:
 def _has_digits(
     engine: Engine, variables: Sequence[_Variable], sums: Dependence, normalize: bool
 ) -> Array:
-    """Centring leaves HSIC from far larger sums if a row is wild, and squares can underflow."""
-    info, checks, typical = np.finfo(sums.joint.dtype), [], []
-    for (gram, rows, _), alone, square, remainder in zip(variables, *sums[1:], strict=True):
+    """Whether HSIC outlasts rounding: it may be left from far larger sums, or squares underflow."""
+    info = np.finfo(sums.joint.dtype)
+    checks, typical = [], []
+    per_variable = zip(variables, sums.alone, sums.squares, sums.remainders, strict=True)
+    for (gram, rows, _), alone, square, remainder in per_variable:
         summand, size = gram.summand, xp.sqrt(square)
         typical.append(size if summand.kernel._is_bounded() else summand.rounding([rows]).typical)
         if normalize:

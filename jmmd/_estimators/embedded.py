@@ -23,13 +23,13 @@ _RAW = -1  # the entry that holds the rows themselves
 
 
 def through_networks(
-    name: str, given: SampleLike, kernel: Kernel, engine: Engine | None, like: RowForm | None = None
+    name: str, data: SampleLike, kernel: Kernel, engine: Engine | None, like: RowForm | None = None
 ) -> Sample:
     """The sample as a dict of each network's outputs, for `after_networks(kernel)`.
 
     Outputs no longer show what the rows were, so rows unlike the reference's are refused here.
     """
-    sample = as_sample(given, name)
+    sample = as_sample(data, name)
     if not _has_networks(check_is_kernel(kernel)):
         return sample
     call = Call({name: sample}, [kernel], whole=[name], signed=True)
@@ -45,16 +45,16 @@ def after_networks(kernel: Kernel) -> Kernel:
     """The kernel for rows from `through_networks`, which gives the same values."""
     if not _has_networks(kernel):
         return kernel
-    entries = iter(range(len(_terms(kernel))))
+    numbers = iter(range(len(_terms(kernel))))
 
-    def rest(part: Kernel) -> Kernel:
+    def on_outputs(part: Kernel) -> Kernel:
         if isinstance(part, Sum | Product | Scaled):
-            return part._replace(**map_kernels(rest, vars(part)))
+            return part._replace(**map_kernels(on_outputs, vars(part)))
         if isinstance(part, Deep):
-            return Deep(_Entry(next(entries)), None, part.kernel)
+            return Deep(_Entry(next(numbers)), None, part.kernel)
         return Deep(_Entry(_RAW), None, part)
 
-    return rest(kernel)
+    return on_outputs(kernel)
 
 
 @dataclasses.dataclass(frozen=True)

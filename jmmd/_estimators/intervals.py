@@ -21,7 +21,7 @@ from jmmd._pytree import Frozen
 from jmmd._samples.sample import Sample, SampleLike
 from jmmd._types import Flag, Real
 
-FEWEST = 20
+_FEWEST_UNITS = 20
 _REMEDY = "An interval needs that many to cover; permutation_test is exact at any size."
 _PLAN_CONFIDENCE = 0.95
 _DOUBLINGS = 48  # of the rows, past which no number will do
@@ -97,7 +97,7 @@ def mmd_interval(
     References:
         Wilson (1927), Probable Inference, the Law of Succession, and Statistical Inference.
     """
-    call = Call({"x": x, "y": y}, [kernel], min_rows=FEWEST, remedy=_REMEDY)
+    call = Call({"x": x, "y": y}, [kernel], min_rows=_FEWEST_UNITS, remedy=_REMEDY)
     return call.run(_mmd_interval, engine, confidence=check_share(confidence, "confidence", 0.95))
 
 
@@ -132,22 +132,24 @@ def rows_needed(
     power, alpha = check_share(power, "power", 0.8), check_share(alpha, "alpha", 0.05)
     if power <= alpha:
         raise ValueError(f"power must be above alpha, which any size reaches, but is {power}.")
-    call = Call({"x": x, "y": y}, [kernel], min_rows=FEWEST, remedy=_REMEDY)
+    call = Call({"x": x, "y": y}, [kernel], min_rows=_FEWEST_UNITS, remedy=_REMEDY)
     return call.run(_rows_needed, engine, power=power, alpha=alpha)
 
 
 def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
-    gram = bind(engine, kernel, frame := frame_of(engine, x, y))
-    means, variance = contrast(gram, rows := rows_of(engine, x, y), MMD2)
-    enough = xp.minimum(count_units(engine, x), count_units(engine, y)) >= FEWEST
-    value, first = xp.where(enough, discrepancy(*means), np.nan), variance.first_order
-    value = nan_along_with(gram.summand.checked(gram.summand.magnitude * value, rows, True), value)
+    frame = frame_of(engine, x, y)
+    gram, rows = bind(engine, kernel, frame), rows_of(engine, x, y)
+    magnitude = gram.summand.magnitude
+    means, variance = contrast(gram, rows, MMD2)
+    enough = xp.minimum(count_units(engine, x), count_units(engine, y)) >= _FEWEST_UNITS
+    value = xp.where(enough, discrepancy(*means), np.nan)
+    value = nan_along_with(gram.summand.checked(magnitude * value, rows, True), value)
     null = variance.second_order + variance.regulariser
     # The slope is four times the variance along the witness, so at most this.
     most = 4 * safe_sqrt(null / 2)
     slope, steepest = (
         xp.where(part < most * value, quotient(part, value), most)
-        for part in (xp.maximum(first - 2 * null, 0), first)
+        for part in (xp.maximum(variance.first_order - 2 * null, 0), variance.first_order)
     )
     peak, mean = gram.summand.diagonal.mean(), sum(means) / 3
     squared_gap = variance.square / 3 - 2 * peak * mean + peak**2
@@ -156,23 +158,18 @@ def _noise(engine: Engine, x: Sample, y: Sample, kernel: Kernel) -> Noise:
     # 3 / rows, which is three times the share that `_bounds` allows for.
     farthest: Real = np.inf
     if kernel._is_bounded():
-        diagonal = bind(engine, kernel, frame, levelled=False).summand.matrix(
-            frame.probe, frame.probe
-        )[0, 0]
-        farthest = safe_sqrt(2 * diagonal / gram.summand.magnitude)
-    unlike_distance = xp.where(
-        _all_like(engine, frame.probe[0], x, y), 3 * farthest, unlike_distance
-    )
-    trace = (peak - (means[0] + means[1]) / 2) * variance.scarcity
+        summand = bind(engine, kernel, frame, levelled=False).summand
+        farthest = safe_sqrt(2 * summand.matrix(frame.probe, frame.probe)[0, 0] / magnitude)
+    constant = _all_like(engine, frame.probe[0], x, y)
     return Noise(
-        value,
-        null,
-        slope,
-        steepest,
-        trace,
-        unlike_distance,
-        variance.scarcity,
-        gram.summand.magnitude,
+        value=value,
+        null=null,
+        slope=slope,
+        steepest=steepest,
+        trace=(peak - (means[0] + means[1]) / 2) * variance.scarcity,
+        unlike_distance=xp.where(constant, 3 * farthest, unlike_distance),
+        scarcity=variance.scarcity,
+        magnitude=magnitude,
     )
 
 
@@ -195,10 +192,8 @@ def _bounds(noise: Noise, confidence: float) -> tuple[Array, Array]:
         )
 
     skew = xp.maximum(z**2 - 1, 0) * noise.steepest / 4
-    low, high = (
-        solved(xp.maximum(noise.value - skew, 0), -z),
-        solved(xp.maximum(noise.value, 0) - skew, z),
-    )
+    low = solved(xp.maximum(noise.value - skew, 0), -z)
+    high = solved(xp.maximum(noise.value, 0) - skew, z)
     # A kind of row that is rare enough may be missing from the sample, and its variance with it.
     return low, high + z**2 * noise.scarcity / 4 * noise.unlike_distance
 
@@ -215,7 +210,8 @@ def _rows_needed(
 ) -> RowsNeeded:
     noise = _noise(engine, x, y, kernel)
     low, high = _bounds(noise, _PLAN_CONFIDENCE)
-    theta, z = xp.stack([xp.maximum(noise.value, 0), high**2, low**2]), _quantile(power)
+    theta = xp.stack([xp.maximum(noise.value, 0), high**2, low**2])  # for rows, low and high
+    z = _quantile(power)
 
     def enough(rows: Array) -> Array:
         shrink = 2 / rows / noise.scarcity
@@ -229,7 +225,7 @@ def _rows_needed(
     def narrow(doublings: Array, step: Array) -> tuple[Array, None]:
         return xp.where(enough(2 ** (doublings - step)), doublings - step, doublings), None
 
-    steps = (_DOUBLINGS / 2 ** np.arange(1, 21)).astype(theta.dtype)
+    steps = (_DOUBLINGS / 2 ** np.arange(1, 21)).astype(theta.dtype)  # of a bisection
     doublings, _ = scan(narrow, xp.full_like(theta, _DOUBLINGS), steps, len(steps))
     fewest = max(2, 1 + np.log(2 / alpha).item() / np.log(4).item())  # for a p-value to reach alpha
     rows = xp.ceil(xp.maximum(2**doublings, fewest))

@@ -63,9 +63,8 @@ class NormalAsKernel(AbstractKernel):
         """The mean of k between each point and the normal, less the level that a `Gram` has."""
         means = xp.zeros_like(points[:, 0])
         for term in with_levels(kernel._terms() or (), Frame(probe), True):
-            ratio = variances * (self.std / term.scale) ** 2 + xp.zeros(
-                points.shape[1], means.dtype
-            )
+            ratio = variances * (self.std / term.scale) ** 2
+            ratio = ratio + xp.zeros(points.shape[1], means.dtype)  # one for each column
             inverse = 1 / term.scale / xp.sqrt(1 + ratio)
             squared = ((points - self.mean) * inverse) ** 2
             log = -(squared.sum(axis=1) + xp.log1p(ratio).sum()) / 2 * term.is_radial
@@ -100,7 +99,7 @@ class NormalAsKernel(AbstractKernel):
 
 
 def kernels_for_normal(normal: Normal, kernel: Kernel) -> list[AbstractKernel]:
-    """The kernels of a `Call`."""
+    """The kernel and the normal as a `Call` takes them, if their means have a closed form."""
     terms = check_is_kernel(kernel)._terms()
     if terms is None or {term.profile for term in terms} - {"gaussian", "constant"}:
         raise ValueError(
@@ -122,7 +121,7 @@ def from_normal(
     gram = bind(engine, kernel, frame, checks_input=True)
     value = discrepancy(
         mean_within(gram, rows, unbiased),
-        normal.embedding(kernel, frame.probe, centre, 2)[0],
+        normal.embedding(kernel, frame.probe, centre, variances=2)[0],
         total(engine, rows.weight * normal.embedding(kernel, frame.probe, x.points)),
     )
     if gram.summand.checks_input:

@@ -41,15 +41,15 @@ def pairwise_mmd2(
     References:
         Gretton and others (2012), A Kernel Two-Sample Test.
     """
-    named, fewest = named_samples(samples), 2 if unbiased else 1
-    call = Call(named, [kernel], min_rows=fewest, joined=True, signed=not unbiased)
+    fewest = 2 if unbiased else 1
+    call = Call(named_samples(samples), [kernel], min_rows=fewest, joined=True, signed=not unbiased)
     return call.run(_pairwise_mmd2, engine, number=len(call.rows), unbiased=bool(unbiased))
 
 
-def named_samples(samples: Samples, alone: bool = True) -> dict[str, SampleLike]:
-    """Many samples under the names that errors give them. Two are needed if they are `alone`."""
+def named_samples(samples: Samples, fewest: int = 2) -> dict[str, SampleLike]:
+    """Many samples under the names that errors give them. There must be `fewest` or more."""
     named = dict(unstacked(samples, "samples"))
-    if len(named) < 1 + alone:
+    if len(named) < fewest:
         raise ValueError(f"samples holds {len(named)} sample(s); give a list of two or more.")
     check_fits(64.0 * len(named) ** 2, f"Tables for {len(named)} samples", "Compare fewer at once")
     return named
@@ -74,16 +74,13 @@ def _pairwise_mmd2(
     if unbiased:
         means = block_means(gram, rows.points, parts, sums)
     else:
-        means = xp.where(
-            add_by(parts.weight, parts.side[parts.part], parts.cells) > 0, sums, np.nan
-        )
+        weights = add_by(parts.weight, parts.side[parts.part], parts.cells)
+        means = xp.where(weights > 0, sums, np.nan)
     pooled = Rows(rows.points, parts.places(engine, len(rows.points)).weight * (2 / number))
     distances, itself = all_discrepancies(means[:number, :number]), xp.eye(number, dtype=bool)
-    return xp.where(
-        itself,
-        distances,
-        gram.summand.checked(xp.where(itself, distances.max(), distances), [pooled], unbiased),
-    )
+    # The diagonal is 0 by design, so it must not look like a result that rounding has swamped.
+    checked = gram.summand.checked(xp.where(itself, distances.max(), distances), [pooled], unbiased)
+    return xp.where(itself, distances, checked)
 
 
 def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
@@ -94,5 +91,7 @@ def _parts(engine: Engine, rows: Sample, number: int) -> Parts:
         unit = gathered(engine, rows.groups)
         part = renumbered([unit, side], weight != 0)
         weight = weight / xp.maximum(sum_within(abs(xp.sign(weight)), part), 1)
-    whole = add_by(weight, side, number)
-    return parts_of(side, weight / xp.where(whole > 0, whole, 1)[side], unit, cells_for(number))
+    by_sample = add_by(weight, side, number)
+    return parts_of(
+        side, weight / xp.where(by_sample > 0, by_sample, 1)[side], unit, cells_for(number)
+    )

@@ -24,6 +24,8 @@ from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._samples.validate import RowForm, form_of
 from jmmd._types import MaybeNone, SomeKernel
 
+_ALL, _DISTINCT, _LEVEL = range(3)  # the entries of `sums_within`
+
 
 class Reference(Frozen):
     """A sample that many batches are compared with, as a pytree that holds its own term.
@@ -50,12 +52,8 @@ class Reference(Frozen):
 
     kernel: SomeKernel
     _rows: Sample | Normal
-    _own: (
-        Array | MaybeNone
-    )  # the sums over all its pairs and over distinct ones, and the level that they lack
-    _form: RowForm | None = dataclasses.field(
-        default=None, metadata=STATIC
-    )  # of its rows, before networks
+    _own: Array | MaybeNone  # from `sums_within`; None for a `Normal`
+    _form: RowForm | None = dataclasses.field(default=None, metadata=STATIC)  # before networks
 
     def __init__(self, y: SampleLike, kernel: Kernel, *, engine: Engine | None = None) -> None:
         if isinstance(y, Normal):  # whose own term costs nothing
@@ -67,34 +65,32 @@ class Reference(Frozen):
         self._own = sums_within("y", self._rows, after_networks(kernel), engine)
 
     def mmd2(self, x: SampleLike, *, unbiased: bool = False, engine: Engine | None = None) -> Array:
-        """`jmmd.mmd2` between `x` and the reference. With groups, U sums all pairs again."""
+        """`jmmd.mmd2` between `x` and the reference. If unbiased with groups, it sums all pairs."""
         if isinstance(self._rows, Normal):
             return mmd2(x, self._rows, self.kernel, unbiased=unbiased, engine=engine)
-        named = {"y": self._rows, "x": through_networks("x", x, self.kernel, engine, self._form)}
-        return against(named, self._own, after_networks(self.kernel), bool(unbiased), engine)
+        samples = {"y": self._rows, "x": through_networks("x", x, self.kernel, engine, self._form)}
+        return against(samples, self._own, after_networks(self.kernel), bool(unbiased), engine)
 
 
 def sums_within(name: str, rows: Sample, kernel: Kernel, engine: Engine | None) -> Array:
-    """What `against` takes of a reference."""
+    """The sums over all of a reference's pairs and over distinct ones, and the level they lack."""
     call = Call({name: rows}, [kernel], signed=True)
-    stored_sums, once = call.run(_sums_within, engine), call.counts_rows_once(engine)
+    sums, once = call.run(_sums_within, engine), call.counts_rows_once(engine)
+    if once is True:
+        return sums
     # Copies of the rows spoil only the sum over distinct pairs.
-    return (
-        stored_sums
-        if once is True
-        else xp.where(once | (np.arange(len(stored_sums)) != 1), stored_sums, np.nan)
-    )
+    return xp.where(once | (np.arange(len(sums)) != _DISTINCT), sums, np.nan)
 
 
 def against(
-    named: dict[str, Sample],
+    samples: dict[str, Sample],
     stored_sums: Array,
     kernel: Kernel,
     unbiased: bool,
     engine: Engine | None,
 ) -> Array:
     """MMD² of two samples, of which the first has these `sums_within`."""
-    call = Call(named, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
+    call = Call(samples, [kernel], min_rows=2 if unbiased else 1, signed=not unbiased)
     if not (unbiased and any(sample.groups is not None for sample in call.samples)):
         with contextlib.suppress(LostDigitsError):
             return call.run_as_stored(
@@ -128,10 +124,10 @@ def _against(
     xx, xy = totals_with_replicas(gram, rows, replicas, [(1, 1), (1, 0)], unbiased)
     weights = block_weights(engine, rows[1], rows[0], unbiased)
     # The stored sum has its own level, and a wide kernel would show a change in the last digit.
-    yy = stored = stored_sums[int(unbiased)] + weights[1] * stop_gradient(
-        stored_sums[2] - gram.summand.level
-    )
-    if (centred := gram.summand.is_centred) is not False:  # the stored sum never is
+    change_of_level = stop_gradient(stored_sums[_LEVEL] - gram.summand.level)
+    yy = stored = stored_sums[_DISTINCT if unbiased else _ALL] + weights[1] * change_of_level
+    centred = gram.summand.is_centred
+    if centred is not False:  # it is true or traced, and the stored sum is never centred
         yy = cond(
             any_in_batch(centred), lambda: gram.totals(rows, [XX], unbiased)[0], lambda: stored
         )

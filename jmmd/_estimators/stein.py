@@ -124,8 +124,8 @@ def stein_features(z: Array, s: Array, slope: Array | float, pairs: Array | np.n
     """
     step, bump = xp.tanh(2 * z), xp.exp(-(z**2) / 2)
     singles = s, slope + z * s, slope * 2 * (1 - step**2) + step * s, bump * (s - slope * z)
-    both = z[:, pairs[0]] * s[:, pairs[1]] + z[:, pairs[1]] * s[:, pairs[0]]
-    return xp.concatenate([*singles, both], axis=1)
+    of_pairs = z[:, pairs[0]] * s[:, pairs[1]] + z[:, pairs[1]] * s[:, pairs[0]]
+    return xp.concatenate([*singles, of_pairs], axis=1)
 
 
 def _at_rows(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
@@ -137,11 +137,12 @@ def _at_rows(score: Callable[[PyTree], PyTree], x: Sample) -> Array:
 
 
 def _like_points(values: PyTree, x: Sample) -> Array:
-    """The leading axes may be those of chains, which `time_blocks` has laid end to end."""
+    """The score's values in the shape of `x.points`. They may still have an axis of chains."""
     rows, layout = len(x.points), x._layout
     leaves, structure = jax.tree.flatten(values, is_leaf=lambda _: not is_tree(values))
     leaves = [as_array(leaf, "score") for leaf in leaves]
-    wanted, shapes = layout[:2] if layout else (jax.tree.structure(0), [x.points.shape[1:]])
+    wanted = layout.structure if layout else jax.tree.structure(0)  # that of a single array
+    shapes = layout.shapes if layout else (x.points.shape[1:],)
 
     def fits(leaf: Array, shape: tuple[int, ...]) -> bool:
         columns = math.prod(shape)

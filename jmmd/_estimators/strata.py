@@ -23,12 +23,13 @@ from jmmd._designs.units import (
 from jmmd._devices import Engine, combine, gathered, total
 from jmmd._engine.blocks import XX, XY, YY, discrepancy, lost_offsets
 from jmmd._engine.choose import bind, frame_of
-from jmmd._engine.gram import Strata, rows_of
+from jmmd._engine.gram import Gram, Strata, rows_of
 from jmmd._kernels.base import Kernel
 from jmmd._numerics import added_up, nan_along_with, quotient
 from jmmd._pytree import Frozen, is_traced
 from jmmd._samples.label_arrays import DESIGNS
 from jmmd._samples.labels import known, numbered_strata
+from jmmd._samples.rows import Rows
 from jmmd._samples.sample import Sample, SampleLike, as_sample
 from jmmd._types import AnyArray, MaybeNone
 
@@ -106,18 +107,18 @@ def stratified_mmd2(
         estimate = estimate._replace(per_stratum=jnp.where(present, estimate.per_stratum, np.nan))
     if not may_be(for_xp(present).any()):
         raise ValueError(
-            f"No stratum has {1 + bool(unbiased)} or more rows or units in both samples. Spell the "
-            "labels alike, or use coarser strata."
+            f"No stratum has {2 if unbiased else 1} or more rows or units in both samples. Spell "
+            "the labels alike, or use coarser strata."
         )
     return estimate if labels is None else estimate._replace(strata=labels)
 
 
-def _check_classes(named: dict[str, SampleLike], size: int) -> None:
-    for name, sample in named.items():
+def _check_classes(samples: dict[str, SampleLike], size: int) -> None:
+    for name, sample in samples.items():
         if sample.strata.ndim > 1:  # a batch, which `Call` refuses
             continue
-        whole, labels = sample.strata.dtype.kind in "biu", known(sample, "strata")
-        if not whole or (labels is not None and (labels.min() < 0 or int(labels.max()) >= size)):
+        integers, labels = sample.strata.dtype.kind in "biu", known(sample, "strata")
+        if not integers or (labels is not None and (labels.min() < 0 or int(labels.max()) >= size)):
             raise ValueError(
                 f"With num_strata={size}, the strata of {name} must be integers from 0 to "
                 f"{size - 1}. Mask the rows that have no class, or leave num_strata out."
@@ -129,46 +130,30 @@ def _stratified(
 ) -> tuple[StratifiedEstimate, Array]:
     """The estimate, with 0 for a stratum that dropped out, and which strata are in it."""
     samples, strata, labels = [x, y], [x.strata, y.strata], None
-
-    def by_stratum(values: Array, side: int) -> Array:
-        return combine(engine, add_by(values, strata[side], size))
-
-    kept, given = pooled_kept(engine, samples), pooled_field(engine, samples, "strata")
+    kept, pooled_strata = pooled_kept(engine, samples), pooled_field(engine, samples, "strata")
     size = num_strata or len(kept)
-    if num_strata is None:
-        index = renumbered([given], kept)
-        labels = put_by(xp.where(kept, given, 0), index)
+    if num_strata is None:  # the labels are traced, so they are numbered here
+        index = renumbered([pooled_strata], kept)
+        labels = put_by(xp.where(kept, pooled_strata, 0), index)
         strata = by_sample(engine, index, samples)
-    strays = added_up(
+    faults = added_up(  # labels out of range, and below also strata of negative weight
         total(engine, kept_rows(sample) & ((stratum < 0) | (stratum >= size)))
         for sample, stratum in zip(samples, strata, strict=True)
     )
     strata = [xp.clip(stratum, 0, size - 1) for stratum in strata]
     if x.groups is not None:  # a unit counts once in each stratum that it has rows in
-        units = by_sample(
-            engine, renumbered([pooled_field(engine, samples, "groups"), given], kept), samples
-        )
+        pooled_units = renumbered([pooled_field(engine, samples, "groups"), pooled_strata], kept)
+        units = by_sample(engine, pooled_units, samples)
         samples = [s._replace(groups=groups) for s, groups in zip(samples, units, strict=True)]
     rows = rows_of(engine, *samples)
-    masses = [by_stratum(s.weight, i) for i, s in enumerate(rows)]
-    strays += added_up(xp.sum(mass < 0) for mass in masses)
+    masses = [combine(engine, add_by(s.weight, strata[i], size)) for i, s in enumerate(rows)]
+    faults += added_up(xp.sum(mass < 0) for mass in masses)
     rows = [s._replace(weight=quotient(s.weight, masses[i][strata[i]])) for i, s in enumerate(rows)]
     anchors = _anchors(engine, [x, y], strata, size)
     gram = bind(engine, kernel, frame_of(engine, _first_stratum(engine, x)))
-    blocks = [XX, YY, XY, *([(1, 0)] if unbiased and x.groups is not None else [])]
-    row_sums = gram.within_strata(rows, list(map(Strata, strata, anchors)), blocks, unbiased)
-    sums = [
-        [by_stratum(rows[i].weight * v, i) for v in both]
-        for (i, _), both in zip(blocks, row_sums, strict=True)
-    ]
-    for place, (i, j) in enumerate(blocks if unbiased else []):
-        if (offsets := gram.summand.offsets(rows[i].data, anchors[i])) is not None:
-            add_up = functools.partial(lambda v, i: by_stratum(v, i)[strata[i]], i=i)
-            lost = by_stratum(lost_offsets(add_up, rows[i].weight, row_sums[place][1], offsets), i)
-            sums[min(place, 2)][0] += lost * (1 + (i == j))
-    means, pairs = xp.array(sums[:3]).swapaxes(0, 1)
-    present = xp.all(pairs > 0, axis=0) & (strays == 0)
-    values = xp.where(present, discrepancy(*quotient(means, pairs)), 0)
+    sums, pairs = _block_sums(gram, rows, list(map(Strata, strata, anchors)), size, unbiased)
+    present = xp.all(pairs > 0, axis=0) & (faults == 0)
+    values = xp.where(present, discrepancy(*quotient(sums, pairs)), 0)
     mean = quotient(values.sum(), present.sum(dtype=values.dtype))
     shares = [
         s._replace(weight=s.weight / xp.maximum(present.sum(), 1).astype(mean.dtype)) for s in rows
@@ -178,11 +163,40 @@ def _stratified(
     return StratifiedEstimate(xp.where(present.any(), mean, np.nan), values, labels), present
 
 
+def _block_sums(
+    gram: Gram, rows: list[Rows], strata: list[Strata], size: int, unbiased: bool
+) -> Array:
+    """`(2, 3, size)`: the sums of k, and of the pairs' weights, over each stratum's blocks."""
+
+    def by_stratum(values: Array, side: int) -> Array:
+        return combine(gram.engine, add_by(values, strata[side].label, size))
+
+    def over_its_stratum(values: Array, side: int) -> Array:
+        return by_stratum(values, side)[strata[side].label]
+
+    blocks = [XX, YY, XY]
+    if unbiased and rows[0].unit is not None:  # y's rows then lose offsets against x too
+        blocks.append((1, 0))
+    row_sums = gram.within_strata(rows, strata, blocks, unbiased)
+    sums = [
+        [by_stratum(rows[i].weight * per_row, i) for per_row in of_block]
+        for (i, _), of_block in zip(blocks, row_sums, strict=True)
+    ]
+    for place, (i, j) in enumerate(blocks if unbiased else []):
+        if (offsets := gram.summand.offsets(rows[i].data, strata[i].anchor)) is not None:
+            _, pairs = row_sums[place]
+            add_up = functools.partial(over_its_stratum, side=i)
+            lost = by_stratum(lost_offsets(add_up, rows[i].weight, pairs, offsets), i)
+            sums[min(place, 2)][0] += lost * (2 if i == j else 1)  # y with x counts for XY
+    return xp.array(sums[:3]).swapaxes(0, 1)
+
+
 def _anchors(engine: Engine, samples: list[Sample], strata: list[Array], size: int) -> list[Array]:
     """For each row of each sample, one row of its stratum."""
     kept = pooled_kept(engine, samples)
     unmasked = pooled_labels(engine, [kept_rows(s._replace(weights=None)) for s in samples])
-    order = xp.argsort(labels := xp.where(kept, pooled_labels(engine, strata), size))
+    labels = xp.where(kept, pooled_labels(engine, strata), size)
+    order = xp.argsort(labels)
     firsts = look_up(order, xp.searchsorted(labels[order], xp.arange(size)))
     bare = [Sample(s.points)._replace(mask=s.mask) for s in samples]
     rows = take(engine, bare, (xp.cumsum(unmasked) - 1)[firsts]).points

@@ -15,9 +15,7 @@ from jmmd._numerics import quotient
 from jmmd._samples.buckets import padded_length
 from jmmd._samples.rows import Rows
 
-BlockFactors = Mapping[
-    tuple[int, int], float
-]  # the factor of each block's mean, by its two samples
+BlockFactors = Mapping[tuple[int, int], float]  # each block's factor in a sum, by its two samples
 
 MAX_CLUSTERS = 512  # more units are merged into this many for a variance, which keeps it unbiased
 _SWEEPS = 4  # each leaves 1 / (units - 1)² of the error
@@ -47,8 +45,8 @@ def pool_of(engine: Engine, samples: Sequence[Rows]) -> tuple[Array, Parts]:
 def pair_weights(parts: Parts) -> Array:
     """For each pair of cells, the weight of the pairs of different units."""
     mass = parts.by_part(xp.ones_like(parts.weight))
-    whole = add_by(mass, parts.side, parts.cells)
-    pairs, in_units = whole[:, None] * whole, parts.pairs_in_units(mass, mass)
+    by_cell = add_by(mass, parts.side, parts.cells)
+    pairs, in_units = by_cell[:, None] * by_cell, parts.pairs_in_units(mass, mass)
     return xp.where(pairs - in_units > 16 * np.finfo(pairs.dtype).eps * pairs, pairs - in_units, 0)
 
 
@@ -78,7 +76,8 @@ def mean_within(gram: Gram, rows: Rows, unbiased: bool) -> Array:
 
 def decomposition(gram: Gram, samples: Sequence[Rows], terms: BlockFactors) -> Decomposition:
     """Hoeffding's decomposition, in the Gram's `magnitude`. A cluster is one or more units."""
-    (points, parts), k = pool_of(gram.engine, samples), len(samples)
+    points, parts = pool_of(gram.engine, samples)
+    k = len(samples)
     cluster, size = _clusters(parts)
     fine = parts._replace(side=parts.side * size + cluster, cells=k * size)
     sums = (gram.table(points, fine, True) / gram.summand.magnitude).reshape(k, size, k, size)
@@ -90,7 +89,8 @@ def decomposition(gram: Gram, samples: Sequence[Rows], terms: BlockFactors) -> D
     for (i, j), factor in terms.items():
         block, weight = sums[i, :, j], pairs[i, :, j]
         mean = block.sum() / weight.sum()
-        first, second = _additive(block := block - weight * mean, weight)
+        block = block - weight * mean
+        first, second = _additive(block, weight)
         effects[i] += factor / 2 * first * weight.sum(1) / weight.sum()
         effects[j] += factor / 2 * second * weight.sum(0) / weight.sum()
         residuals = residuals + factor * (block - weight * (first[:, None] + second)) / weight.sum()
@@ -112,12 +112,14 @@ def variance_by_units(effects: Sequence[Array], weights: Sequence[Array]) -> Arr
 
 def by_unit(engine: Engine, samples: Sequence[Rows], values: Sequence[Array]) -> list[Array]:
     """For each sample, the weighted sums of a value for each row, over units numbered alike."""
-    whole = [[gathered(engine, v) for v in (s.unit, s.weight)] for s in samples]
-    labels, weights = (xp.concatenate(columns) for columns in zip(*whole, strict=True))
-    units = xp.split(renumbered([labels], weights > 0), np.cumsum([len(w) for _, w in whole])[:-1])
+    all_rows = [[gathered(engine, v) for v in (s.unit, s.weight)] for s in samples]
+    labels, weights = (xp.concatenate(columns) for columns in zip(*all_rows, strict=True))
+    units = xp.split(
+        renumbered([labels], weights > 0), np.cumsum([len(w) for _, w in all_rows])[:-1]
+    )
     return [
         add_by(weight * gathered(engine, per_row), unit, len(labels))
-        for (_, weight), per_row, unit in zip(whole, values, units, strict=True)
+        for (_, weight), per_row, unit in zip(all_rows, values, units, strict=True)
     ]
 
 

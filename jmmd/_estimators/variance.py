@@ -68,7 +68,8 @@ class Variance(NamedTuple):
 
     def rounded_off(self) -> Array:
         """What `total` needs added to have no corner."""
-        width, gap = _BEND * self.second_order / 3, self.first_order - 4 / 3 * self.second_order
+        width = _BEND * self.second_order / 3
+        gap = self.first_order - 4 / 3 * self.second_order  # from the corner
         # Derivatives of the quotient would overflow under a kernel so narrow that it sees nothing.
         unit = stop_gradient(xp.where(width > _NEGLIGIBLE, width, np.inf))
         width, gap = width / unit, gap / unit
@@ -150,15 +151,13 @@ def contrast(
     engine, peak = gram.engine, gram.summand.diagonal.mean()
     if rows[0].unit is not None:
         means, effects, weights, second_order, square = units.decomposition(gram, rows, terms)
-        each = [
+        by_sample = [
             4 * units.variance_by_units([f], [w]) for f, w in zip(effects, weights, strict=True)
         ]
-        first_order, floor = (
-            4 * units.variance_by_units(effects, weights),
-            _floor(square, peak, _scarcity(engine, rows)),
-        )
-        of_units = added_up(by_unit @ by_unit for by_unit in weights)
-        return means, Variance(first_order, second_order, floor, each, square, of_units)
+        first_order = 4 * units.variance_by_units(effects, weights)
+        regulariser = _regulariser(square, peak, _scarcity(engine, rows))
+        scarcity = added_up(by_unit @ by_unit for by_unit in weights)
+        return means, Variance(first_order, second_order, regulariser, by_sample, square, scarcity)
     summaries = [*known, *blocks(gram, rows, list(terms)[len(known) :])]
     return _of_blocks(engine, summaries, rows, terms, peak)
 
@@ -170,9 +169,7 @@ def _of_blocks(
     terms: units.BlockFactors,
     peak: Array,
 ) -> tuple[list[Array], Variance]:
-    halves: list[Array] = [
-        xp.zeros((), side.weight.dtype) for side in rows
-    ]  # of each row's effect on the sum
+    halves = [xp.zeros((), side.weight.dtype) for side in rows]  # of each row's effect on the sum
     for ((i, j), factor), block in zip(terms.items(), summaries, strict=True):
         halves[i] = halves[i] + factor / (1 if i == j else 2) * block.first
         halves[j] = halves[j] + (0 if i == j else factor / 2 * block.second)
@@ -189,13 +186,13 @@ def variance_from(
     peak: Real = 0,
 ) -> Variance:
     """The variance for independent rows. `spreads` are those of the means of half an effect."""
-    each, square = [4 * spread for spread in spreads], added_up(block.square for block in summaries)
+    by_sample = [4 * spread for spread in spreads]
+    square = added_up(block.square for block in summaries)
     noises = (
         factor**2 * block.noise for factor, block in zip(terms.values(), summaries, strict=True)
     )
-    return Variance(
-        added_up(each), added_up(noises), _floor(square, peak, scarcity), each, square, scarcity
-    )
+    regulariser = _regulariser(square, peak, scarcity)
+    return Variance(added_up(by_sample), added_up(noises), regulariser, by_sample, square, scarcity)
 
 
 def unexplained(mean: Array, square: Array, row_variance: Array, column_variance: Array) -> Array:
@@ -214,7 +211,7 @@ def variance_of_sum(engine: Engine, samples: Sequence[Rows], values: Sequence[Ar
 
 
 def _mean(engine: Engine, weights: Array, values: Array) -> Array:
-    """The barrier spares XLA's GPU compiler seconds of fusing a mean with its uses."""
+    """A weighted mean. The barrier spares XLA's GPU compiler seconds of fusing it with its uses."""
     return barrier(total(engine, weights * values))
 
 
@@ -235,9 +232,9 @@ def with_stderr(
 ) -> Estimate:
     """The core of `mmd2_with_stderr`. The block `xx` of x with itself may be known already."""
     gram, rows = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
-    means, spread = contrast(gram, rows, MMD2, [xx] if xx else [])
+    means, variance = contrast(gram, rows, MMD2, [xx] if xx else [])
     value = gram.summand.checked(gram.summand.magnitude * discrepancy(*means), rows, True)
-    stderr = gram.summand.magnitude * safe_sqrt(spread.total())
+    stderr = gram.summand.magnitude * safe_sqrt(variance.total())
     return Estimate(value, nan_along_with(value, stderr))
 
 
@@ -253,10 +250,8 @@ def proxy(gram: Gram, rows: Sequence[Rows]) -> Proxy:
 
 def proxies(engine: Engine, widths: Members, rows: Sequence[Rows]) -> Proxy:
     """`proxy` at each bandwidth, for independent rows."""
-    columns, peak = (
-        [sample._replace(weight=sample.weight[:, None]) for sample in rows],
-        1 - widths.levels,
-    )
+    columns = [sample._replace(weight=sample.weight[:, None]) for sample in rows]
+    peak = 1 - widths.levels
     summaries = _blocks(engine, widths.moments(rows, list(MMD2)), columns, list(MMD2))
     means, variance = _of_blocks(engine, summaries, columns, MMD2, peak)
     return _proxy(means, variance, _scarcity(engine, rows) * (peak - means[2]))
@@ -307,5 +302,5 @@ def _scarcity(engine: Engine, samples: Sequence[Rows]) -> Array:
     return added_up(total(engine, rows.weight**2) for rows in samples)
 
 
-def _floor(square: Array, peak: Real, scarcity: Array) -> Array:
+def _regulariser(square: Array, peak: Real, scarcity: Array) -> Array:
     return _REGULARISER * (square + _REGULARISER * peak**2) * scarcity**2

@@ -70,12 +70,12 @@ def witness(
 
 
 def _at_points(
-    named: dict[str, SampleLike],
+    samples: dict[str, SampleLike],
     core: Core,
     kernels: Sequence[AbstractKernel],
     engine: Engine | None,
 ) -> Array:
-    call = Call(named, kernels, whole=["points"], signed=True)
+    call = Call(samples, kernels, whole=["points"], signed=True)
     if call.samples[-1].weights is not None or call.samples[-1].groups is not None:
         raise ValueError(
             "points are only evaluated, so weights and groups mean nothing there; drop them."
@@ -113,7 +113,8 @@ def _from_normal(
     y: NormalAsKernel,
     replicas: Replicas = (),
 ) -> tuple[None, PerRow]:
-    gram = bind(engine, kernel, frame := frame_of(engine, x, points))
+    frame = frame_of(engine, x, points)
+    gram = bind(engine, kernel, frame)
     (from_x,) = row_sums_with_replicas(gram, rows_of(engine, x, points), replicas, [(1, 0)])
     return _per_point(from_x - y.embedding(kernel, frame.probe, points.points), points)
 

@@ -85,7 +85,8 @@ def k_sample_test(
         Kim (2021), Comparing a Large Number of Multivariate Distributions; Westfall and Young
         (1993), Resampling-Based Multiple Testing.
     """
-    size, named = check_permutations(num_permutations), named_samples(samples, control is None)
+    size = check_permutations(num_permutations)
+    named = named_samples(samples, fewest=2 if control is None else 1)
     number = len(named)
     if isinstance(control, int | np.integer | str):
         control = _place(control, list(samples) if isinstance(samples, Mapping) else [], number)

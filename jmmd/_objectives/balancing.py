@@ -114,13 +114,14 @@ def _balance(
     least: Array | None,
     x: Sample,
     y: Sample,
-    given: Kernel | None = None,
+    callers_kernel: Kernel | None = None,
 ) -> tuple[tuple[PyTree, ...], PerRow]:
-    kernel = given or RBF(column_bandwidths(engine, key, x, y))
-    gram, (source, target) = bind(engine, kernel, frame_of(engine, x, y)), rows_of(engine, x, y)
+    kernel = callers_kernel or RBF(column_bandwidths(engine, key, x, y))
+    gram = bind(engine, kernel, frame_of(engine, x, y))
+    source, target = rows_of(engine, x, y)
     columns, base = _standardised(engine, source, target), source.weight
     weight = _nearest(gram, source, target, least)
-    if not given:
+    if not callers_kernel:
         matched = tilted(gathered(engine, weight + _KEPT_ALIVE * base), gathered(engine, columns))
         weight = local_share(engine, matched)
         if least is not None:
@@ -129,7 +130,8 @@ def _balance(
     before = gram.summand.checked(before, [source, target], False)
     after = xp.where(xp.isnan(before), np.nan, after)
     differences = (total(engine, w[:, None] * columns) for w in (base, weight))
-    effective, shown = 1 / total(engine, weight**2), Given(0) if given else kernel
+    effective = 1 / total(engine, weight**2)
+    shown = Given(0) if callers_kernel else kernel
     return (effective, before, after, shown, *differences), PerRow(weight)
 
 
@@ -164,7 +166,7 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
     def centred(values: Array) -> Array:
         return values - total(engine, base * values)
 
-    def towards_the_top(vector: Array, _: None) -> tuple[Array, Array]:
+    def power_step(vector: Array, _: None) -> tuple[Array, Array]:
         vector = quotient(vector, total(engine, base * abs(vector)))
         image = centred(times_gram(vector))
         return image, quotient(
@@ -173,7 +175,8 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
 
     ranks, ones = local_share(engine, xp.cumsum(gathered(engine, base > 0))), xp.ones_like(base)
     noise = centred((hashed(ranks) >> 8).astype(base.dtype))
-    curvature = 1.2 * scan(towards_the_top, noise, None, _POWER_STEPS)[1][-1]
+    _, eigenvalues = scan(power_step, noise, None, _POWER_STEPS)
+    curvature = 1.2 * eigenvalues[-1]  # the power method falls short of the largest
     variance = total(engine, base * (gram.diagonal(x.data) - times_gram(ones)))
     ridge = xp.maximum(_RIDGE * variance * total(engine, base**2), curvature / _CONDITION)
     root = safe_sqrt(quotient(ridge, curvature + ridge))
@@ -184,7 +187,8 @@ def _nearest(gram: Gram, x: Rows, y: Rows, least: Array | None) -> Array:
         new = _projected(engine, ahead - quotient(slope, curvature + ridge), base, least)
         return (new, new + (1 - root) / (1 + root) * (new - ratios)), None
 
-    return base * scan(step, (ones, ones), None, _STEPS)[0][0]
+    (ratios, _), _ = scan(step, (ones, ones), None, _STEPS)
+    return base * ratios
 
 
 def _projected(engine: Engine, ratios: Array, base: Array, least: Array | None) -> Array:

@@ -94,17 +94,24 @@ def thin(
 
 
 def _from_sample(
-    engine: Engine, key: Array, x: Sample, given: Kernel | None = None, *, size: int, most: int
+    engine: Engine,
+    key: Array,
+    x: Sample,
+    callers_kernel: Kernel | None = None,
+    *,
+    size: int,
+    most: int,
 ) -> Array:
-    (scale_key, key), (x, given) = _random.split(key), stop_gradient((x, given))
+    scale_key, key = _random.split(key)
+    x, callers_kernel = stop_gradient((x, callers_kernel))
     typical = x if x.weights is None else _resampled(engine, scale_key, x, MEDIAN_ROWS)
-    kernel = given or RBF(column_bandwidths(engine, scale_key, typical) / 2)
+    kernel = callers_kernel or RBF(column_bandwidths(engine, scale_key, typical) / 2)
     # Features are taken about an origin, which their tiles do not share.
     gram = bind(engine, kernel, frame_of(engine, x), levelled=not kernel._has_features())
-    few = _candidates(engine, key, x, most)
-    block = (0, int(capacity(engine, x) > most))
-    (means,) = gram.row_sums(rows_of(engine, few, x), [block])
-    return _indices(gram, few, means, size, usable(engine, (x, given)))
+    candidates = _candidates(engine, key, x, most)
+    block = (0, 1) if capacity(engine, x) > most else (0, 0)  # or else they are all of x
+    (means,) = gram.row_sums(rows_of(engine, candidates, x), [block])
+    return _indices(gram, candidates, means, size, usable(engine, (x, callers_kernel)))
 
 
 def _from_density(
@@ -112,22 +119,23 @@ def _from_density(
     key: Array,
     x: Sample,
     scores: Sample,
-    given: Kernel | None = None,
+    kernel: Kernel | None = None,
     *,
     size: int,
     most: int,
 ) -> Array:
-    (scale_key, key), (x, scores, given) = _random.split(key), stop_gradient((x, scores, given))
-    few = _candidates(engine, key, side_by_side([x, scores]), most)
-    sound = each_usable(engine, [x, scores], [given, None])
-    if given is not None:
-        means = xp.zeros_like(few.points[:, 0])
-        return _indices(stein_gram(engine, given, few), few, means, size, sound)
-    fitted = _fitted(engine, scale_key, few)
+    scale_key, key = _random.split(key)
+    x, scores, kernel = stop_gradient((x, scores, kernel))
+    candidates = _candidates(engine, key, side_by_side([x, scores]), most)
+    sound = each_usable(engine, [x, scores], [kernel, None])
+    if kernel is not None:
+        means = xp.zeros_like(candidates.points[:, 0])
+        return _indices(stein_gram(engine, kernel, candidates), candidates, means, size, sound)
+    fitted = _fitted(engine, scale_key, candidates)
     sigma = median_distance(engine, scale_key, _resampled(engine, scale_key, fitted, MEDIAN_ROWS))
     gram = bind(engine, RBF(sigma / 2), frame_of(engine, fitted))
     (means,) = gram.row_sums(rows_of(engine, fitted), [(0, 0)])
-    return _indices(gram, few._replace(points=fitted.points), means, size, sound)
+    return _indices(gram, candidates._replace(points=fitted.points), means, size, sound)
 
 
 def _fitted(engine: Engine, key: Array, scored: Sample) -> Sample:
@@ -170,14 +178,22 @@ def _drawn_places(key: Array, weights: Array, size: int) -> Array:
     return xp.searchsorted(ends, (xp.arange(size, dtype=ends.dtype) + within) / size * ends[-1])
 
 
-def _indices(gram: Gram, few: Sample, means: Array, size: int, sound: Array | bool) -> Array:
-    engine, quotas = gram.engine, kept_rows(few).astype(means.dtype)
-    if few.weights is not None:  # less a little, for rounding and for rows of next to no weight
-        shares = rows_of(engine, few)[0].weight
-        quotas *= xp.ceil(size * shares * (1 - 1e-5) - 1e-3 / count(engine, few))
+def _indices(gram: Gram, candidates: Sample, means: Array, size: int, sound: Array | bool) -> Array:
+    engine, quotas = gram.engine, kept_rows(candidates).astype(means.dtype)
+    if (
+        candidates.weights is not None
+    ):  # less a little, for rounding and for rows of next to no weight
+        shares = rows_of(engine, candidates)[0].weight
+        quotas *= xp.ceil(size * shares * (1 - 1e-5) - 1e-3 / count(engine, candidates))
     points, quotas, indices, diagonal, means = (
         gathered(engine, values)
-        for values in (few.points, quotas, few.strata, gram.diagonal(few.points), means)
+        for values in (
+            candidates.points,
+            quotas,
+            candidates.strata,
+            gram.diagonal(candidates.points),
+            means,
+        )
     )
     chosen = _greedy(size, gram.columns(points), diagonal, means, quotas)
     return xp.where(sound & (quotas.sum() >= size), indices[chosen], -1)
@@ -185,15 +201,15 @@ def _indices(gram: Gram, few: Sample, means: Array, size: int, sound: Array | bo
 
 @functools.partial(stage, static=1)
 def _greedy(size: int, column: Partial, diagonal: Array, means: Array, quotas: Array) -> Array:
-    """Beside m - 1 others, a row adds (diagonal + 2 Σ k - 2 m mean) / m² to MMD²."""
+    """The chosen places. Beside m - 1 others, a row adds (diagonal + 2 Σ k - 2 m mean) / m²."""
 
     def step(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        chosen, sums, left = state
+        chosen, sums, unused = state
         old, swapped = chosen[number % size], number >= size
-        sums, left = sums - swapped * column(old), left.at[old].add(swapped)
+        sums, unused = sums - swapped * column(old), unused.at[old].add(swapped)
         costs = diagonal + 2 * (sums - jnp.minimum(number + 1, size) * means)
-        new = jnp.argmin(jnp.where(left > 0, costs, np.inf))
-        return chosen.at[number % size].set(new), sums + column(new), left.at[new].add(-1)
+        new = jnp.argmin(jnp.where(unused > 0, costs, np.inf))
+        return chosen.at[number % size].set(new), sums + column(new), unused.at[new].add(-1)
 
     start = jnp.zeros_like(diagonal, int, shape=size), jnp.zeros_like(diagonal), quotas
     return jax.lax.fori_loop(0, (1 + _PASSES) * size, step, start)[0]

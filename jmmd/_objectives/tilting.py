@@ -41,10 +41,12 @@ def tilted(weights: Array, features: Array) -> Array:
         return tried[:, xp.argmax(costs <= costs.min() + _TIED)], slope @ step
 
     def unless_settled(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        return cond(state[1] < _SETTLED, lambda: state, lambda: newton(state[0])), None
+        coefficients, gain = state
+        return cond(gain < _SETTLED, lambda: state, lambda: newton(coefficients)), None
 
     start = xp.zeros_like(features[0]), xp.ones_like(features[0, 0])
-    return weights_at(scan(unless_settled, start, None, _STEPS)[0][0])
+    (coefficients, _), _ = scan(unless_settled, start, None, _STEPS)
+    return weights_at(coefficients)
 
 
 def _solved(centred: Array, weights: Array, slack: Array, slope: Array) -> Array:
@@ -57,8 +59,8 @@ def _solved(centred: Array, weights: Array, slack: Array, slope: Array) -> Array
         step, residual, direction = state
         image = (weights * (centred @ direction)) @ centred + slack * direction
         length = quotient(residual @ residual, direction @ image)
-        left = residual - length * image
-        turned = left + quotient(left @ left, residual @ residual) * direction
-        return (step + length * direction, left, turned), None
+        remaining = residual - length * image
+        turned = remaining + quotient(remaining @ remaining, residual @ residual) * direction
+        return (step + length * direction, remaining, turned), None
 
     return scan(improve, (xp.zeros_like(slope), slope, slope), None, _CONJUGATE_STEPS)[0][0]
