@@ -142,17 +142,17 @@ def _run(
 
 
 def _family_test(
-    engine: Engine, key: Array, x: Sample, y: Sample, *given: Kernel, size: int, fuse: bool
+    engine: Engine, key: Array, x: Sample, y: Sample, *family: Kernel, size: int, fuse: bool
 ) -> AggregatedTestResult:
     pool = pooled(engine, key, x, y, size)
-    kernels = given or _fuse_kernels(engine, pool)
+    kernels = family or _fuse_kernels(engine, pool)
     statistics = relabelled(engine, pool, kernels)
     scores = surprise(statistics.mmd2, statistics.tolerance)
     if fuse:
         outcome = _fuse(pool, statistics, _mean_squares(engine, pool, kernels, statistics))
     else:
         outcome = ranked_scores(scores.max(axis=0))
-    members = [Given(i) for i in range(len(given))] or kernels
+    members = [Given(i) for i in range(len(family))] or kernels
     return AggregatedTestResult(
         *outcome,
         chosen_from(members, scores[:, 0].argmax(), scores.dtype),

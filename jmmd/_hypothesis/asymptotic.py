@@ -114,10 +114,10 @@ def _normal_result(z: Array, sizes: list[Array], least: int, kernel: AbstractKer
 
 
 def _cross_test(
-    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None
+    engine: Engine, key: Array, x: Sample, y: Sample, callers_kernel: Kernel | None = None
 ) -> TestResult:
     x_key, y_key, median_key = _random.split(key, 3)
-    kernel = given or RBF(median_distance(engine, median_key, x, y))
+    kernel = callers_kernel or RBF(median_distance(engine, median_key, x, y))
     if x.groups is None:
         (x1, x2), (y1, y2) = (
             split_rows_off(engine, shuffle(engine, key, sample), lambda n: n - n // 2)
@@ -126,20 +126,18 @@ def _cross_test(
     else:
         (x1, y1), (x2, y2) = split_units(engine, x_key, [x, y], lambda n: n // 2)
     rows = rows_of(engine, x1, y1, x2, y2)
-    means = bind(engine, kernel, frame_of(engine, x, y)).row_sums(
-        rows, [(2, 0), (2, 1), (3, 0), (3, 1)]
-    )
+    gram = bind(engine, kernel, frame_of(engine, x, y))
+    x2_x1, x2_y1, y2_x1, y2_y1 = gram.row_sums(rows, [(2, 0), (2, 1), (3, 0), (3, 1)])
     gap = xp.zeros((), x.points.dtype)
-    spread = variance_of_sum(engine, rows[2:], [means[0] - means[1], means[3] - means[2]])
-    for sign, weight, (from_x, from_y) in (
-        (1, rows[2].weight, means[:2]),
-        (-1, rows[3].weight, means[2:]),
-    ):
+    spread = variance_of_sum(engine, rows[2:], [x2_x1 - x2_y1, y2_y1 - y2_x1])
+    second_halves = (1, rows[2].weight, x2_x1, x2_y1), (-1, rows[3].weight, y2_x1, y2_y1)
+    for sign, weight, from_x, from_y in second_halves:
         gap += sign * total(engine, weight * (from_x - from_y))
         rounding = 16 * np.finfo(gap.dtype).eps * (abs(from_x) + abs(from_y))
         spread += total(engine, weight * rounding) ** 2
     sizes = [count_units(engine, x), count_units(engine, y)]
-    return _normal_result(z_score(gap, spread), sizes, CROSS_ROWS, Given(0) if given else kernel)
+    shown = Given(0) if callers_kernel else kernel
+    return _normal_result(z_score(gap, spread), sizes, CROSS_ROWS, shown)
 
 
 def _in_pairs(engine: Engine, reference: Sample, a: Sample, b: Sample) -> list[Sample]:
@@ -156,11 +154,11 @@ def _relative_test(
     reference: Sample,
     a: Sample,
     b: Sample,
-    given: Kernel | None = None,
+    callers_kernel: Kernel | None = None,
     *,
     paired: bool,
 ) -> TestResult:
-    kernel = given or RBF(median_distance(engine, fixed_order(), reference))
+    kernel = callers_kernel or RBF(median_distance(engine, fixed_order(), reference))
     if paired:
         reference, a, b = _in_pairs(engine, reference, a, b)
     gram = bind(engine, kernel, frame_of(engine, reference, a, b))
@@ -168,10 +166,12 @@ def _relative_test(
     terms = {(1, 1): -1, (2, 2): 1, (0, 1): 2, (0, 2): -2}
     (aa, bb, ra, rb), variance = contrast(gram, rows_of(engine, reference, a, b), terms)
     gap = (bb - aa) + 2 * (ra - rb)
-    # F is small just when an estimate is low by chance, so a floor below Q would break the level.
+    # The first-order variance is small just when an estimate is low by chance, so a floor below
+    # the second-order one would break the level.
     spread = variance.total(floor=1)
     sizes = [count_units(engine, sample) for sample in (reference, a, b)]
     # For the same reason the smaller candidate's rows are taken to vary at least as the other's.
     va, vb = (sizes[i] * variance.by_sample[i] for i in (1, 2))
     spread += xp.maximum((vb - va) * (1 / sizes[1] - 1 / sizes[2]), 0)
-    return _normal_result(z_score(gap, spread), sizes, RELATIVE_ROWS, Given(0) if given else kernel)
+    shown = Given(0) if callers_kernel else kernel
+    return _normal_result(z_score(gap, spread), sizes, RELATIVE_ROWS, shown)

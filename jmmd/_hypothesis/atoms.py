@@ -14,9 +14,9 @@ from jmmd._arrays import at, each, in_turn, put_by, scan, xp
 from jmmd._designs.units import look_up, renumbered, sum_within, turns_within
 from jmmd._numerics import mid_ranks, quotient
 
-_RANDOM_ATOMS = 12, 64  # batches, and atoms in each
+_BATCHES, _BATCH_SIZE = 12, 64  # of random atoms
 _MAX_PRODUCTS, _MOST_CUTS = 640, 8192
-MOST_ATOMS = _MAX_PRODUCTS + _RANDOM_ATOMS[0] * _RANDOM_ATOMS[1]
+MOST_ATOMS = _MAX_PRODUCTS + _BATCHES * _BATCH_SIZE
 _FREQUENCIES = 0.3, 8.0  # of waves and bumps, in a column's spread
 _CUT_SHARE, _LOCAL_SHARE = 0.15, 0.3  # of those: on one side of a threshold, and in one cell
 _ROWS_PER_FREE_CODE = 32  # so few codes cost little, and need no evidence
@@ -123,9 +123,9 @@ def with_codes(
     def refine(coarse: Partition, column: Array) -> tuple[Partition, None]:
         fine = coarse._replace(number=renumbered([coarse.number, column], coarse.kept > 0))
         before, after = (xp.sum(split.centred(rough) ** 2, axis=1) for split in (coarse, fine))
-        added, left = xp.maximum(coarse.freedom - fine.freedom, 1), xp.maximum(fine.freedom, 1)
-        ratio = quotient((before - after) / added, after / left + 1e-9 * before)
-        z = xp.log(xp.maximum(ratio, 1e-9)) / xp.sqrt(2 / added + 2 / left)
+        added, remaining = xp.maximum(coarse.freedom - fine.freedom, 1), xp.maximum(fine.freedom, 1)
+        ratio = quotient((before - after) / added, after / remaining + 1e-9 * before)
+        z = xp.log(xp.maximum(ratio, 1e-9)) / xp.sqrt(2 / added + 2 / remaining)
         evident = z[:in_x].max() + z[in_x:].max() > _CODE_EVIDENCE
         cheap = fine.how_many * _ROWS_PER_FREE_CODE <= rows
         taken = (evident | cheap) & (3 * fine.freedom >= rows)
@@ -153,10 +153,12 @@ def atoms_of(
     factors = xp.concatenate([soft, below, 1 - below, ranks, soft**2], dtype=kept.dtype)
     first, second = (places[:_MAX_PRODUCTS] for places in np.tril_indices(len(factors)))
     plain = xp.concatenate([soft, context, ranks, soft**2, factors[first] * factors[second]])
-    batches, size = _RANDOM_ATOMS
-    luck = (_random.bits(key, (batches, size, 2 * len(soft) + 7)) >> 8).astype(kept.dtype) / 2**24
-    local = in_turn(lambda u: _unit(cells, _random_atoms(u, cells, soft, ranks)), luck, batches)
-    stored = xp.concatenate([_unit(cells, plain), *local])
+    shape = _BATCHES, _BATCH_SIZE, 2 * len(soft) + 7  # as `_random_atoms` splits them
+    luck = (_random.bits(key, shape) >> 8).astype(kept.dtype) / 2**24
+    local = in_turn(
+        lambda u: _normalised(cells, _random_atoms(u, cells, soft, ranks)), luck, _BATCHES
+    )
+    stored = xp.concatenate([_normalised(cells, plain), *local])
     lengths, by_unit = xp.append(stored.any(axis=1), steps.squared_lengths), None
     if units is not None:
         of_steps = xp.repeat(units.between(cells.centred(ranks)), steps.last.shape[1])
@@ -200,7 +202,8 @@ def _leading_index(cells: Partition, context: Array, targets: Array) -> Array:
 
 def _random_atoms(luck: Array, cells: Partition, soft: Array, ranks: Array) -> Array:
     """Waves and bumps in a few random columns, round random rows. `luck` is uniform on [0, 1)."""
-    columns, counted, (low, high) = len(soft), xp.cumsum(cells.kept > 0), _FREQUENCIES
+    columns, counted = len(soft), xp.cumsum(cells.kept > 0)
+    low, high = _FREQUENCIES
     turns, slants, draws = xp.split(luck, [columns, 2 * columns], axis=1)
     breadth, scale, place, of_ranks, phase, cut_column, extent = draws.T[..., None]
     width = xp.minimum(xp.asarray([1, 1, 2, 2, 3, columns])[(6 * breadth).astype(int)], columns)
@@ -208,13 +211,13 @@ def _random_atoms(luck: Array, cells: Partition, soft: Array, ranks: Array) -> A
     frequency = used * (low * (high / low) ** scale / xp.sqrt(width.astype(luck.dtype)))
     frequency = xp.hstack([frequency * (of_ranks < 0.5), frequency * (of_ranks >= 0.5)])
     centre = xp.searchsorted(counted, (place * counted[-1]).astype(int), "right")
-    both, half = xp.concatenate([soft, ranks]), len(luck) // 2
+    inputs, half = xp.concatenate([soft, ranks]), len(luck) // 2
 
     waves = xp.cos(
-        (frequency * xp.tile(4 * slants - 2, 2))[:half] @ both + 2 * np.pi * phase[:half]
+        (frequency * xp.tile(4 * slants - 2, 2))[:half] @ inputs + 2 * np.pi * phase[:half]
     )
-    weights, middle = frequency[half:] ** 2, both.T[centre[half:, 0]]
-    squares = weights @ both**2 - 2 * (weights * middle) @ both
+    weights, middle = frequency[half:] ** 2, inputs.T[centre[half:, 0]]
+    squares = weights @ inputs**2 - 2 * (weights * middle) @ inputs
     squares += xp.sum(weights * middle**2, axis=1, keepdims=True)
     values = xp.concatenate([waves, xp.exp(-xp.minimum(squares, 40) / 2)])
 
@@ -224,6 +227,6 @@ def _random_atoms(luck: Array, cells: Partition, soft: Array, ranks: Array) -> A
     return values * xp.where(extent < _CUT_SHARE, one_side, (extent < 1 - _LOCAL_SHARE) | one_cell)
 
 
-def _unit(cells: Partition, values: Array) -> Array:
+def _normalised(cells: Partition, values: Array) -> Array:
     centred = cells.centred(values)
     return centred * quotient(1, xp.linalg.norm(centred, axis=1, keepdims=True))

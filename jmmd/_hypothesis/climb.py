@@ -25,7 +25,7 @@ _CORRELATED = 1.25  # a column's variance, over what the other columns leave of 
 
 
 def beyond_the_series(scores: ColumnScores, rows: Array) -> Array:
-    """Each labelling's largest squared z-score of each kind, or 0 where the rows have none."""
+    """Each labelling's largest squared z-score against the neighbours, of residuals, of ties."""
     squared, z = scores.squared, scores.location
     precision = precision_of(scores, rows)
     diagonal = xp.diag(precision)[:, None]
@@ -36,10 +36,12 @@ def beyond_the_series(scores: ColumnScores, rows: Array) -> Array:
 
 def climbed(scores: ColumnScores) -> Array:
     """The proxy of each labelling after each of `_STOPS` steps from the same start."""
-    smooth, (first, second) = scores.squared.smooth, scores.pairs
+    smooth = scores.squared.smooth
+    first, second = scores.pairs
     # The third feature, a cosine, is nearly the square again.
     singles = xp.concatenate([smooth[:, :2], smooth[:, 3:]], axis=1) - 1
-    products, (columns, count, labellings) = scores.squared.pairs - 1, singles.shape
+    products = scores.squared.pairs - 1
+    columns, count, labellings = singles.shape
     degrees = np.arange(1, count + 1, dtype=singles.dtype)[:, None]
     column = xp.arange(columns)[:, None]
     in_pair = ((column == first) | (column == second)).astype(singles.dtype)
@@ -56,4 +58,5 @@ def climbed(scores: ColumnScores) -> Array:
         return logit + slope / xp.where(steepest > 0, steepest, 1), total / xp.sqrt(norm)
 
     start = xp.full((columns, labellings), -np.log(columns + 1), singles.dtype)
-    return scan(step, start, None, _STOPS[-1] + 1)[1][np.array(_STOPS)]
+    _, proxies = scan(step, start, None, _STOPS[-1] + 1)
+    return proxies[np.array(_STOPS)]

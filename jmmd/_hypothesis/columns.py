@@ -80,8 +80,8 @@ class ColumnFeatures(NamedTuple):
     common: Array  # NaN where a column has no more
 
     def __call__(self, rows: Array) -> Array:
-        (smooth, repeats), cells = self.ranks(rows), rows[..., None]
-        scores = smooth[..., 0]
+        smooth, repeats = self.ranks(rows)
+        cells, scores = rows[..., None], smooth[..., 0]
         singles = [
             smooth,
             xp.log(xp.maximum(repeats, 1).astype(rows.dtype))[..., None],
@@ -98,7 +98,7 @@ class ColumnFeatures(NamedTuple):
     def size(self) -> int:
         return len(self.common) * sum(self._counts) + self.pairs.shape[1]
 
-    def named(self, values: Array, columns: int, pairs: int) -> FeatureKinds:
+    def by_kind(self, values: Array, columns: int, pairs: int) -> FeatureKinds:
         """Sort an entry for each feature by kind, without those of padded columns and pairs."""
         singles, products = xp.split(values, [self.size - self.pairs.shape[1]])
         singles = singles.reshape(len(self.common), sum(self._counts), -1)[:columns]

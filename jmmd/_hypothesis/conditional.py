@@ -5,6 +5,7 @@ null a product of one feature of x and one of y has mean 0, which random signs t
 Peters, 2020). Two samples are the case where y says which sample a row is from.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -62,13 +63,14 @@ def run_given(
     engine: Engine | None,
     two_samples: bool = False,
 ) -> Outcome:
-    """`named` has x, y and the numbers of the context. Its labels are their strata."""
+    """Test "x" against "y" at like numbers in "given". The context's labels are x's strata."""
     call = Paired(named, [[], [], []], min_rows=FEWEST_UNITS, unweighted=True, designs=DESIGNS)
-    (in_x, in_y, context), rows = (shape[0] for shape in call.shapes), call.all_rows(engine)[0]
+    in_x, in_y, in_context = (shape[0] for shape in call.shapes)
+    rows = call.all_rows(engine)[0]
     check_columns(max(in_x, in_y), "fewer at a time")
-    if context > _MOST_CONTEXT:
+    if in_context > _MOST_CONTEXT:
         raise ValueError(
-            f"given has {context} columns of numbers, too many to allow for: the limit is "
+            f"given has {in_context} columns of numbers, too many to allow for: the limit is "
             f"{_MOST_CONTEXT}. Keep those that matter, or summarise them in a few scores."
         )
     if in_x * in_y > _MOST_LINEAR_PAIRS:
@@ -76,7 +78,7 @@ def run_given(
             f"x and y have {in_x * in_y:,} pairs of columns, and with a context the limit is "
             f"{_MOST_LINEAR_PAIRS:,}. Project them to fewer columns."
         )
-    floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 3 * context)
+    floats = 2 * MOST_ATOMS + 4 * MOST_TAKEN + (in_x + in_y) * (32 + 3 * in_context)
     check_fits(4.0 * rows * floats, f"Allowing for a context on {rows:,} rows", "Test a subsample")
     check_fits(
         64.0 * size * (BUNDLES + in_x + 16 * in_y), f"{size:,} draws", "Lower num_permutations"
@@ -92,8 +94,9 @@ def _test_given(
         lambda array: gathered(engine, stop_gradient(array)),
         [sample._replace(mask=kept_rows(sample)) for sample in samples],
     )
-    here, (fit_key, deal_key, sign_key) = local(engine), _random.split(key, 3)
-    left = _unexplained(here, fit_key, x, y, context, two_samples)
+    here = local(engine)
+    fit_key, deal_key, sign_key = _random.split(key, 3)
+    rest = _unexplained(here, fit_key, x, y, context, two_samples)
     bundle, used = bundles_of(here, deal_key, x)
     signs = random_signs(sign_key, size, used.dtype)
 
@@ -104,17 +107,17 @@ def _test_given(
         # Rare values that happen never to meet give products that vary too little.
         usual = xp.outer(xp.sum(ours**2, axis=1), xp.sum(theirs**2, axis=1)).ravel() / x.mask.sum()
         trust = xp.minimum(quotient(xp.sum(products**2, axis=1), _LEAST_VARIANCE * usual), 1)
-        observed = xp.where(xp.arange(size + 1) == 0, left.shrinkage * trust[:, None], 1)
+        observed = xp.where(xp.arange(size + 1) == 0, rest.shrinkage * trust[:, None], 1)
         return (observed * z_scores(sums, used, signs) ** 2).astype(used.dtype)
 
     def strongest(ours: Array, theirs: Array) -> Array:
         return in_turn(lambda one: squared_z(one[None], theirs).max(axis=0), ours, len(ours))
 
     def of_column(ours: Array) -> tuple[dict[str, Array], Array]:
-        theirs, linear = left.y, squared_z(ours[:1], left.y[:, 0])
+        theirs, linear = rest.y, squared_z(ours[:1], rest.y[:, 0])
         kinds = {"linear": [linear]}
-        if len(left.x) * len(left.y) <= _MOST_PAIRS:
-            kinds["varying"] = [squared_z(ours[0] * left.slants, theirs[:, 0])]
+        if len(rest.x) * len(rest.y) <= _MOST_PAIRS:
+            kinds["varying"] = [squared_z(ours[0] * rest.slants, theirs[:, 0])]
             kinds["quadratic"] = [squared_z(ours[1:2], theirs[:, 0])]
             kinds["curved"] = [squared_z(ours[2:], theirs[:, 0])]
             if not two_samples:  # all features of a label are one
@@ -126,15 +129,15 @@ def _test_given(
         largest = {name: z.max(axis=0) for name, z in stacks.items()}
         return largest | {"all linear": linear.sum(axis=0)}, xp.concatenate(handicapped).max(axis=0)
 
-    kinds, by_column = in_turn(of_column, left.x, len(left.x))
+    kinds, by_column = in_turn(of_column, rest.x, len(rest.x))
     overall = {"all linear": kinds.pop("all linear").sum(axis=0)}
     overall |= {name: values.max(axis=0) for name, values in kinds.items()}
-    if left.pairs:
-        each_side = [strongest(*both) for both in left.pairs]
+    if rest.pairs:
+        each_side = [strongest(*factors) for factors in rest.pairs]
         overall["interactions"] = xp.concatenate(each_side).max(axis=0)
     tied = tied_squares(signs)
     combined = fused({name: (z[None], tied) for name, z in overall.items()}, _WEIGHTS)[1]
-    return nan_unless(left.sound, (ranked_scores(combined), adjusted_pvalues(by_column)))
+    return nan_unless(rest.sound, (ranked_scores(combined), adjusted_pvalues(by_column)))
 
 
 class _Unexplained(NamedTuple):
@@ -151,7 +154,8 @@ class _Unexplained(NamedTuple):
 def _unexplained(
     engine: Engine, key: Array, x: Sample, y: Sample, context: Sample, two_samples: bool
 ) -> _Unexplained:
-    (atom_key, head_key), kept = _random.split(key), x.mask.astype(x.points.dtype)
+    atom_key, head_key = _random.split(key)
+    kept = x.mask.astype(x.points.dtype)
     in_x, columns = x.points.shape[1], context.points.shape[1]
 
     def in_spreads(sample: Sample) -> Array:
@@ -169,10 +173,7 @@ def _unexplained(
         "rows, and one more for each further stratum. Give more rows, or a smaller context.",
     )
     z, targets = in_spreads(context), softened(xp.concatenate([in_spreads(x), in_spreads(y)]))
-    ranks = ranked_evenly(z, kept)
-    slants = [xp.tanh(2 * ranks), abs(ranks) - 3**0.5 / 2]
-    if x.strata is not None:
-        slants.append(stratum_signs(cells.number, kept.dtype).T)
+    slants = _slants(z, cells, by_stratum=x.strata is not None)
 
     units = None if x.groups is None else Partition(renumbered([x.groups], x.mask), kept)
     cells = with_codes(cells, units, z, targets, in_x)
@@ -185,11 +186,7 @@ def _unexplained(
     else:
         sound &= require_no_series_within(engine, [x, y], xp.split(residuals, [in_x]), cells)
 
-    # Among the equal values of a count or a flag, the residual's rank is a function of the context.
-    repeats = as_variable(targets).ranks(targets.T)[1].max(axis=0)
-    is_tied = repeats > _TIED_SHARE * xp.minimum(kept.sum(), RANK_ROWS)
-    ranked = xp.where(is_tied[:, None], targets, residuals)
-    features = as_variable(ranked).ranks(ranked.T)[0].transpose(1, 2, 0)
+    features = _rank_features(as_variable, targets, residuals, kept)
     shape = features.shape
     centred = cells.centred(features.reshape(-1, len(kept))).reshape(shape)
     first_settled = fit.settled
@@ -200,19 +197,42 @@ def _unexplained(
         "show what is left. Give more rows, or a smaller context.",
     )
     of_x, of_y = xp.split(fit.residuals(centred.reshape(-1, len(kept))).reshape(shape), [in_x])
-    pairs = [
-        (
-            fit.residuals(cells.centred(column_pair_products(as_variable(ours[:, 0])).T)),
-            theirs[:, 0],
-        )
-        for ours, theirs in ((of_x, of_y), (of_y, of_x))
-        if len(ours) > 1
-    ]
-    free = kept * (1 - 1 / cells.sizes - xp.sum(fit.basis**2, axis=0))
-    shrinkage = quotient(free @ free, free.sum())
-    if units is not None:
-        shrinkage = xp.minimum(shrinkage, 1 - units.between(fit.basis).sum() / units.how_many)
-    return _Unexplained(of_x, of_y, pairs, xp.concatenate(slants), shrinkage, sound)
+
+    def interactions(ours: Array) -> Array:
+        return fit.residuals(cells.centred(column_pair_products(as_variable(ours[:, 0])).T))
+
+    pairs = [(interactions(a), b[:, 0]) for a, b in ((of_x, of_y), (of_y, of_x)) if len(a) > 1]
+    return _Unexplained(of_x, of_y, pairs, slants, _shrinkage(fit.basis, cells, units), sound)
+
+
+def _slants(context: Array, cells: Partition, by_stratum: bool) -> Array:
+    """A soft step and a V in each column of the context, and patterns of signs by stratum."""
+    ranks = ranked_evenly(context, cells.kept)
+    slants = [xp.tanh(2 * ranks), abs(ranks) - 3**0.5 / 2]
+    if by_stratum:
+        slants.append(stratum_signs(cells.number, cells.kept.dtype).T)
+    return xp.concatenate(slants)
+
+
+def _rank_features(
+    as_variable: Callable[[Array], Variable], targets: Array, residuals: Array, kept: Array
+) -> Array:
+    """`(columns, features, rows)`: functions of the rank of each residual, or of a tied column."""
+    # Among the equal values of a count or a flag, the residual's rank is a function of the context.
+    _, repeats = as_variable(targets).ranks(targets.T)
+    is_tied = repeats.max(axis=0) > _TIED_SHARE * xp.minimum(kept.sum(), RANK_ROWS)
+    values = xp.where(is_tied[:, None], targets, residuals)
+    features, _ = as_variable(values).ranks(values.T)
+    return features.transpose(1, 2, 0)
+
+
+def _shrinkage(basis: Array, cells: Partition, units: Partition | None) -> Array:
+    """The share of a sum of products' variance that shows in residuals from this basis."""
+    free = cells.kept * (1 - 1 / cells.sizes - xp.sum(basis**2, axis=0))  # 1 less the leverage
+    by_rows = quotient(free @ free, free.sum())
+    if units is None:
+        return by_rows
+    return xp.minimum(by_rows, 1 - units.between(basis).sum() / units.how_many)
 
 
 def _overlap(side: Array, residual: Array, target: Array, kept: Array) -> Array:

@@ -28,7 +28,7 @@ def with_context(rows: Sample, context: Context, name: str) -> tuple[Sample, Sam
         if context.groups is not None or context.weights is not None:
             raise ValueError(f"{name} has groups or weights. Give groups to x, and drop weights.")
         columns, labels = {"": context.points}, [] if context.strata is None else [context.strata]
-        rows = rows._replace(mask=_both(rows, context.mask, name))
+        rows = rows._replace(mask=_joint_mask(rows, context.mask, name))
     else:
         columns, labels = columns_of(context), []
         if isinstance(context, np.ndarray) and context.dtype.kind == "U" and len(columns) > 1:
@@ -71,9 +71,9 @@ def with_contexts(
     x, y = validate({"x": x, "y": y}, min_rows=2, unweighted=True, designs=DESIGNS)
     check_strata({"x": x, "y": y})
     context = end_to_end(validate(dict(zip(names, (zx, zy), strict=True))))
-    both = with_units(Engine(), coded([x, y]))
-    rows = end_to_end(both)
-    strata = [sample.strata for sample in both]
+    samples = with_units(Engine(), coded([x, y]))
+    rows = end_to_end(samples)
+    strata = [sample.strata for sample in samples]
     side = Sample(rows.strata.astype(np.float32))
     rows = rows._replace(
         strata=None if x.strata is None else namespace(*strata).concatenate(strata)
@@ -102,7 +102,7 @@ def _check_length(rows: Sample, column: AnyArray, name: str) -> None:
         )
 
 
-def _both(rows: Sample, mask: Array | MaybeNone, name: str) -> Array | MaybeNone:
+def _joint_mask(rows: Sample, mask: Array | MaybeNone, name: str) -> Array | MaybeNone:
     if mask is None:
         return rows.mask
     _check_length(rows, mask, name)

@@ -49,6 +49,10 @@ class Variable(NamedTuple):
     def ranks(self) -> Ranks:
         return ranks_among(sorted_columns(self.head), self.head.mask.sum())
 
+    @property
+    def correlation(self) -> Array:
+        return regression(self.head.points, self.head.mask.sum())[1]
+
     def normal_scores(self) -> "Variable":
         ranks = self.ranks
         scores = ranks._replace(by_rank=ranks.by_rank[:, :1])
@@ -80,7 +84,7 @@ def kernel_components(engine: Engine, side: Variable, kernel: Kernel, exact: boo
 def hsic_by_pairing(
     engine: Engine, left: Array, right: Array, chosen: Array, exact: bool
 ) -> tuple[Array, Array]:
-    """n² HSIC under each pairing, from two `kernel_components` kernels, and its rounding."""
+    """n² HSIC under each pairing, from the `kernel_components` of x and y, and its rounding."""
     if exact:
         table = crossed_matrices(left, right)
     else:
@@ -99,7 +103,9 @@ def column_products(
     or y is `one_hot`, linear scores add up over its classes, as in an analysis of variance. The
     second result is the linear score of x as a whole.
     """
-    few, ranks, columns = fewer_columns(x, y), x.ranks, x.rows.points.shape[1]
+    x_is_one_hot, y_is_one_hot = one_hot
+    columns = x.rows.points.shape[1]
+    few, ranks = _fewer_columns(y, beside=columns), x.ranks
     theirs = few.ranks(few.rows.points)[0]
     right = _standardised(engine, theirs.reshape(len(theirs), -1), y)
     # Principal components would hide one column of many, so each also has its first features.
@@ -126,17 +132,18 @@ def column_products(
             linear, squares = xp.split(z.reshape(-1, z.shape[-1]), [most])
             kinds["linear"] = xp.maximum(kinds["linear"], linear.max(axis=0))
             kinds["quadratic"] = xp.maximum(kinds["quadratic"], squares.max(axis=0, initial=0))
-        kinds["linear"] = xp.where(one_hot[1], _as_one(linear.sum(axis=0)), kinds["linear"])
+        kinds["linear"] = xp.where(y_is_one_hot, _as_one(linear.sum(axis=0)), kinds["linear"])
         if x.rows.strata is not None:
             signed = left[:, :1] * stratum_signs(x.rows.strata, left.dtype)
-            z = _squared_z(engine, signed, right[:, :: theirs.shape[2]], x, chosen)
+            normal_scores = right[:, :: theirs.shape[2]]  # each column's first feature
+            z = _squared_z(engine, signed, normal_scores, x, chosen)
             kinds["by stratum"] = _as_one(z.sum(axis=0)).max(axis=0)
         return summed + linear, kinds
 
     start = xp.zeros_like(x.head.points, shape=(most, chosen.shape[1]))
-    summed, kinds = scan(of_column, start, (*ranks[:2], x.rows.points.T), columns)
-    by_classes = xp.where(one_hot[1], summed.sum(axis=0), summed.max(axis=0))
-    return kinds, xp.where(one_hot[0], by_classes, kinds["linear"].max(axis=0))
+    summed, kinds = scan(of_column, start, (ranks.ordered, ranks.ends, x.rows.points.T), columns)
+    by_classes = xp.where(y_is_one_hot, summed.sum(axis=0), summed.max(axis=0))
+    return kinds, xp.where(x_is_one_hot, by_classes, kinds["linear"].max(axis=0))
 
 
 def is_one_hot(engine: Engine, rows: Sample) -> Array:
@@ -149,20 +156,22 @@ def is_one_hot(engine: Engine, rows: Sample) -> Array:
 def interactions(engine: Engine, x: Variable, y: Variable, chosen: Array) -> Array:
     """The largest squared z-score of a product of two columns of one with a column of the other."""
 
-    def largest(paired: Variable, other: Variable, swapped: bool) -> Array:
-        both = column_pair_products(paired), other.rows.points
-        left, right = (_standardised(engine, v, paired) for v in both[:: 1 - 2 * swapped])
-        return _squared_z(engine, left, right, paired, chosen).max(axis=(0, 1), initial=0)
+    def largest(left: Array, right: Array) -> Array:
+        left, right = _standardised(engine, left, x), _standardised(engine, right, x)
+        return _squared_z(engine, left, right, x, chosen).max(axis=(0, 1), initial=0)
 
-    x, y = fewer_columns(None, x), fewer_columns(None, y)
-    wide = [(a, b, a is y) for a, b in ((x, y), (y, x)) if a.rows.points.shape[1] > 1]
-    return xp.stack([xp.zeros_like(chosen[0]), *(largest(*pair) for pair in wide)]).max(axis=0)
+    x, y = _fewer_columns(x), _fewer_columns(y)
+    statistics = [xp.zeros_like(chosen[0])]
+    if x.rows.points.shape[1] > 1:
+        statistics.append(largest(column_pair_products(x), y.rows.points))
+    if y.rows.points.shape[1] > 1:
+        statistics.append(largest(x.rows.points, column_pair_products(y)))
+    return xp.stack(statistics).max(axis=0)
 
 
 def column_pair_products(side: Variable) -> Array:
     """For each row, the products of the most correlated pairs of its columns."""
-    correlation = regression(side.head.points, side.head.mask.sum())[1]
-    first, second = closest_pairs(correlation, _MAX_PAIRS)
+    first, second = closest_pairs(side.correlation, _MAX_PAIRS)
     return side.rows.points[:, first] * side.rows.points[:, second]
 
 
@@ -172,13 +181,12 @@ def stratum_signs(strata: Array, dtype: DTypeLike) -> Array:
     return 1 - 2 * (bits & 1).astype(dtype)
 
 
-def fewer_columns(beside: Variable | None, side: Variable) -> Variable:
-    """Normal scores, or their leading principal components if there are too many."""
-    columns = 1 if beside is None else beside.rows.points.shape[1]
-    most = int(np.clip(_COLUMN_PAIRS // columns, 1, _MOST_COLUMNS))
+def _fewer_columns(side: Variable, beside: int = 1) -> Variable:
+    """Normal scores, or their leading components if they are too many `beside` so many others."""
+    most = int(np.clip(_COLUMN_PAIRS // beside, 1, _MOST_COLUMNS))
     if side.rows.points.shape[1] <= most:
         return side
-    vectors = xp.linalg.eigh(regression(side.head.points, side.head.mask.sum())[1])[1][:, -most:]
+    vectors = xp.linalg.eigh(side.correlation).eigenvectors[:, -most:]
     return side.mapped(lambda points: points @ vectors)
 
 

@@ -5,7 +5,7 @@ import math
 from jax import Array
 
 from jmmd import _random
-from jmmd._arrays import stop_gradient, xp
+from jmmd._arrays import stacked, stop_gradient, xp
 from jmmd._call import Given, optional
 from jmmd._call.paired import Paired, each_usable, with_one_design
 from jmmd._checks import check_key, keyed
@@ -17,6 +17,7 @@ from jmmd._hypothesis.atoms import Partition, ranked_evenly
 from jmmd._hypothesis.conditional import require_no_series_within, run_given
 from jmmd._hypothesis.contexts import Context, with_context
 from jmmd._hypothesis.crossings import (
+    Variable,
     column_products,
     hsic_by_pairing,
     interactions,
@@ -120,16 +121,18 @@ def independence_test(
         Dwivedi and Mackey (2025), Cheap Permutation Testing; Shah and Peters (2020), The Hardness
         of Conditional Independence Testing and the Generalised Covariance Measure.
     """
-    size, kernels = check_permutations(num_permutations), (kernel_x, kernel_y)
+    size = check_permutations(num_permutations)
+    kernels = kernel_x, kernel_y
     has_kernel = kernel_x is not None, kernel_y is not None
     if given is not None:
         x, y = with_one_design({"x": x, "y": y})
-        (x, context), y = with_context(x, given, "given"), y._replace(strata=None)
+        x, context = with_context(x, given, "given")
+        y = y._replace(strata=None)
         if context is not None:
             if any(has_kernel):
                 raise ValueError("A context of numbers takes no kernels. Leave them out.")
-            outcome, named = run_given(key, {"x": x, "y": y, "given": context}, size, engine)
-            return IndependenceTestResult(*outcome, kernels, named)
+            outcome, by_column = run_given(key, {"x": x, "y": y, "given": context}, size, engine)
+            return IndependenceTestResult(*outcome, kernels, by_column)
     call = Paired(
         {"x": x, "y": y}, list(map(optional, kernels)), min_rows=2, unweighted=True, designs=DESIGNS
     )
@@ -151,53 +154,72 @@ def _independence_test(
     key: Array,
     first: Sample,
     second: Sample,
-    *given: Kernel,
+    *callers_kernels: Kernel,
     has_kernel: tuple[bool, bool],
     exact: bool,
     size: int,
 ) -> IndependenceTestResult:
-    (key, *keys), places, samples = _random.split(key, 3), [0, len(given) - 1], [first, second]
-    kernels = [given[i] if has else None for i, has in zip(places, has_kernel, strict=True)]
-    one_hot, sound = [is_one_hot(engine, s) for s in samples], each_usable(engine, samples, kernels)
+    pairing_key, *head_keys = _random.split(key, 3)
+    samples = [first, second]
+    places = 0, len(callers_kernels) - 1  # of kernel_x and kernel_y, if each was given
+    kernels = [
+        callers_kernels[i] if has else None for i, has in zip(places, has_kernel, strict=True)
+    ]
+    one_hot = [is_one_hot(engine, sample) for sample in samples]
+    sound = each_usable(engine, samples, kernels)
     if first.strata is None:
         no_series = require_no_series(engine, samples)
     else:
         centred, no_series = _within_strata(engine, samples)
-        samples = samples if given else centred
-    dealt, chosen, averaging, nested = pairings(engine, key, samples, size)
-    raw = [variable(engine, *drawn, averaging) for drawn in zip(keys, dealt, strict=True)]
+        samples = samples if callers_kernels else centred
+    dealt, chosen, averaging, nested = pairings(engine, pairing_key, samples, size)
+    raw = [variable(engine, *drawn, averaging) for drawn in zip(head_keys, dealt, strict=True)]
     x, y = (
         stop_gradient(side).mapped(lambda points: points.reshape(len(points), -1)).normal_scores()
         for side in raw
     )
-
-    def features(i: int, width: float) -> Array:
-        side = (x, y)[i] if kernels[i] is None else raw[i]
-        default = RBF(width * side.rows.points.shape[1] ** 0.5)
-        return kernel_components(engine, side, kernels[i] or default, exact)
-
-    (columns, linear), tied = column_products(engine, x, y, chosen, one_hot), tied_squares(chosen)
-    if given:
-        pairs = float_count(engine, dealt[0]) ** 2
-        values, rounding = hsic_by_pairing(
-            engine, features(0, _WIDTH), features(1, _WIDTH), chosen, exact
+    columns, linear = column_products(engine, x, y, chosen, one_hot)
+    if callers_kernels:
+        left, right = (
+            kernel_components(engine, rows, kernel, exact)
+            if kernel
+            else _rbf_components(engine, scores, _WIDTH, exact)
+            for rows, scores, kernel in zip(raw, (x, y), kernels, strict=True)
         )
+        values, rounding = hsic_by_pairing(engine, left, right, chosen, exact)
+        pairs = float_count(engine, dealt[0]) ** 2
         outcome = ranked(values / pairs, rounding / pairs)
     else:
-        left, right = ({w: features(i, w) for w in {pair[i] for pair in _WIDTHS}} for i in range(2))
-        each = [hsic_by_pairing(engine, left[a], right[b], chosen, exact) for a, b in _WIDTHS]
-        members = {name: (values.max(axis=0)[None], tied) for name, values in columns.items()}
-        members["linear"] = linear[None], tied
-        members["kernels"] = tuple(map(xp.stack, zip(*each, strict=True)))
-        members["interactions"] = interactions(engine, x, y, chosen)[None], tied
-        outcome = ranked_scores(fused(members, _WEIGHTS)[1])
+        largest = {name: values.max(axis=0) for name, values in columns.items()}
+        outcome = _default_outcome(engine, x, y, chosen, largest | {"linear": linear}, exact)
     handicapped = [v + handicap(_WEIGHTS[name], _COUNTS[name]) for name, v in columns.items()]
-    named = adjusted_pvalues(xp.stack(handicapped).max(axis=0))
+    by_column = adjusted_pvalues(xp.stack(handicapped).max(axis=0))
     sound &= nested & no_series
-    statistic, overall, null, named = nan_unless(sound, (*outcome, named))
+    statistic, pvalue, null, by_column = nan_unless(sound, (*outcome, by_column))
     shown = tuple(Given(i) if has else None for i, has in zip(places, has_kernel, strict=True))
     left_out = None if averaging is None else count(engine, first) - count(engine, dealt[0])
-    return IndependenceTestResult(statistic, overall, null, shown, named, rows_left_out=left_out)
+    return IndependenceTestResult(statistic, pvalue, null, shown, by_column, rows_left_out=left_out)
+
+
+def _default_outcome(
+    engine: Engine, x: Variable, y: Variable, chosen: Array, by_kind: dict[str, Array], exact: bool
+) -> tuple[Array, Array, Array]:
+    """Rank the single columns' statistics `by_kind` together with HSIC and the interactions."""
+    x_widths, y_widths = zip(*_WIDTHS, strict=True)
+    left = {width: _rbf_components(engine, x, width, exact) for width in set(x_widths)}
+    right = {width: _rbf_components(engine, y, width, exact) for width in set(y_widths)}
+    by_widths = [hsic_by_pairing(engine, left[a], right[b], chosen, exact) for a, b in _WIDTHS]
+    tied = tied_squares(chosen)
+    members = {name: (values[None], tied) for name, values in by_kind.items()}
+    members["kernels"] = stacked(by_widths)
+    members["interactions"] = interactions(engine, x, y, chosen)[None], tied
+    _, combined = fused(members, _WEIGHTS)
+    return ranked_scores(combined)
+
+
+def _rbf_components(engine: Engine, scores: Variable, width: float, exact: bool) -> Array:
+    kernel = RBF(width * scores.rows.points.shape[1] ** 0.5)
+    return kernel_components(engine, scores, kernel, exact)
 
 
 def _within_strata(engine: Engine, samples: list[Sample]) -> tuple[list[Sample], Array]:
@@ -209,6 +231,8 @@ def _within_strata(engine: Engine, samples: list[Sample]) -> tuple[list[Sample],
     cells = Partition(renumbered([strata], kept), kept.astype(samples[0].points.dtype))
     rows = (gathered(engine, stop_gradient(s.points)).reshape(len(kept), -1) for s in samples)
     centred = [cells.centred(ranked_evenly(points.T, cells.kept)) for points in rows]
-    both = zip(samples, centred, strict=True)
-    ranked = [sample._replace(points=local_share(engine, columns.T)) for sample, columns in both]
-    return ranked, require_no_series_within(engine, samples, centred, cells)
+    pairs = zip(samples, centred, strict=True)
+    in_strata = [
+        sample._replace(points=local_share(engine, columns.T)) for sample, columns in pairs
+    ]
+    return in_strata, require_no_series_within(engine, samples, centred, cells)

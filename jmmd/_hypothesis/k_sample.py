@@ -93,11 +93,12 @@ def k_sample_test(
     elif control is not None:
         named, control = named | {"control": control}, number
     call = Call(named, optional(kernel), min_rows=2, joined=True, relabelled=True)
-    shape = Comparison(
-        tuple(call.all_rows(engine)), all(map(is_plain, call.samples)), number, control, size
+    plain = all(map(is_plain, call.samples))
+    comparison = Comparison(tuple(call.all_rows(engine)), plain, number, control, size)
+    features = 0 if kernel else num_features(sum(comparison.lengths))
+    return call.run(
+        _k_sample_test, engine, check_key(key), comparison=comparison, features=features
     )
-    features = 0 if kernel else num_features(sum(shape.lengths))
-    return call.run(_k_sample_test, engine, check_key(key), shape=shape, features=features)
 
 
 def _place(control: int | np.integer | str, names: list[Hashable], number: int) -> int:
@@ -115,39 +116,39 @@ def _k_sample_test(
     engine: Engine,
     key: Array,
     rows: Sample,
-    given: Kernel | None = None,
+    callers_kernel: Kernel | None = None,
     *,
-    shape: Comparison,
+    comparison: Comparison,
     features: int,
 ) -> KSampleTestResult:
     pool_key, feature_key, coarse_key, pair_key = _random.split(key, 4)
-    number, cells = len(shape.lengths), cells_for(len(shape.lengths))
+    number, cells = len(comparison.lengths), cells_for(len(comparison.lengths))
     fine, coarse = (
         int(np.clip(_BUNDLE_BUDGET // number, *ends)) for ends in (_FOR_A_PAIR, _FOR_ALL)
     )
-    pool = pooled_sides(engine, pool_key, rows, shape.size + SCALING, cells, fine)
+    labellings = comparison.num_permutations + SCALING
+    pool = pooled_sides(engine, pool_key, rows, labellings, cells, fine)
     kernel, shown, scale = (
-        (given, Given(0), unchanged) if given else _default(engine, feature_key, pool, features)
+        (callers_kernel, Given(0), unchanged)
+        if callers_kernel
+        else _default(engine, feature_key, pool, features)
     )
 
     def tabled(pool: Pool, fewest: int) -> Tabled:
         rows = pool.rows._replace(points=scale(pool.rows.points))
-        return Tabled(engine, kernel, pool._replace(rows=rows), shape, fewest)
+        return Tabled(engine, kernel, pool._replace(rows=rows), comparison, fewest)
 
-    detailed = tabled(pool, fine)
-    whole = detailed
+    for_pairs = for_all = tabled(pool, fine)
     if coarse < fine:  # the kernel is blind to the labels, so it serves any pool
-        whole = tabled(
-            pooled_sides(engine, coarse_key, rows, shape.size + SCALING, cells, coarse), coarse
-        )
-    statistic, pvalue, null = whole.test()
+        for_all = tabled(pooled_sides(engine, coarse_key, rows, labellings, cells, coarse), coarse)
+    statistic, pvalue, null = for_all.test()
     return KSampleTestResult(
         statistic,
         pvalue,
         null,
         shown,
-        xp.maximum(detailed.pairwise_pvalues(pair_key), pvalue),
-        detailed.pairwise_mmd2(),
+        xp.maximum(for_pairs.pairwise_pvalues(pair_key), pvalue),
+        for_pairs.pairwise_mmd2(),
         rows_left_out=pool.left_out,
     )
 

@@ -30,27 +30,34 @@ def is_one_against_many(named: dict[str, Sample], engine: Engine | None) -> bool
 
 
 def one_against_many(
-    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None, *, rows: int
+    engine: Engine, key: Array, x: Sample, y: Sample, kernel: Kernel | None = None, *, rows: int
 ) -> TestResult:
-    """A row's V against the others is a multiple of its V against all. `rows` has no padding."""
+    """Rank each row's biased MMD² from all rows, a multiple of that from the others.
+
+    `rows` is the number of pooled rows before padding.
+    """
     m, size = count(engine, x), count(engine, x) + count(engine, y)
     first = xp.where(m == 1, 0, m)  # so that the lone row comes first
     pool = arrange(engine, [x, y], lambda at: (at + first) % size, capacity(engine, x, y), size)
-    kernel = given or RBF(median_distance(engine, key, x, y))
-    gram, (pooled,) = bind(engine, kernel, frame_of(engine, pool)), rows_of(engine, pool)
-    (means,), diagonal = gram.row_sums([pooled], [(0, 0)]), gram.diagonal(pool.points)
-    whole = total(engine, pooled.weight * means)
+    is_default = kernel is None
+    kernel = kernel or RBF(median_distance(engine, key, x, y))
+    gram = bind(engine, kernel, frame_of(engine, pool))
+    (pooled,) = rows_of(engine, pool)
+    (means,) = gram.row_sums([pooled], [(0, 0)])
+    diagonal = gram.diagonal(pool.points)
+    grand_mean = total(engine, pooled.weight * means)
     factor = xp.asarray(size / (size - 1), diagonal.dtype) ** 2
-    values, terms = (
-        factor * gathered(engine, by_row)[:rows]
-        for by_row in (discrepancy(diagonal, whole, means), abs(diagonal) + abs(means) + abs(whole))
-    )
-    real, tolerance = xp.arange(rows) < size, _ROUNDING * np.finfo(diagonal.dtype).eps * terms[0]
+    values = discrepancy(diagonal, grand_mean, means)
+    terms = abs(diagonal) + abs(means) + abs(grand_mean)
+    values, terms = (factor * gathered(engine, by_row)[:rows] for by_row in (values, terms))
+    real = xp.arange(rows) < size
+    tolerance = _ROUNDING * np.finfo(diagonal.dtype).eps * terms[0]
     statistic = gram.summand.checked(values[0], rows_of(engine, x, y), False)
     reaching = xp.sum(real & (values >= statistic - tolerance), dtype=diagonal.dtype)
-    # Opaque to XLA, which would multiply by a reciprocal, and round 50 / 1000 to just above 0.05.
-    pvalue = reaching / (size + 0 * whole).astype(diagonal.dtype)
+    # Adding 0 times a run-time value hides the divisor from XLA, which would multiply by its
+    # reciprocal, and round 50 / 1000 to just above 0.05.
+    pvalue = reaching / (size + 0 * grand_mean).astype(diagonal.dtype)
     pvalue = xp.where(xp.isfinite(xp.where(real, values, statistic)).all(), pvalue, np.nan)
     null = xp.where(real, values, np.nan)[1:]
     pvalue = nan_along_with(statistic, pvalue)
-    return TestResult(statistic, pvalue, null, Given(0) if given else kernel)
+    return TestResult(statistic, pvalue, null, kernel if is_default else Given(0))

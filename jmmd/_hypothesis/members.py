@@ -26,7 +26,7 @@ EXACT_ROWS = 32768
 MAX_TESTED_COLUMNS = 4096
 _FEATURE_BUDGET = 2**26  # rows times random features, within the range below
 _FEATURE_RANGE = 128, 1024
-_MAX_PAIRS = 2048, 512  # with exact kernels, and in linear time
+_MAX_PAIRS, _MAX_PAIRS_IN_LINEAR_TIME = 2048, 512
 _FARTHEST = 1e15  # in spreads; cells are clipped here, so that they can be squared
 _OFF_CENTRE = 16  # spreads from 0, past which a column is centred
 _CONSTANT = 1e-4  # a feature with less than this share of its square as variance is all rounding
@@ -37,9 +37,7 @@ _RIDGE = 1e-3
 class ColumnScores(NamedTuple):
     """The columns' features under every labelling."""
 
-    squared: (
-        FeatureKinds  # of the z-scores; for indicators the deviance, which suits rare ones better
-    )
+    squared: FeatureKinds  # the z-scores' squares; for indicators, which may be rare, the deviance
     location: Array  # the z-score of each column's normal score
     correlation: Array  # of the normal scores
     pairs: Array  # (2, pairs): their columns
@@ -98,7 +96,8 @@ def check_columns(columns: int, other: str) -> None:
 
 def column_scores(engine: Engine, pool: Pool, head: Subsample, linear_time: bool) -> ColumnScores:
     """The z-scores of the columns' features under every labelling."""
-    columns, correlation, pairs = fit_columns(head, _MAX_PAIRS[linear_time])
+    most_pairs = _MAX_PAIRS_IN_LINEAR_TIME if linear_time else _MAX_PAIRS
+    columns, correlation, pairs = fit_columns(head, most_pairs)
     points, design = extended(pool.rows.points, len(columns.common), 1), pool.design
     features = Features(
         Partial(ColumnFeatures.__call__, columns), xp.zeros(columns.size, points.dtype)
@@ -113,17 +112,17 @@ def column_scores(engine: Engine, pool: Pool, head: Subsample, linear_time: bool
         spread = squares[:, None] - totals**2 / design.size
         spread = xp.where(spread > _CONSTANT * squares[:, None], spread, np.inf)
         z = gaps * (spread * design.m * design.n / (design.size * (design.size - 1))) ** -0.5
-    named = functools.partial(columns.named, columns=len(correlation), pairs=len(pairs.T))
-    squared = named(z**2)
+    by_kind = functools.partial(columns.by_kind, columns=len(correlation), pairs=len(pairs.T))
+    squared = by_kind(z**2)
     if isinstance(design, Design):
-        gap, marked = named(gaps), named(totals)
+        gap, marked = by_kind(gaps), by_kind(totals)
         squared = squared._replace(
             tails=_deviance(design, gap.tails, marked.tails),
             ties=_deviance(design, gap.ties, marked.ties),
         )
     elif design.unit is not None:  # a value that is fixed within units repeats by their size
         squared = squared._replace(repeats=xp.zeros_like(squared.repeats))
-    return ColumnScores(squared, named(z).smooth[:, 0], correlation, pairs)
+    return ColumnScores(squared, by_kind(z).smooth[:, 0], correlation, pairs)
 
 
 def precision_of(scores: ColumnScores, rows: Array) -> Array:

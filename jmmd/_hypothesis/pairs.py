@@ -49,12 +49,11 @@ def pair_pvalues(bundles: Bundles, pairs: Array, shared: Array, room: int, salts
         (ends, shared, xp.arange(len(pairs))),
     )
     observed, maxima = _relabelled(room, stop_gradient(bundles), order, salts, chunks)
-    maxima = xp.where(xp.arange(len(maxima)) == 0, np.inf, maxima)
+    maxima = xp.where(xp.arange(len(maxima)) == 0, np.inf, maxima)  # the observed one counts
     largest = np.finfo(maxima.dtype).max
     maxima = xp.clip(maxima, -largest, largest)
-    return in_turn(lambda z: pvalue(z, maxima, _TIED), observed, len(observed)).ravel()[
-        : len(pairs)
-    ]
+    pvalues = in_turn(lambda z: pvalue(z, maxima, _TIED), observed, len(observed))
+    return pvalues.ravel()[: len(pairs)]
 
 
 @functools.partial(stage, static=1)
@@ -67,8 +66,12 @@ def _relabelled(
             jnp.where(slots < ends[:, 1:], look_up(order, slots), len(order)).ravel()
         )
         real = members < len(order)
-        side, block, free, parts = (look_up(column, members) for column in bundles[1:])
-        in_x, parts = real & (side == look_up(bundles.side, order[ends[0, 0]])), real * parts
+        side, block, free, parts = (
+            look_up(column, members)
+            for column in (bundles.side, bundles.block, bundles.free, bundles.parts)
+        )
+        in_x = real & (side == look_up(bundles.side, order[ends[0, 0]]))
+        parts = real * parts
         table = look_up(look_up(bundles.table, members).T, members) * real * real[:, None]
         drawn = _drawn(hashed(hashed(number) + salts), in_x, block, real & free)
         labels = drawn.at[:, 0].set(in_x)
@@ -91,15 +94,17 @@ def _relabelled(
 def _drawn(salts: Array, in_x: Array, block: Array, free: Array) -> Array:
     """`(bundles, labellings)`: each in turn joins x with the chance that its block leaves it."""
     later = (block[:, None] == block) & free & jnp.tri(len(block), dtype=bool).T
-    left, wanted = later.sum(axis=1), (later & in_x).sum(axis=1)
+    remaining, wanted = later.sum(axis=1), (later & in_x).sum(axis=1)
     opens = jnp.append(True, block[1:] != block[:-1])
 
     def step(needed: Array, bundle: tuple[Array, ...]) -> tuple[Array, Array]:
-        number, left, wanted, opens, free, in_x = bundle
+        number, remaining, wanted, opens, free, in_x = bundle
         needed = jnp.where(opens, wanted, needed)
         luck = (hashed(salts + hashed(number)) >> 8).astype(np.int32).astype(np.float32) / 2**24
-        joins = jnp.where(free, luck * left < needed, in_x)
+        joins = jnp.where(free, luck * remaining < needed, in_x)
         return needed - joins, joins
 
     start = jnp.zeros_like(wanted, shape=len(salts))
-    return jax.lax.scan(step, start, (jnp.arange(len(block)), left, wanted, opens, free, in_x))[1]
+    return jax.lax.scan(
+        step, start, (jnp.arange(len(block)), remaining, wanted, opens, free, in_x)
+    )[1]

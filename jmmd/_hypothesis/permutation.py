@@ -71,13 +71,14 @@ def one_kernel_outcome(engine: Engine, pool: Pool, kernel: Kernel) -> tuple[Arra
 
 
 def _permutation_test(
-    engine: Engine, key: Array, x: Sample, y: Sample, given: Kernel | None = None, *, size: int
+    engine: Engine, key: Array, x: Sample, y: Sample, kernel: Kernel | None = None, *, size: int
 ) -> TestResult:
     pool = pooled(engine, key, x, y, size)
-    kernel = given or RBF(median_of(engine, pool.head(engine, MEDIAN_ROWS), [pool.rows]))
+    is_default = kernel is None
+    kernel = kernel or RBF(median_of(engine, pool.head(engine, MEDIAN_ROWS), [pool.rows]))
     outcome = one_kernel_outcome(engine, pool, kernel)
     if not kernel._is_bounded() and x.strata is None:
         gram = bind(engine, kernel, frame_of(engine, x, y))
         checked = gram.summand.checked(outcome[0], rows_of(engine, x, y), True)
         outcome = jax.tree.map(lambda field: nan_along_with(checked, field), outcome)
-    return TestResult(*outcome, Given(0) if given else kernel, rows_left_out=pool.left_out)
+    return TestResult(*outcome, kernel if is_default else Given(0), rows_left_out=pool.left_out)

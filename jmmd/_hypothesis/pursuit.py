@@ -35,10 +35,10 @@ class ContextFit(NamedTuple):
 
     def residuals(self, values: Array) -> Array:
         """What the basis leaves of centred `(functions, rows)`. Mere rounding becomes 0."""
-        basis, left = self.basis[: at_most(self.taken, len(self.basis))], values
+        basis, rest = self.basis[: at_most(self.taken, len(self.basis))], values
         for _ in range(2):  # once leaves the rounding of a large fit
-            left = left - (left @ basis.T) @ basis
-        return left * (xp.sum(left**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
+            rest = rest - (rest @ basis.T) @ basis
+        return rest * (xp.sum(rest**2, 1) > _ROUNDING * xp.sum(values**2, 1))[:, None]
 
     def extended(self, direction: Array, products: Array) -> "ContextFit":
         """The fit with one more unit vector, which has these products with the atoms."""
@@ -65,9 +65,9 @@ def fit_context(atoms: Atoms, targets: Array, in_x: int, columns: int) -> Contex
 
     def from_start(most_steps: Array) -> tuple[ContextFit, Array]:
         basis = xp.zeros_like(targets, shape=(min(rows // 2, MOST_TAKEN), rows))
-        fit = ContextFit(
-            basis, xp.zeros_like(targets, np.int32, shape=()), lengths, targets[0, 0] < np.inf
-        )
+        # Made from the targets, so that they vary over devices as the loop's results will.
+        taken, settled = xp.zeros_like(targets, np.int32, shape=()), targets[0, 0] < np.inf
+        fit = ContextFit(basis, taken, lengths, settled)
         fit = pursued(atoms, fit, targets, in_x, most_steps=most_steps)
         fit = pursued(atoms, fit, targets, in_x, required=columns)
         logs = xp.log(xp.sum(fit.residuals(targets) ** 2, axis=1) + _ROUNDING)
@@ -111,8 +111,10 @@ def pursued(
         usable = fit.squared_lengths > shortest
         scores = products**2 * precision[:, None] / xp.where(usable, fit.squared_lengths, np.inf)
         if (units := atoms.units) is not None:  # a unit's rows share noise, which atoms could fit
-            left = units.how_many - xp.minimum(fit.taken, units.how_many / 2).astype(rows.dtype)
-            excess = xp.maximum(units.between(residuals) * squares * precision / left - 1, 0)
+            spare_units = units.how_many - xp.minimum(fit.taken, units.how_many / 2).astype(
+                rows.dtype
+            )
+            excess = xp.maximum(units.between(residuals) * squares * precision / spare_units - 1, 0)
             scores = scores / (1 + excess[:, None] * atoms.by_unit)
         # A rare flag or a wild cell scores highly on any narrow atom. That counts if both sides do.
         wildness = 2 * xp.maximum((residuals**2).max(axis=1) * precision - clear, 0)

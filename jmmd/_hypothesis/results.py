@@ -117,8 +117,8 @@ def fused(
 
     `members` has statistics and their tolerances by kind. Those of a kind split its weight evenly.
     """
-    both = ((values, xp.broadcast_to(tied, len(values))) for values, tied in members.values())
-    scores = surprise(*joined(both))
+    by_kind = ((values, xp.broadcast_to(tied, len(values))) for values, tied in members.values())
+    scores = surprise(*joined(by_kind))
     sizes = [len(values) for values, _ in members.values()]
     shares = np.repeat([weights[name] for name in members], sizes) / np.repeat(sizes, sizes)
     weighted = scores + np.log(shares).astype(scores.dtype)[:, None]

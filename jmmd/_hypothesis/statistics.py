@@ -21,8 +21,8 @@ from jmmd._types import Real
 
 _ROUNDING = 256  # in epsilons of the null's spread: statistics closer than this are tied
 _WILD_ROUNDING = 64  # in epsilons of a wild row's sums, which are far above the typical ones
-# Of pooled rows, and of bytes for their labels if they fill no bundles: on a CPU, and elsewhere.
-_LIMITS = {True: (2**20 + 2**16, 2**30), False: (2**23, 2**33)}
+# The most pooled rows, and the most bytes for their labels if they fill no bundles.
+_CPU_LIMITS, _ACCELERATOR_LIMITS = (2**20 + 2**16, 2**30), (2**23, 2**33)
 _QUICKER = "two_sample_test, or a kernel from random_features or nystrom"
 
 
@@ -42,7 +42,7 @@ def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabel
     grams = bind_many(engine, kernels, frame_of(engine, rows, all_pairs=True))
 
     stored = len(rows.points) * design.columns
-    most_rows, most_labels = _LIMITS[jax.default_backend() == "cpu"]
+    most_rows, most_labels = _CPU_LIMITS if jax.default_backend() == "cpu" else _ACCELERATOR_LIMITS
     large = len(rows.points) > most_rows or stored > most_labels
     slow = large and grams.takes_all_pairs(isinstance(design, Restricted))
     if slow and len(rows.points) > most_rows:
@@ -65,14 +65,8 @@ def relabelled(engine: Engine, pool: Pool, kernels: Sequence[Kernel]) -> Relabel
         return Quadratic(unknown, unknown, unknown[:, 0], unknown[:, 0], unknown[:, 0])
 
     sums = pool.summed(engine, by_table, by_rows)
-    mmd2 = unbiased_mmd2(
-        sums.form,
-        sums.linear,
-        sums.total,
-        design.m,
-        design.n,
-        design.shared if isinstance(design, Restricted) else 0,
-    )
+    shared = design.shared if isinstance(design, Restricted) else 0
+    mmd2 = unbiased_mmd2(sums.form, sums.linear, sums.total, design.m, design.n, shared)
     density = sums.linear / (design.m * design.n)
     eps, scarcity = np.finfo(mmd2.dtype).eps, 1 / design.m + 1 / design.n
     if isinstance(design, Restricted):
@@ -99,7 +93,8 @@ def labelled_sums(
         return sums.T @ bundled.labels, squares
 
     def by_rows() -> tuple[Array, Array]:
-        return at(project(engine, [features], points, pool.design), 0)[::2]
+        projection = at(project(engine, [features], points, pool.design), 0)
+        return projection.signed, projection.squares
 
     return pool.summed(engine, by_table, by_rows)
 
@@ -107,9 +102,9 @@ def labelled_sums(
 def unbiased_mmd2(
     form: Array, linear: Array, total: Array, m: Array, n: Array, shared: Real
 ) -> Array:
-    """U from the sums of a `Quadratic`, for m and n units of which `shared` are in both samples."""
+    """MMD² from a `Quadratic`'s sums, for m and n units of which `shared` are in both samples."""
     size, total, pairs = m + n, total[..., None], m * n
-    # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves U alone, and all three
+    # Take from k the a(x) + a(y) that makes each row sum to 0. That leaves MMD² alone. All three
     # blocks then have this sum, or minus it, so nothing cancels even if the sizes are lopsided.
     block = form + total * (m / size) * (n / size) / (size - 1)
     block += 2 * (n - m) / size * linear / (size - 2)
@@ -128,4 +123,4 @@ def _from_tables(tables: Tables, bundled: Bundled) -> Quadratic:
     if strata is not None:
         sums = xp.where(strata[:, None] == strata, (1 + WITHIN_STRATA) * sums, sums)
     form, linear = in_turn(lambda table: forms_of(table, labels), sums, len(sums))
-    return Quadratic(form, linear, sums.sum(axis=2).sum(axis=1), *tables[1:])
+    return Quadratic(form, linear, sums.sum(axis=2).sum(axis=1), tables.typical, tables.mean_square)

@@ -36,19 +36,19 @@ class Comparison(NamedTuple):
 
     lengths: tuple[int, ...]  # of the samples, with the control
     plain: bool  # whether those count independent rows
-    shown: int
+    shown: int  # the samples that the result lists: all but a control that was given apart
     control: int | None
-    size: int
+    num_permutations: int
 
 
 class Tabled:
     """The table of a pool's bundles, and what follows from it."""
 
     def __init__(
-        self, engine: Engine, kernel: Kernel, pool: Pool, shape: Comparison, fewest: int
+        self, engine: Engine, kernel: Kernel, pool: Pool, comparison: Comparison, fewest: int
     ) -> None:
         assert isinstance(pool.design, Restricted)
-        self.shape, self.points = shape, pool.rows.points
+        self.comparison, self.points = comparison, pool.rows.points
         self.design: Restricted = pool.design
         self.observed = self.design.observed()
         self.room, total = self._rooms(fewest)
@@ -64,30 +64,15 @@ class Tabled:
         cells = self.design.cells
         self.side = xp.where(self.mass > 0, self.observed.side[self.firsts], cells)
         fits = add_by(xp.ones(total, int), self.side, cells + 1)[:cells].max() <= self.room
-        fits = xp.where(fits & (self.design.bundles <= total), 1, np.nan).astype(self.mass.dtype)
-        self.table = fits * self.gram.table(self.points, self.parts, True)
+        fits &= self.design.bundles <= total
+        nan_unless_fits = xp.where(fits, 1, np.nan).astype(self.mass.dtype)
+        self.table = nan_unless_fits * self.gram.table(self.points, self.parts, True)
 
     def test(self) -> tuple[Array, Array, Array]:
         """The statistic, p-value and null distribution for all samples at once."""
-        design, size, number = self.design, self.shape.size, len(self.shape.lengths)
+        design, size = self.design, self.comparison.num_permutations
         labels, distinct = design.labels(self.firsts).T, pair_weights(self.observed)
-        counts = add_by(self.mass, self.side, design.cells + 1)[:-1]
-        spare = labels[size + 1 : size + 1 + SCALING]
-        without = _by_samples(design.cells, self.table, spare) / distinct
-        typical = abs(self.table).sum() / counts.sum() ** 2
-        rounding = (
-            _ROUNDING
-            * np.finfo(counts.dtype).eps
-            * (typical + abs(without[:, :number, :number]).max())
-        )
-        if design.unit is None:
-            scale = self._compared(xp.diag(1 / xp.maximum(counts, 1)))
-            usable = scale > 0
-        else:  # V - U
-            with_own = self.gram.table(self.points, self.parts, False)
-            with_own = _by_samples(design.cells, with_own, spare) / (counts[:, None] * counts)
-            scale = self._compared(with_own - without).mean(axis=0)
-            usable = scale > rounding
+        scale, usable, rounding = self._scales(labels[size + 1 : size + 1 + SCALING], distinct)
         factor = xp.where(usable, 1 / xp.where(usable, scale, 1), 0)
 
         def largest(labels: Array) -> Array:
@@ -107,39 +92,54 @@ class Tabled:
 
     def pairwise_pvalues(self, key: Array) -> Array:
         """Each comparison's adjusted p-value, in the shape of `pairwise_mmd2`."""
-        shape, design, number = self.shape, self.design, len(self.shape.lengths)
+        comparison, design, number = self.comparison, self.design, len(self.comparison.lengths)
         first, second = np.triu_indices(number, 1)
-        if shape.control is not None:
-            first, second = (
-                ends[(first == shape.control) | (second == shape.control)]
-                for ends in (first, second)
-            )
+        if comparison.control is not None:
+            with_control = (first == comparison.control) | (second == comparison.control)
+            first, second = first[with_control], second[with_control]
         mass = self.observed.by_part(xp.ones_like(self.observed.weight))
         shared = self.observed.pairs_in_units(mass, mass)[first, second]
         place = design.bundle[self.firsts]
         bundles = Bundles(
             self.table, self.side, design.start[place], design.free[place] > 0, self.mass
         )
-        pairs, salts = (
-            xp.asarray(np.stack([first, second], 1)),
-            _random.bits(key, (shape.size + 1,)),
-        )
-        pvalues = xp.append(
-            pair_pvalues(bundles, pairs, shared, self.room, salts), xp.ones_like(mass[0])
-        )
+        pairs = xp.asarray(np.stack([first, second], 1))
+        salts = _random.bits(key, (comparison.num_permutations + 1,))
+        pvalues = pair_pvalues(bundles, pairs, shared, self.room, salts)
+        pvalues = xp.append(pvalues, xp.ones_like(mass[0]))  # for a sample against itself
         which = np.full((number, number), len(first))
         which[first, second] = which[second, first] = np.arange(len(first))
-        return pvalues[which if shape.control is None else which[shape.control, : shape.shown]]
+        return pvalues[
+            which if comparison.control is None else which[comparison.control, : comparison.shown]
+        ]
+
+    def _scales(self, spare: Array, distinct: Array) -> tuple[Array, Array, Array]:
+        """Each pair's scale, from the `spare` labellings; whether it is usable; and rounding."""
+        cells, number = self.design.cells, len(self.comparison.lengths)
+        counts = add_by(self.mass, self.side, cells + 1)[:-1]
+        unbiased = _by_samples(cells, self.table, spare) / distinct
+        typical = abs(self.table).sum() / counts.sum() ** 2
+        terms = typical + abs(unbiased[:, :number, :number]).max()
+        rounding = _ROUNDING * np.finfo(counts.dtype).eps * terms
+        if self.design.unit is None:
+            scale = self._compared(xp.diag(1 / xp.maximum(counts, 1)))
+            return scale, scale > 0, rounding
+        # The biased MMD² less the unbiased one estimates the variance of the embeddings' gap.
+        all_pairs = self.gram.table(self.points, self.parts, False)
+        biased = _by_samples(cells, all_pairs, spare) / (counts[:, None] * counts)
+        scale = self._compared(biased - unbiased).mean(axis=0)
+        return scale, scale > rounding, rounding
 
     def _compared(self, means: Array) -> Array:
-        lengths, _, shown, control, _ = self.shape
-        mmd2 = all_discrepancies(means[..., : len(lengths), : len(lengths)])
-        return mmd2 if control is None else mmd2[..., control, :shown]
+        """The MMD² of each comparison, from the blocks' means along the last two axes."""
+        number, control = len(self.comparison.lengths), self.comparison.control
+        mmd2 = all_discrepancies(means[..., :number, :number])
+        return mmd2 if control is None else mmd2[..., control, : self.comparison.shown]
 
     def _rooms(self, fewest: int) -> tuple[int, int]:
         """Room for the bundles of any one sample, and for those of all."""
-        design, lengths = self.design, np.array(self.shape.lengths)
-        if self.shape.plain:
+        design, lengths = self.design, np.array(self.comparison.lengths)
+        if self.comparison.plain:
             bounds = tiers(lengths, fewest)[1].sum(axis=0) + 1
         else:
             bounds = np.minimum(lengths, most_in_tiers(fewest) * (1 if design.unit is None else 2))

@@ -52,7 +52,7 @@ class RepeatedTuning(NamedTuple):
     """The tuning that is repeated under every labelling."""
 
     ard: bool
-    features: int
+    features: int  # from `num_features`
 
 
 @keyed
@@ -169,7 +169,8 @@ def _tuned_test(
         outcome = one_kernel_outcome(engine, pool, optimum.kernel)
     else:
         pool = pooled(engine, pool_key, x, y, size)
-        outcome = ranked_scores(_best(engine, feature_key, pool, kernel or RBF(1.0), search))
+        scores = _best_surprise(engine, feature_key, pool, kernel or RBF(1.0), search)
+        outcome = ranked_scores(scores)
     statistic, pvalue, null = outcome
     mmd2 = squared_mmd(engine, rest[0], rest[1], optimum.kernel, True)
     pvalue = xp.where(xp.isnan(mmd2), np.nan, pvalue)
@@ -185,7 +186,9 @@ def _tuned_test(
     )
 
 
-def _best(engine: Engine, key: Array, pool: Pool, kernel: Kernel, search: RepeatedTuning) -> Array:
+def _best_surprise(
+    engine: Engine, key: Array, pool: Pool, kernel: Kernel, search: RepeatedTuning
+) -> Array:
     """Each labelling's greatest surprise, over the bandwidths of a radial kernel."""
     scores = []
     if search.ard:

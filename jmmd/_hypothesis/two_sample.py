@@ -127,8 +127,9 @@ def two_sample_test(
     if given is not None:
         x, y, pooled_rows = with_contexts(x, y, given)
         if pooled_rows is not None:
-            outcome, columns = run_given(key, pooled_rows, size, engine, two_samples=True)
-            return TwoSampleTestResult(*outcome, None, columns[:0], columns, linear_time=True)
+            outcome, by_column = run_given(key, pooled_rows, size, engine, two_samples=True)
+            no_kernels = by_column[:0]  # an empty array of p-values
+            return TwoSampleTestResult(*outcome, None, no_kernels, by_column, linear_time=True)
     call = Call({"x": x, "y": y}, min_rows=2, relabelled=True, designs=DESIGNS)
     check_columns(call.columns, "fuse_test")
     features = num_features(sum(call.all_rows(engine)))

@@ -94,24 +94,20 @@ def thin(
 
 
 def _from_sample(
-    engine: Engine,
-    key: Array,
-    x: Sample,
-    callers_kernel: Kernel | None = None,
-    *,
-    size: int,
-    most: int,
+    engine: Engine, key: Array, x: Sample, kernel: Kernel | None = None, *, size: int, most: int
 ) -> Array:
     scale_key, key = _random.split(key)
-    x, callers_kernel = stop_gradient((x, callers_kernel))
+    x, kernel = stop_gradient((x, kernel))
+    sound = usable(engine, (x, kernel))
     typical = x if x.weights is None else _resampled(engine, scale_key, x, MEDIAN_ROWS)
-    kernel = callers_kernel or RBF(column_bandwidths(engine, scale_key, typical) / 2)
+    kernel = kernel or RBF(column_bandwidths(engine, scale_key, typical) / 2)
     # Features are taken about an origin, which their tiles do not share.
     gram = bind(engine, kernel, frame_of(engine, x), levelled=not kernel._has_features())
     candidates = _candidates(engine, key, x, most)
-    block = (0, 1) if capacity(engine, x) > most else (0, 0)  # or else they are all of x
+    # If the candidates are all of x, their own block is symmetric and gives the same means.
+    block = (0, 1) if capacity(engine, x) > most else (0, 0)
     (means,) = gram.row_sums(rows_of(engine, candidates, x), [block])
-    return _indices(gram, candidates, means, size, usable(engine, (x, callers_kernel)))
+    return _indices(gram, candidates, means, size, sound)
 
 
 def _from_density(

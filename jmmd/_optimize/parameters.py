@@ -29,7 +29,7 @@ _REMEDY = (
 )
 
 
-def rules_of(kernel: Kernel, trainable: PyTree = None) -> StepRules:
+def rules_of(kernel: Kernel, trainable: PyTree) -> StepRules:
     """How each of the kernel's leaves moves, if `trainable` lets it."""
     flags = _flags(True if trainable is None else trainable, kernel)
     rules = jax.tree.leaves(_declared(kernel))

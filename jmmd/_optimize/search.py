@@ -197,7 +197,7 @@ def _polished(
 
 
 def _scaled(batch: Batch, factor: Array) -> Batch:
-    """The rows times `factor`, where a change of unit cancels before a flat peak magnifies it."""
+    """Scaled rows, in which a change of unit cancels before a flat peak can magnify rounding."""
     return Batch(
         batch.probe * factor, [side._replace(data=side.data * factor) for side in batch.rows]
     )
