@@ -19,7 +19,7 @@ def listed(texts: Iterable[str], limit: int = 20) -> str:
 
 def display_width(text: str) -> int:
     """The width in a terminal's cells, of which a Chinese or Japanese character takes two."""
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def shortened(text: str, limit: int) -> str:
@@ -35,7 +35,8 @@ def percent(share: float, digits: int = 0, down: bool = False) -> str:
     """A share in percent, with digits enough not to look like none or all. Bounds round `down`."""
     nearest = min(share, 1 - share)
     digits = max(digits, math.ceil(-math.log10(nearest)) - 2 if nearest > 1e-9 else 0)
-    return f"{share - down * 0.4999 * 10.0 ** (-2 - digits):.{digits}%}"
+    nearly_half_a_digit = 0.4999 * 10.0 ** (-2 - digits)  # formatting rounds to the nearest
+    return f"{share - nearly_half_a_digit if down else share:.{digits}%}"
 
 
 def counted(count: int, noun: str) -> str:

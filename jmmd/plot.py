@@ -121,12 +121,8 @@ def power_proxy(result: "jmmd.Optimization", *, ax: "Axes | None" = None) -> "Ax
         ax.set(xlabel="step", ylabel="power proxy")
         return ax
     sigmas = np.asarray(history.sigma)
-    ax.plot(
-        np.asarray(history.scan_sigma),
-        np.asarray(history.scan_power_proxy),
-        color=_GREY,
-        label="scan",
-    )
+    scanned = np.asarray(history.scan_sigma), np.asarray(history.scan_power_proxy)
+    ax.plot(*scanned, color=_GREY, label="scan")
     ax.plot(sigmas.T, paths.T, ".-", color=_RED, linewidth=0.8, markersize=3)
     ax.plot(
         sigmas[:, 0], paths[:, 0], "o", color=_RED, fillstyle="none", label="starts, with paths"
@@ -188,9 +184,10 @@ def evidence(
     `results` holds one result for each look, in a list or stacked as `jax.lax.scan` returns them.
     """
     looks: list[Any] = [results] if isinstance(results, _Frozen) else list(results)
-    for look in looks or [looks]:
+    for look in looks or [looks]:  # an empty list is refused as being no result
         _check_result(look, jmmd.SequentialTestResult, "sequential_test")
-    pairs, overall = (np.hstack([getattr(r, k) for r in looks]) for k in ("pairs", "evalue"))
+    pairs = np.hstack([look.pairs for look in looks])
+    overall = np.hstack([look.evalue for look in looks])
     columns = np.vstack([look.feature_evalues for look in looks], dtype=float)
     texts, ax = _texts(names, columns.shape[1], "column"), _axes(ax)
     order = np.argsort(-np.nan_to_num(columns).max(axis=0), kind="stable")[:most]
@@ -208,15 +205,8 @@ def ranking(
     _check_result(result, jmmd.Evaluation, "evaluate")
     values, errors = np.asarray(result.value), np.asarray(result.stderr)
     order, ax = np.argsort(values, kind="stable"), _axes(ax)
-    ax.errorbar(
-        values[order],
-        range(len(order)),
-        xerr=2 * errors[order],
-        fmt="o",
-        color=_BLUE,
-        capsize=3,
-        markersize=4,
-    )
+    places, bars = range(len(order)), 2 * errors[order]
+    ax.errorbar(values[order], places, xerr=bars, fmt="o", color=_BLUE, capsize=3, markersize=4)
     ax.axvline(0, color=_GREY, linewidth=0.8)
     ax.set_xlabel("MMD² from the reference, ± 2 standard errors")
     return _name_rows(ax, _texts(names, len(values), "candidate"), order)
@@ -233,8 +223,8 @@ def pairwise(
     if isinstance(result, _Frozen):
         _check_result(result, jmmd.KSampleTestResult, "k_sample_test or pairwise_mmd2")
     values = np.asarray(getattr(result, "pairwise_mmd2", result))
-    tested, control = isinstance(result, _Frozen), values.ndim == 1
-    if not (tested and control) and (values.ndim != 2 or len(values) != len(values.T)):
+    control = isinstance(result, _Frozen) and values.ndim == 1  # each sample against one of them
+    if not control and (values.ndim != 2 or len(values) != len(values.T)):
         raise ValueError(f"The heat map needs a square matrix, not shape {values.shape}.")
     texts, ax = _texts(names, len(values), "sample"), _axes(ax)
     values = values.reshape(len(values), -1)

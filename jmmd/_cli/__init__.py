@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             return commands.run(arguments)
     except BrokenPipeError:
-        os._exit(141)
+        os._exit(128 + 13)  # as a shell reports an end by SIGPIPE
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         say(f"jmmd: {error}", file=sys.stderr)
         return 2
@@ -32,10 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _leaving_on_ctrl_c() -> Iterator[None]:
-    """Imports can swallow a KeyboardInterrupt, and a normal exit waits for compiled programs."""
+    """Exit at once: imports can swallow a KeyboardInterrupt, and a normal exit waits for JAX."""
 
     def leave(*_: object) -> None:
-        os.write(2, f"{CLEAR_LINE * os.isatty(2)}jmmd: interrupted\n".encode())
+        os.write(2, f"{CLEAR_LINE if os.isatty(2) else ''}jmmd: interrupted\n".encode())
         os._exit(130)
 
     previous = signal.getsignal(signal.SIGINT)
@@ -61,9 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Do two samples come from one distribution, and how far apart are they?",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and back end")
-    parser.set_defaults(
-        **dict.fromkeys(["split", "groups", "ordered", "strata", "given", "period"])
-    )
+    # Shared code reads these options, which not every command has.
+    parser.set_defaults(split=None, groups=None, ordered=None, strata=None, given=None, period=None)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -74,32 +73,36 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "Rank files of embeddings by their distance from a reference.")
     monitor = command("monitor", "Watch files, as they arrive, for a change from a reference.")
     demo = command("demo", "Show a learned bandwidth finding what the median bandwidth misses.")
-    for each in (test, tune):
-        each.add_argument("a", metavar="A", help="a CSV, TSV, Parquet, .jsonl, .xlsx or .npy file")
-        each.add_argument("b", metavar="B", nargs="?", help="the file to compare it with")
-        each.add_argument("--split", metavar="COLUMN", help="compare A's rows by a column's values")
-        rows = each.add_argument_group("rows that are not independent")
+    for subparser in (test, tune):
+        subparser.add_argument(
+            "a", metavar="A", help="a CSV, TSV, Parquet, .jsonl, .xlsx or .npy file"
+        )
+        subparser.add_argument("b", metavar="B", nargs="?", help="the file to compare it with")
+        subparser.add_argument(
+            "--split", metavar="COLUMN", help="compare A's rows by a column's values"
+        )
+        rows = subparser.add_argument_group("rows that are not independent")
         units = rows.add_mutually_exclusive_group()
         units.add_argument("--groups", metavar="COLUMN", help="rows with one value are one subject")
         units.add_argument("--ordered", action="store_true", help="the rows are a time series")
     test.add_argument("--strata", metavar="COLUMN", help="compare within each of its values")
     text = "allow for these: compare rows with like numbers or categories there"
     test.add_argument("--given", nargs="+", action="extend", metavar="COLUMN", help=text)
-    for each in (test, tune, monitor):
+    for subparser in (test, tune, monitor):
         for flag, text in (("--columns", "use only these"), ("--ignore", "leave these out")):
-            each.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
-    for each in (test, tune, demo):
-        each.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+            subparser.add_argument(flag, nargs="+", action="extend", metavar="NAME", help=text)
+    for subparser in (test, tune, demo):
+        subparser.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
     test.add_argument("--alpha", type=float, default=0.05, help="the level (default: 0.05)")
     test.add_argument("--permutations", type=int, default=1999, metavar="N", help="default: 1999")
     test.add_argument(
         "--fail-on-drift", action="store_true", help="exit with 1 if they differ, or a check fails"
     )
     test.add_argument("--rows", metavar="FILE", help="save the most changed rows as .csv")
-    for each in (test, monitor):
+    for subparser in (test, monitor):
         text = "drift is more than this share of rows"
-        each.add_argument("--tolerance", type=_share, metavar="SHARE", help=text)
-        each.add_argument("--report", metavar="FILE", help="save the report as one .html page")
+        subparser.add_argument("--tolerance", type=_share, metavar="SHARE", help=text)
+        subparser.add_argument("--report", metavar="FILE", help="save the report as one .html page")
     tune.add_argument(
         "--standardize", action="store_true", help="scale columns over all rows first"
     )
@@ -117,11 +120,11 @@ def _parser() -> argparse.ArgumentParser:
     monitor.add_argument("--seed", type=_seed, metavar="N", help="default: 0")
     monitor.add_argument("--reset", action="store_true", help="end an alarm, and watch afresh")
     monitor.add_argument("--fail-on-drift", action="store_true", help="exit with 1 in an alarm")
-    for each in (test, evaluate, monitor):
-        each.add_argument("--plot", metavar="FILE", help="save a picture: .png, .svg or .pdf")
-    for each in (test, tune, evaluate, monitor):
-        each.add_argument("--json", action="store_true", help="print JSON")
-        files = each.add_argument_group("files, where their layout is ambiguous")
+    for subparser in (test, evaluate, monitor):
+        subparser.add_argument("--plot", metavar="FILE", help="save a picture: .png, .svg or .pdf")
+    for subparser in (test, tune, evaluate, monitor):
+        subparser.add_argument("--json", action="store_true", help="print JSON")
+        files = subparser.add_argument_group("files, where their layout is ambiguous")
         files.add_argument(
             "--header", action=argparse.BooleanOptionalAction, help="names come first"
         )

@@ -15,7 +15,7 @@ _COMPLAINT = re.compile(r"Error (reading|writing) persistent compilation cache e
 
 @contextlib.contextmanager
 def kept_programs() -> Iterator[None]:
-    """JAX only warns of a damaged entry, and never replaces it, so it is deleted afterwards."""
+    """Use JAX's persistent cache, and then delete damaged entries, which JAX never replaces."""
     folder = None
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         folder = _private_folder()
@@ -41,7 +41,7 @@ def kept_programs() -> Iterator[None]:
 
 
 def _private_folder() -> Path | None:
-    """JAX runs what the folder holds, so one that others could have written to is emptied."""
+    """The cache's folder, or None. JAX runs its files, so it is emptied if others could write."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jmmd")
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -59,9 +59,9 @@ def _private_folder() -> Path | None:
 
 
 def _tidy(folder: Path, damaged: set[str], bounded: bool) -> None:
-    """Keep the newest entries. JAX's own bound needs another package."""
-    total = 0
+    """Delete damaged entries, and old ones if `bounded`. JAX's bound needs another package."""
+    bytes_so_far = 0
     for entry in sorted(folder.glob("*-cache"), key=lambda entry: -entry.stat().st_mtime):
-        total += entry.stat().st_size
-        if entry.name.rsplit("-", 2)[0] in damaged or (bounded and total > MAX_CACHE_BYTES):
+        bytes_so_far += entry.stat().st_size
+        if entry.name.rsplit("-", 2)[0] in damaged or (bounded and bytes_so_far > MAX_CACHE_BYTES):
             entry.unlink()

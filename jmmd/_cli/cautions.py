@@ -25,16 +25,16 @@ def about_dependence(
 ) -> Iterator[str]:
     """Signs that rows are not independent, which a test without a design takes them to be."""
     names_b = by_folded_name(b)
-    labels = (
+    identifiers = (
         name for name in a if tables.left_out.get(name) == IDENTIFIERS and fold(name) in names_b
     )
-    for name in dict.fromkeys([*labels, *filter(is_id_name, tables.columns)]):
+    for name in dict.fromkeys([*identifiers, *filter(is_id_name, tables.columns)]):
         cells = [
             read_cells(values[:FIRST_ROWS]).as_text()
             for values in (a[name], b[names_b[fold(name)]])
         ]
-        counts, size = np.concatenate([c.counts for c in cells]), sum(len(c.codes) for c in cells)
-        share = counts[counts > 1].sum() / size
+        counts = np.concatenate([side.counts for side in cells])
+        share = counts[counts > 1].sum() / sum(len(side.codes) for side in cells)
         if share >= _LEAST_REPEATED and (name in tables.left_out or len(counts) > 2 * MAX_LEVELS):
             yield (
                 f"{name!r} repeats in {share:.0%} of the rows. If those are of one subject, the "
@@ -50,7 +50,7 @@ def about_dependence(
 
 def about_unused_rows(samples: list[Sample], labels: Sequence[str], unused: int) -> Iterator[str]:
     """Why the test left out so many rows."""
-    strata = [given for sample in samples if (given := known(sample, "strata")) is not None]
+    strata = [values for sample in samples if (values := known(sample, "strata")) is not None]
     for label, ours, other in zip(labels, strata, strata[::-1], strict=False):
         if len(alone := ours[~np.isin(ours, other)]):
             unused -= len(alone)
@@ -69,7 +69,8 @@ def about_sizes(tables: EncodedTables, alpha: float) -> Iterator[str]:
     """A caution if the samples are too small for any p-value to reach `alpha`."""
     m, n = len(tables.x), len(tables.y)
     # With equal sizes, each split ties with its mirror image.
-    if min(m, n) < 50 and (least := (1 + (m == n)) / math.comb(m + n, m)) > alpha:
+    ties = 2 if m == n else 1
+    if min(m, n) < 50 and (least := ties / math.comb(m + n, m)) > alpha:
         yield f"With so few rows, no difference can give a p-value below about {least:.2g}."
 
 

@@ -33,55 +33,40 @@ def run(arguments: Namespace) -> int:
 
 def _tune(arguments: Namespace) -> None:
     sources, notes = inputs.samples_of(arguments, min_rows=4)
-    given = inputs.encoded(arguments, sources, notes)
-    tables, warnings = given.tables, given.cautions
-    rows = np.concatenate([tables.x, tables.y])
-    if len(given.samples) > 2:
+    compared = inputs.encoded(arguments, sources, notes)
+    if len(compared.samples) > 2:
         raise ValueError(
-            f"Column {arguments.split!r} has {len(given.samples)} values, and tune compares two. "
-            "Use jmmd test, or split by a column with two."
+            f"Column {arguments.split!r} has {len(compared.samples)} values, and tune compares "
+            "two. Use jmmd test, or split by a column with two."
         )
+    tables, warnings = compared.tables, compared.cautions
+    rows = np.concatenate([tables.x, tables.y])
     if arguments.standardize:
         rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     elif not arguments.ard:
         warnings += cautions.about_units(tables)
-    key = jax.random.key(arguments.seed)
-    x, y = (s._replace(points=v) for s, v in zip(given.samples, given.cut(rows), strict=True))
+    report = _tuned(arguments, compared, rows)
+    report |= {"cautions": warnings} | wording.reading(sources, compared, notes)
+    section = wording.of_tuning(report, wording.sizes(compared), arguments.standardize)
+    wording.show(report, section, arguments.json)
+
+
+def _tuned(arguments: Namespace, compared: inputs.Compared, rows: np.ndarray) -> wording.Report:
+    """The figures of `tuned_test` on these rows, which are both samples' end to end."""
+    key, tables = jax.random.key(arguments.seed), compared.tables
+    x, y = (s._replace(points=p) for s, p in zip(compared.samples, compared.cut(rows), strict=True))
     options: dict[str, Any] = {"ard": True, "num_steps": _ARD_STEPS} if arguments.ard else {}
     result = computed("Learning and testing", lambda: jmmd.tuned_test(key, x, y, **options))
-    unit = "standard deviations" if arguments.standardize else "the columns' own units"
-    sigma: float | dict[str, float]
-    if arguments.ard:
-        sigma = dict(zip(tables.names, map(number, result.kernel.sigma), strict=True))
-        lines = [f"sigma         {'by column':<10} learned on 60% of the rows, in {unit}"]
-    else:
-        sigma = number(result.kernel.sigma)
-        lines = [f"sigma         {sigma:<10.4g} learned on half of the rows, in {unit}"]
-    report: wording.Report = {
-        "sigma": sigma,
+    sigma = result.kernel.sigma
+    by_feature = dict(zip(tables.names, map(number, sigma), strict=True)) if arguments.ard else {}
+    report = {
+        "sigma": by_feature or number(sigma),
         "mmd2": number(result.mmd2),
         "pvalue": number(result.pvalue),
         "converged": bool(result.converged),
         "found_signal": bool(result.found_signal),
     }
-    converged = "yes" if result.converged else "no         sigma is the best that the steps reached"
-    signal = "yes" if result.found_signal else "no         sigma may be fitted to noise"
-    lines += [
-        f"mmd2          {report['mmd2']:<10.4g} unbiased, on the other rows",
-        f"pvalue        {report['pvalue']:<10.4g} exact, from all rows and 999 permutations",
-        f"converged     {converged}",
-        f"found signal  {signal}",
-        wording.sizes(given),
-    ]
-    listings = []
-    if arguments.ard:
-        report["relevance"] = _relevance(tables, rows, result.kernel.sigma)
-        shares = [(f"{share:4.0%}", name) for name, share in report["relevance"].items()]
-        title = "Columns by their share of the learned distance:"
-        listings.append(wording.Listing(title, shares))
-    report |= {"cautions": warnings} | wording.reading(sources, given, notes)
-    section = wording.Section(lines, warnings, listings + wording.account(report))
-    wording.show(report, section, arguments.json)
+    return report | ({"relevance": _relevance(tables, rows, sigma)} if arguments.ard else {})
 
 
 def _relevance(tables: EncodedTables, rows: np.ndarray, sigma: np.ndarray) -> dict[str, float]:

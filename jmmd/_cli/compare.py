@@ -23,7 +23,7 @@ from jmmd._cli import (
     saving,
     wording,
 )
-from jmmd._cli.changes import Change, Column
+from jmmd._cli.changes import Column
 from jmmd._cli.inputs import Compared
 from jmmd._cli.output import computed, number
 from jmmd._cli.terminal import with_progress
@@ -41,8 +41,8 @@ class Tested(NamedTuple):
 
     result: jmmd.TwoSampleTestResult | jmmd.KSampleTestResult
     pair: tuple[int, int]  # the two samples that are described: of many, the farthest apart
-    by_column: dict[str, float] | None  # p-values, if there are only two
-    report: Report
+    by_column: dict[str, float] | None  # each column's p-value, if there are only two samples
+    report: Report  # the keys that only a test of many samples has
 
 
 class Measured(NamedTuple):
@@ -52,7 +52,7 @@ class Measured(NamedTuple):
     auc: float | None = None
     columns: Sequence[Column] = ()  # the most changed first
     relations: Sequence[list[str]] = ()
-    scores: Sequence[np.ndarray] = (np.zeros(1), np.zeros(1))
+    scores: Sequence[np.ndarray] = (np.zeros(1), np.zeros(1))  # of each sample's rows
     cautions: Sequence[str] = ()
 
 
@@ -75,22 +75,24 @@ def run(arguments: Namespace) -> int:
         )
     sources, notes = inputs.samples_of(arguments, min_rows=2)
     failed = with_progress("Checking", lambda: list(feed.failed_checks(arguments, sources, alpha)))
-    given, tested, size = feed.left_to_test(arguments, sources, notes, failed), None, Measured()
+    compared = feed.left_to_test(arguments, sources, notes, failed)
+    tested, change = None, Measured()
     report = UNTESTED | {"alpha": alpha, "permutations": permutations, "linear_time": False}
-    if given:
+    if compared:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", StrataWarning)  # a caution says it
-            tested = (_test_many if len(given.samples) > 2 else test_two)(arguments, given)
-            size = measured(arguments, given, tested)
-        report |= finding(arguments, given, tested, size)
-        report["linear_time"] = bool(given.design.numbers or num_features(int(given.ends[-1])))
-    report = with_failures(report | wording.reading(sources, given, notes), failed)
-    section = wording.of_test(report, [wording.sizes(given)] if given else [])
+            tested = (_test_many if len(compared.samples) > 2 else test_two)(arguments, compared)
+            change = measured(arguments, compared, tested)
+        report |= finding(arguments, compared, tested, change)
+        all_rows = int(compared.ends[-1])
+        report["linear_time"] = bool(compared.design.numbers or num_features(all_rows))
+    report = with_failures(report | wording.reading(sources, compared, notes), failed)
+    section = wording.of_test(report, [wording.sizes(compared)] if compared else [])
     try:
         wording.show(report, section, arguments.json)
     finally:  # also if nobody reads on, as after `| head`
-        sources = given.sources if given else sources
-        with_progress("Saving", lambda: _save(arguments, sources, tested, size, report, section))
+        sources = compared.sources if compared else sources
+        with_progress("Saving", lambda: _save(arguments, sources, tested, change, report, section))
     return int(report["drift"] and arguments.fail_on_drift)
 
 
@@ -98,21 +100,19 @@ def _save(
     arguments: Namespace,
     sources: list[inputs.Source],
     tested: Tested | None,
-    size: Measured,
+    change: Measured,
     report: Report,
     section: wording.Section,
 ) -> None:
     pair = [sources[i] for i in (tested.pair if tested else (0, 1))]
     if arguments.rows:
-        saving.save_rows(arguments, pair, size.scores)
-    changed = [column for column in size.columns if column.name in report["changed"]]
-    shown, labels = (changed or size.columns)[: pictures.COLUMNS], [s.label for s in pair]
+        saving.save_rows(arguments, pair, change.scores)
+    changed = [column for column in change.columns if column.name in report["changed"]]
+    shown = (changed or change.columns)[: pictures.COLUMNS]
+    labels = [source.label for source in pair]
+    draws = arguments.plot or arguments.report
     maps = []
-    if (
-        tested
-        and isinstance(tested.result, jmmd.KSampleTestResult)
-        and (arguments.plot or arguments.report)
-    ):
+    if draws and tested and isinstance(tested.result, jmmd.KSampleTestResult):
         maps.append(pictures.of_pairs(tested.result, report["samples"], arguments.alpha))
     if arguments.report:
         panels = {column.name: pictures.of_columns([column], labels) for column in shown}
@@ -125,70 +125,73 @@ def _save(
 def with_failures(report: Report, failed: Sequence[Failure]) -> Report:
     """A failed check counts as drift, and its column as changed."""
     broken = [failure.column for failure in failed if failure.column is not None]
-    said = tuple(f"{name!r} is left out" for name in broken)
+    repeats = tuple(f"{name!r} is left out" for name in broken)  # how needless cautions start
     return report | {
         "failures": [failure._asdict() for failure in failed],
-        "cautions": [text for text in report["cautions"] if not text.startswith(said)],
+        "cautions": [text for text in report["cautions"] if not text.startswith(repeats)],
         "drift": report["drift"] or bool(failed),
         "changed": list(dict.fromkeys([*report["changed"], *broken])),
     }
 
 
-def finding(arguments: Namespace, given: Compared, tested: Tested, size: Measured) -> Report:
+def finding(arguments: Namespace, compared: Compared, tested: Tested, change: Measured) -> Report:
     """The part of a report that says what the test and the measurement showed."""
     alpha, unused = arguments.alpha, int(tested.result.rows_left_out or 0)
-    notices = [*given.cautions, *size.cautions, *cautions.about_sizes(given.tables, alpha)]
-    if not given.design.numbers:  # that test leaves out no rows
-        notices += cautions.about_unused_rows(given.samples, given.labels, unused)
+    notices = [*compared.cautions, *change.cautions, *cautions.about_sizes(compared.tables, alpha)]
+    if not compared.design.numbers:  # that test leaves out no rows
+        notices += cautions.about_unused_rows(compared.samples, compared.labels, unused)
     by_column = tested.by_column
-    changed = [c for c in size.columns if (by_column[c.name] <= alpha if by_column else c.share)]
+    if by_column:
+        changed = [column for column in change.columns if by_column[column.name] <= alpha]
+    else:
+        changed = [column for column in change.columns if column.share]
     report = tested.report | {
         "pvalue": number(tested.result.pvalue),
         "alpha": alpha,
         "permutations": arguments.permutations,
         "tolerance": arguments.tolerance,
-        "given": given.design.given,
+        "given": compared.design.given,
         "rows_left_out": unused,
-        "changed_share": size.share,
-        "auc": size.auc,
+        "changed_share": change.share,
+        "auc": change.auc,
         "changed": [column.name for column in changed],
         "columns": [_as_json(column) for column in changed],
-        "relations": list(size.relations),
+        "relations": list(change.relations),
         "feature_pvalues": by_column,
         "cautions": notices,
     }
     return report | {"drift": wording.differs(report)}
 
 
-def test_two(arguments: Namespace, given: Compared) -> Tested:
+def test_two(arguments: Namespace, compared: Compared) -> Tested:
     """Test two samples, given the context if there is one."""
-    key, (x, y) = jax.random.key(arguments.seed), given.samples
+    key, (x, y) = jax.random.key(arguments.seed), compared.samples
     options: dict[str, Any] = {"num_permutations": arguments.permutations}
-    if numbers := given.design.numbers:
+    if numbers := compared.design.numbers:
         if arguments.tolerance is not None or arguments.rows:
             raise ValueError(
                 "With numbers in --given, the share of rows that changed is not measured. Leave "
                 "out --tolerance and --rows, or give categories alone."
             )
-        zx, zy = given.cut(np.transpose(numbers))
+        zx, zy = compared.cut(np.transpose(numbers))
         options["given"] = jmmd.Sample(zx, strata=x.strata), jmmd.Sample(zy, strata=y.strata)
         x, y = x._replace(strata=None), y._replace(strata=None)
     result = computed(
         f"Testing {len(x.points):,} rows against {len(y.points):,}",
         lambda: jmmd.two_sample_test(key, x, y, **options),
     )
-    by_column = {k: number(p) for k, p in given.tables.by_column(result.feature_pvalues).items()}
-    return Tested(result, (0, 1), by_column, {})
+    pvalues = compared.tables.by_column(result.feature_pvalues)
+    return Tested(result, (0, 1), {name: number(p) for name, p in pvalues.items()}, {})
 
 
-def _test_many(arguments: Namespace, given: Compared) -> Tested:
-    if given.design.given:
+def _test_many(arguments: Namespace, compared: Compared) -> Tested:
+    if compared.design.given:
         raise ValueError(
             f"--{'given' if arguments.given else 'strata'} compares two samples, and "
-            f"{arguments.split!r} has {len(given.samples)} values. Leave it out, or split by a "
+            f"{arguments.split!r} has {len(compared.samples)} values. Leave it out, or split by a "
             "column with two."
         )
-    key, samples = jax.random.key(arguments.seed), given.samples
+    key, samples = jax.random.key(arguments.seed), compared.samples
     result = computed(
         f"Testing {len(samples)} samples",
         lambda: jmmd.k_sample_test(key, samples, num_permutations=arguments.permutations),
@@ -198,40 +201,39 @@ def _test_many(arguments: Namespace, given: Compared) -> Tested:
     )
     pairs: list[Report] = [
         {
-            "samples": [given.labels[i], given.labels[j]],
+            "samples": [compared.labels[i], compared.labels[j]],
             "mmd2": number(result.pairwise_mmd2[i, j]),
             "pvalue": number(result.pairwise_pvalues[i, j]),
         }
         for i, j in places
     ]
-    return Tested(result, places[0], None, {"samples": given.labels, "pairs": pairs})
+    return Tested(result, places[0], None, {"samples": compared.labels, "pairs": pairs})
 
 
-def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
+def measured(arguments: Namespace, compared: Compared, tested: Tested) -> Measured:
     """Bound the share of rows that changed, and describe the columns and relations that did."""
-    x, y = (given.samples[i] for i in tested.pair)
-    tables, pvalues, key = given.tables, tested.by_column, jax.random.key(arguments.seed)
-    rows, size, bounds = (
-        [np.asarray(s.points) for s in (x, y)],
-        Measured(),
-        np.zeros(len(tables.names)),
-    )
+    x, y = (compared.samples[i] for i in tested.pair)
+    tables, pvalues, key = compared.tables, tested.by_column, jax.random.key(arguments.seed)
+    rows = [np.asarray(sample.points) for sample in (x, y)]
     alike, moves = digits.at_one_precision(*rows)
-    if given.design.numbers:  # no share is bounded, and columns are described at like contexts
-        bands = given.cut(designs.bands(given.design))
+    change = Measured()
+    bounds = np.zeros(len(tables.names))  # on the share of rows that changed in each feature
+    if compared.design.numbers:  # no share is bounded, and columns are described at like contexts
+        bands = compared.cut(designs.bands(compared.design))
         x, y = x._replace(strata=bands[0]), y._replace(strata=bands[1])
     elif min(known_units(x), known_units(y)) >= FOLDS:
         # The pair was picked for being far apart, so the bound must hold for every pair.
-        confidence = 1 - arguments.alpha / math.comb(len(given.samples), 2)
+        confidence = 1 - arguments.alpha / math.comb(len(compared.samples), 2)
         pair = x._replace(points=alike[0]), y._replace(points=alike[1])
         effect = computed(
             "Measuring the change", lambda: jmmd.effect_size(key, *pair, confidence=confidence)
         )
-        bounds, *scores = map(np.asarray, (effect.feature_shares, effect.scores_x, effect.scores_y))
-        size = Measured(number(effect.changed_share), number(effect.auc), scores=scores)
+        bounds = np.asarray(effect.feature_shares)
+        scores = [np.asarray(effect.scores_x), np.asarray(effect.scores_y)]
+        change = Measured(number(effect.changed_share), number(effect.auc), scores=scores)
     weights = [np.ones(len(points)) for points in rows]
     if arguments.groups is not None or x.strata is not None:
-        weights = [np.asarray(each, float) for each in row_weights(x, y)]
+        weights = [np.asarray(side, float) for side in row_weights(x, y)]
 
     def described() -> list[Column]:
         names = list(dict.fromkeys(tables.columns))
@@ -243,8 +245,9 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
         return sorted(columns, key=lambda column: column.size, reverse=True)
 
     columns = with_progress("Describing the columns", described)
-    share, related = max(size.share, number(columns[0].share)), []
-    unexplained = share >= 2 * columns[0].share and not given.design.numbers
+    share = max(change.share, number(columns[0].share))
+    unexplained = share >= 2 * columns[0].share and not compared.design.numbers
+    related = []
     if tested.result.pvalue <= arguments.alpha and unexplained:
         related = relations.changed(tables, alike, weights, least=share / 4)
     notices = [
@@ -255,9 +258,10 @@ def measured(arguments: Namespace, given: Compared, tested: Tested) -> Measured:
         and not bounds[i]
         and abs(np.mean(rows[0][:, i]) - np.mean(rows[1][:, i])) < min(r[:, i].std() for r in rows)
     ]
-    return size._replace(share=share, columns=columns, relations=related, cautions=notices)
+    return change._replace(share=share, columns=columns, relations=related, cautions=notices)
 
 
 def _as_json(column: Column) -> Report:
-    told = [dict(zip(Change._fields[:4], change, strict=False)) for change in column.changes]
-    return {"name": column.name, "share": number(column.share), "changes": told}
+    keys = "what", "before", "after", "text"
+    described = [{key: getattr(change, key) for key in keys} for change in column.changes]
+    return {"name": column.name, "share": number(column.share), "changes": described}

@@ -8,20 +8,20 @@ import numpy as np
 
 from jmmd._samples import Sample
 from jmmd._tables.columns import as_typed, read_cells
-from jmmd._tables.frames import Table, by_folded_name, select_names
+from jmmd._tables.frames import Table, column_named
 from jmmd._tables.readings import read_pooled
 from jmmd._tables.recipes import holds_numbers
 from jmmd._text import counted
 
-_FEW_NUMBERS = 12  # a context with no more distinct values is compared value by value
+_FEW_NUMBERS = 12  # a column of `--given` with no more distinct values is compared value by value
 
 
 class DesignColumns(NamedTuple):
     """What the design's columns say of each row of both tables, end to end."""
 
     labels: dict[str, np.ndarray]  # the `groups` and the `strata` of a `Sample`, if there are any
-    numbers: list[np.ndarray]  # the columns of the context that are no strata
-    given: dict[str, str]  # how each column of the context is allowed for
+    numbers: list[np.ndarray]  # the columns of `--given` that hold too many numbers to be strata
+    given: dict[str, str]  # "numbers" or "categories", for the columns of `--given` and `--strata`
 
 
 def take_design(arguments: Namespace, given: list[str], a: Table, b: Table) -> DesignColumns:
@@ -36,7 +36,7 @@ def take_design(arguments: Namespace, given: list[str], a: Table, b: Table) -> D
         kinds[name] = "categories"
     for column in given:
         name, pair = _popped(column, a, b)
-        cells = read_pooled(name, *pair, dated=True)[0]
+        cells, _ = read_pooled(name, *pair, dated=True)
         finite = np.isfinite(cells.numbers)
         if holds_numbers(cells) and len(np.unique(cells.numbers[finite])) > _FEW_NUMBERS:
             numbers.append(np.where(finite, cells.numbers, np.median(cells.numbers[finite])))
@@ -76,9 +76,8 @@ def notes(arguments: Namespace, samples: list[Sample]) -> Iterator[str]:
 
 
 def _popped(column: str, a: Table, b: Table) -> tuple[str, tuple[np.ndarray, np.ndarray]]:
-    first, second = (
-        names[select_names(names, column).pop()] for names in map(by_folded_name, (a, b))
-    )
+    """Take a column out of both tables. Return its name in the first, and the cells of both."""
+    first, second = column_named(a, column), column_named(b, column)
     return first, (a.pop(first), b.pop(second))
 
 

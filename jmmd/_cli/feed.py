@@ -1,5 +1,6 @@
 """The plain checks that `jmmd test` and `jmmd monitor` run before any kernel."""
 
+import itertools
 import math
 import os
 from argparse import Namespace
@@ -21,14 +22,17 @@ LEVEL_SHARE = 0.2  # the checks' level, as a share of the test's
 
 def failed_checks(arguments: Namespace, sources: list[Source], alpha: float) -> Iterator[Failure]:
     """The checks that the second file fails. In a split, each sample is held to the one before."""
-    pairs = list(zip(sources, [*sources[1:], *sources[: bool(arguments.split)]], strict=False))
+    pairs = list(itertools.pairwise([*sources, sources[0]] if arguments.split else sources))
     tables = [source.table for source in sources]
-    columns, ignored, _, labels = inputs.chosen(arguments, *tables)
-    keys = labels | (columns or {fold(name) for table in tables for name in table})
+    chosen = inputs.chosen(arguments, *tables)
+    keys = chosen.labels | (chosen.columns or {fold(name) for table in tables for name in table})
     if dates := fold(arguments.period or ""):  # which the reference may lack
         keys = keys | {dates} if dates in map(fold, tables[0]) else keys - {dates}
     for pair in pairs:
-        a, b = ({k: v for k, v in s.table.items() if fold(k) not in ignored} for s in pair)
+        a, b = (
+            {name: cells for name, cells in source.table.items() if fold(name) not in chosen.ignore}
+            for source in pair
+        )
         rules = Allowances(
             (pair[0].label, pair[1].label),
             LEVEL_SHARE * alpha / len(pairs),
@@ -38,17 +42,18 @@ def failed_checks(arguments: Namespace, sources: list[Source], alpha: float) -> 
             units=_units(arguments, pair),
         )
         # Every column of a file may be ignored, and it still has rows.
-        failed = checks.failures(a, b or pair[1].table, keys - ignored, rules)
+        failed = checks.failures(a, b or pair[1].table, keys - chosen.ignore, rules)
         one_file = not arguments.split and os.path.samefile(pair[0].path, pair[1].path)
         yield from (f for f in failed if not (one_file and f.check == checks.RESENT))
 
 
 def _units(arguments: Namespace, pair: tuple[Source, Source]) -> list[np.ndarray]:
-    """Each row's unit, if rows are not independent."""
-    sizes, key = [row_count(source.table) for source in pair], fold(arguments.groups or "")
+    """Each row's unit (its group, or its block of time), if rows are not independent."""
     if arguments.ordered:
+        sizes = [row_count(source.table) for source in pair]
         return [np.arange(size) // math.isqrt(min(sizes) + 1) for size in sizes]
-    columns = (v for source in pair for k, v in source.table.items() if key and fold(k) == key)
+    key = fold(arguments.groups or "")
+    columns = (s.table[name] for s in pair for name in s.table if key and fold(name) == key)
     codes = [read_cells(values).as_text().codes for values in columns]
     # A row with a blank there is a unit of its own.
     return [np.where(c < 0, -1 - np.arange(len(c)), c) for c in codes] if len(codes) == 2 else []

@@ -16,7 +16,14 @@ from jmmd._series import in_blocks
 from jmmd._tables.columns import as_typed, fold, read_cells
 from jmmd._tables.encode import EncodedTables, encode_quietly
 from jmmd._tables.files import read_array, read_table
-from jmmd._tables.frames import Table, by_folded_name, row_count, select_names, select_rows
+from jmmd._tables.frames import (
+    Table,
+    by_folded_name,
+    column_named,
+    row_count,
+    select_names,
+    select_rows,
+)
 from jmmd._tables.identifiers import DATES, is_index
 from jmmd._tables.layout import NoRowsError
 from jmmd._tables.nested import items_of
@@ -72,7 +79,7 @@ def chosen(arguments: Namespace, *tables: Table) -> Chosen:
     """The columns that the options name, among those of these tables."""
     names = {key: name for table in tables for key, name in by_folded_name(table).items()}
     texts = arguments.columns, arguments.ignore, arguments.given
-    columns, ignore, given = (split_names(each, names) for each in texts)
+    columns, ignore, given = (split_names(option, names) for option in texts)
     flags = arguments.split, arguments.groups, arguments.strata, *given
     labels = [fold(name) for name in flags if name is not None]
     if len(set(labels)) < len(labels):
@@ -89,7 +96,10 @@ def chosen(arguments: Namespace, *tables: Table) -> Chosen:
 def encoded(
     arguments: Namespace, sources: list[Source], notes: list[str], spared: Mapping[str, str] = {}
 ) -> Compared:
-    """Columns that are `spared` stay out of the test for those reasons. `notes` gains its own."""
+    """The sources as samples with their design. `notes` gains what was done.
+
+    `spared` names columns that stay out of the test, each with the reason.
+    """
     a, *others = (dict(source.table) for source in sources)
     b, labels = others[0], (sources[0].label, sources[1].label)
     if len(others) > 1:
@@ -104,45 +114,52 @@ def encoded(
     tables = with_progress("Encoding the columns", lambda: _tables(arguments, a, b, labels, spared))
     roles = {name: f"allowed for, as {kind}" for name, kind in design.given.items()}
     tables.left_out.update(roles | ({arguments.groups: "the units"} if arguments.groups else {}))
-    given = Compared(tables, [], sources, list(tables.cautions), design)
-    labelled = {flag: given.cut(values) for flag, values in design.labels.items()}
+    compared = Compared(tables, [], sources, list(tables.cautions), design)
+    labelled = {flag: compared.cut(values) for flag, values in design.labels.items()}
     samples = [
         Sample(rows, **{flag: values[i] for flag, values in labelled.items()})
-        for i, rows in enumerate([tables.x, *np.split(tables.y, given.ends[1:-1] - len(tables.x))])
+        for i, rows in enumerate(
+            [tables.x, *np.split(tables.y, compared.ends[1:-1] - len(tables.x))]
+        )
     ]
     if arguments.ordered:
         samples = in_blocks({f"samples[{i}]": sample for i, sample in enumerate(samples)})
     elif not design.labels:
         rows = [sample.points for sample in samples]
         remedy = "check with jmmd test, and pass" if arguments.command == "monitor" else "pass"
-        given.cautions.extend(cautions.about_dependence(a, b, tables, rows, remedy))
+        compared.cautions.extend(cautions.about_dependence(a, b, tables, rows, remedy))
     notes += designs.notes(arguments, samples)
-    return given._replace(samples=samples)
+    return compared._replace(samples=samples)
 
 
 def halves(table: Table, arguments: Namespace) -> EncodedTables:
     """One table, encoded as if its halves were two."""
-    a, b = ({k: np.array_split(cells, 2)[i] for k, cells in table.items()} for i in (0, 1))
+    a, b = ({name: np.array_split(cells, 2)[i] for name, cells in table.items()} for i in (0, 1))
     return _tables(arguments, a, b, ("its first half", "its second half"), {})
 
 
 def _tables(
     arguments: Namespace, a: Table, b: Table, labels: TableNames, spared: Mapping[str, str]
 ) -> EncodedTables:
-    (columns, ignore, *_), checked = chosen(arguments, a, b), arguments.command != "tune"
+    named = chosen(arguments, a, b)
+    columns = named.columns
+    checked = arguments.command != "tune"  # the other commands run the checks of `feed`
     if columns and checked:  # the checks name those that one table lacks
         columns &= {*map(fold, a)} & {*map(fold, b)}
-    reasons = {k: spared[k] for k in a if k in spared and fold(k) not in (columns or ())}
-    reasons |= {k: DATES for k in a if arguments.period and fold(k) == fold(arguments.period)}
-    tables = encode_quietly(a, b, columns, [*ignore, *reasons], labels, checked)
+    unasked = (name for name in a if fold(name) not in (columns or ()))
+    reasons = {name: spared[name] for name in unasked if name in spared}
+    if arguments.period:
+        reasons |= {name: DATES for name in a if fold(name) == fold(arguments.period)}
+    tables = encode_quietly(a, b, columns, [*named.ignore, *reasons], labels, checked)
     tables.left_out.update(reasons)
     return tables
 
 
 def read(path: str, arguments: Namespace, may_be_empty: bool = False) -> Table:
     """A file's table, read with the command line's options."""
-    with _telling_of_sheets(path), contextlib.suppress(*([NoRowsError] if may_be_empty else [])):
-        options = reading_options(arguments)
+    options = reading_options(arguments)
+    tolerated = [NoRowsError] if may_be_empty else []
+    with _telling_of_sheets(path), contextlib.suppress(*tolerated):
         return with_progress(f"Reading {path}", lambda: read_table(path, **options))
     return {}
 
@@ -215,8 +232,7 @@ def read_matrix(path: str, **options: Any) -> tuple[np.ndarray, list[str]]:
 
 def split_table(table: Table, column: str) -> tuple[str, dict[str, np.ndarray], str]:
     """The column's own name, the places of the rows with each of its values, and a note."""
-    names = by_folded_name(table)
-    name = names[select_names(names, column).pop()]
+    name = column_named(table, column)
     cells = read_cells(table[name]).as_text()
     words = list(as_typed(cells, table[name], table[name]).values())
     if not 2 <= len(cells.words) <= min(MAX_SAMPLES, max(cells.counts.sum() // 2, 2)):
@@ -250,7 +266,7 @@ def samples_of(arguments: Namespace, min_rows: int) -> tuple[list[Source], list[
         del a[name]
         notes.append(note)
         sources = [
-            Source(k, arguments.a, select_rows(a, rows), rows + 1) for k, rows in places.items()
+            Source(label, arguments.a, select_rows(a, at), at + 1) for label, at in places.items()
         ]
     else:
         b = read(arguments.b, arguments, may_be_empty=arguments.command == "test")

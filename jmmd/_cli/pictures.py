@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -21,17 +22,18 @@ from jmmd._text import display_width, percent, printable, shortened
 Figure: TypeAlias = Any  # of Matplotlib, which is optional
 Axes: TypeAlias = Any
 Artist: TypeAlias = Any
-COLUMNS, _LEVELS, _BINS = 6, 8, 40
+COLUMNS = 6  # that a picture of a test shows
+_LEVELS, _BINS = 8, 40  # of a column's bars, and of its histogram
 _WATCHED, _WARNINGS = 30, 4  # columns of a monitor, and warnings, that are shown
 _NAME = 26  # the width of a name beside an axis
 _COLOURS = plot._BLUE, plot._RED
-_VERDICTS = (
-    ("not tested", plot._GREY, "x"),
-    ("no difference found", plot._GREY, "o"),
-    ("differs, within the tolerance", "#e08214", "s"),
-    ("differs", plot._RED, "D"),
-    ("a check failed", "black", "X"),
-)
+_VERDICTS = {  # each one's colour and marker, in the legend's order
+    "a check failed": ("black", "X"),
+    "differs": (plot._RED, "D"),
+    "differs, within the tolerance": ("#e08214", "s"),
+    "no difference found": (plot._GREY, "o"),
+    "not tested": (plot._GREY, "x"),
+}
 
 
 def of_columns(
@@ -39,22 +41,22 @@ def of_columns(
 ) -> Figure:
     """Both distributions of each column. With no title it is a page's panel, which names it."""
     across = min(len(columns), 2 if len(columns) == 4 else 3) or 1
-    down, short = -(-len(columns) // across), [Path(text).name for text in labels]
+    down = math.ceil(len(columns) / across)
     figure = _figure(max(4.4 * across, 7.5), 3.1 * down + 0.9) if title else _figure(4, 2.8)
     for place, column in enumerate(columns, 1):
         ax = figure.add_subplot(down, across, place)
-        in_kinds = column.changes and column.changes[0].what in column.levels
-        marks = (
-            _histograms(ax, column.numbers)
-            if column.numbers and not in_kinds
-            else _bars(ax, column.levels)
-        )
+        a_level_changed_most = column.changes and column.changes[0].what in column.levels
+        if column.numbers and not a_level_changed_most:
+            marks = _histograms(ax, column.numbers)
+        else:
+            marks = _bars(ax, column.levels)
         ax.spines[["top", "right"]].set_visible(False)
         if title:
             share = f": at least {percent(column.share, down=True)}" if column.share else ""
             ax.set_title(shortened(column.name, _NAME) + share, loc="right", weight="bold", size=10)
             ax.set_xlabel("\n".join(_wrapped(column.text, 40)), fontsize=9)
     if columns:
+        short = [Path(text).name for text in labels]
         names = [shortened(text, 20) for text in (labels if short[0] == short[1] else short)]
         legend = figure.legend(marks, "xy", loc="outside lower center", ncols=2, frameon=False)
         for text, name in zip(legend.get_texts(), names, strict=True):
@@ -74,79 +76,103 @@ def of_pairs(result: jmmd.KSampleTestResult, names: Sequence[str], alpha: float)
 
 def of_ranking(result: jmmd.Evaluation, names: list[str]) -> Figure:
     """The candidates' scores with their error bars."""
-    return plot.ranking(
-        result, names, ax=_figure(8, min(1.8 + 0.3 * len(names), 60)).subplots()
-    ).figure
+    figure = _figure(8, min(1.8 + 0.3 * len(names), 60))
+    return plot.ranking(result, names, ax=figure.subplots()).figure
 
 
 def of_periods(entries: list[Report], tolerance: float | None) -> Figure:
     """The share that changed in each period and in each of its columns, and the running score."""
-    shares = [{c["name"]: c["share"] for c in entry["columns"]} for entry in entries]
+    shares = [{column["name"]: column["share"] for column in entry["columns"]} for entry in entries]
     failed = [{failure["column"] for failure in entry["failures"]} for entry in entries]
-    names = list(
-        dict.fromkeys(k for e in entries for k in [*e["changed"], *(e["feature_pvalues"] or ())])
-    )
-    names.sort(
-        key=lambda k: -sum(s.get(k, -1e-6) + (k in f) for s, f in zip(shares, failed, strict=True))
-    )
-    names, places = names[:_WATCHED], np.arange(len(entries))
+
+    def prominence(name: str) -> float:
+        """A failed check counts as all the rows, and no change as a little less than none."""
+        periods = zip(shares, failed, strict=True)
+        return sum(share.get(name, -1e-6) + int(name in broken) for share, broken in periods)
+
+    seen = ([*entry["changed"], *(entry["feature_pvalues"] or ())] for entry in entries)
+    names = sorted(dict.fromkeys(itertools.chain(*seen)), key=prominence, reverse=True)[:_WATCHED]
     heights = 1.5, 0.27 * len(names) + 0.3, 1.0
     figure = _figure(np.clip(4.5 + 0.5 * len(entries), 8, 13), sum(heights) + 1.6)
     top, grid, bottom = figure.subplots(3, sharex=True, height_ratios=heights)
-    totals = np.array([entry["changed_share"] for entry in entries])
-    verdicts = [1 + (e["pvalue"] <= e["alpha"]) + differs(e) if e["pvalue"] else 0 for e in entries]
-    verdicts = np.where(
-        [bool(columns) for columns in failed], len(_VERDICTS) - 1, verdicts
-    ).tolist()
-    for verdict in sorted(set(verdicts), reverse=True):
-        (text, colour, marker), having = _VERDICTS[verdict], np.equal(verdicts, verdict)
-        top.vlines(places[having], 0, totals[having], colour)
-        top.plot(places[having], totals[having], marker, color=colour, label=text, clip_on=False)
-    if tolerance is not None:
-        top.axhline(tolerance, color="black", linestyle="--", linewidth=1, label="tolerance")
+    _draw_verdicts(top, entries, tolerance)
     resets = [place - 0.5 for place, entry in enumerate(entries) if entry["reset"]]
     for ax, place in itertools.product((top, grid, bottom), resets):
-        ax.axvline(
-            place, color="#1b7837", label="reset" if ax is bottom and place == resets[0] else ""
-        )
+        text = "reset" if ax is bottom and place == resets[0] else ""
+        ax.axvline(place, color="#1b7837", label=text)
     top.set(ylabel="rows changed,\nat least", ylim=(0, max(top.get_ylim()[1], 0.1)))
     top.yaxis.set_major_formatter(_as_percent)
-
-    cells = np.reshape([[each.get(n, np.nan) for each in shares] for n in names], (-1, len(shares)))
-    most = np.nanmax(cells, initial=0.05)
-    if names:
-        # From below 0, so that a change too small to bound has a colour.
-        image = grid.imshow(cells, cmap="Reds", vmin=-most / 8, vmax=most, aspect="auto")
-        bar = figure.colorbar(image, ax=grid, format=top.yaxis.get_major_formatter(), pad=0.01)
-        bar.ax.set(ylim=(0, most), ylabel="at least")
-    for (row, name), place in itertools.product(enumerate(names), places):
-        share, colour = cells[row, place], "white" if cells[row, place] > most / 2 else "black"
-        text = percent(share, down=True) if share >= 0.001 else ("·" if share >= 0 else "")
-        if text := (text if len(entries) <= 20 else "") + ("✖" if name in failed[place] else ""):
-            grid.text(place, row, text, color=colour, ha="center", va="center", fontsize=8)
-    rows = [shortened(name, _NAME) for name in names] or ["(no test)"]
-    plot._name_rows(grid, rows, np.arange(len(rows)))
-
-    scores = np.array(
-        [max(e["score"], 0.1) if e["rows"] and not e["failures"] else np.nan for e in entries]
-    )
-    bottom.plot(places, scores, ".-", color=plot._BLUE, linewidth=0.8, label="running monitor")
-    bottom.axhline(1, color="black", linestyle=":", label="it finds a change")
-    bottom.set(yscale="log", ylabel="score", ylim=(0.08, 2 * np.nanmax(scores, initial=5)))
-    bottom.yaxis.set_major_formatter("{x:g}")
-    bottom.minorticks_off()
-    shown = places[:: -(-len(places) // 24)]
-    texts = [shortened(Path(label(entries[i])).name, _NAME) for i in shown]
-    bottom.set_xticks(shown, texts, rotation=40, ha="right", **plot._AS_TEXT)
+    _draw_grid(grid, names, shares, failed, top.yaxis.get_major_formatter())
+    _draw_scores(bottom, entries)
     for ax in (top, bottom):
         ax.spines[["top", "right"]].set_visible(False)
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=9)
     return figure
 
 
+def _verdict(entry: Report) -> str:
+    if entry["failures"]:
+        return "a check failed"
+    if not entry["pvalue"]:
+        return "not tested"
+    if entry["pvalue"] > entry["alpha"]:
+        return "no difference found"
+    return "differs" if differs(entry) else "differs, within the tolerance"
+
+
+def _draw_verdicts(ax: Axes, entries: list[Report], tolerance: float | None) -> None:
+    """A stem for each period, as high as the share of rows that changed."""
+    shares = np.array([entry["changed_share"] for entry in entries])
+    for verdict, (colour, marker) in _VERDICTS.items():
+        if places := [i for i, entry in enumerate(entries) if _verdict(entry) == verdict]:
+            ax.vlines(places, 0, shares[places], colour)
+            ax.plot(places, shares[places], marker, color=colour, label=verdict, clip_on=False)
+    if tolerance is not None:
+        ax.axhline(tolerance, color="black", linestyle="--", linewidth=1, label="tolerance")
+
+
+def _draw_grid(
+    ax: Axes, names: list[str], shares: list[dict], failed: list[set], formatter: Any
+) -> None:
+    """A heat map of each column's share in each period, with a cross where it failed a check."""
+    cells = np.array([[by_name.get(name, np.nan) for by_name in shares] for name in names])
+    most = np.nanmax(cells, initial=0.05)
+    if names:
+        # From below 0, so that a change too small to bound has a colour.
+        image = ax.imshow(cells, cmap="Reds", vmin=-most / 8, vmax=most, aspect="auto")
+        bar = ax.figure.colorbar(image, ax=ax, format=formatter, pad=0.01)
+        bar.ax.set(ylim=(0, most), ylabel="at least")
+    for (row, place), share in np.ndenumerate(cells):
+        text = ""
+        if len(shares) <= 20 and share >= 0:  # there is room, and it is not NaN
+            text = percent(share, down=True) if share >= 0.001 else "·"
+        text += "✖" if names[row] in failed[place] else ""
+        if text:
+            colour = "white" if share > most / 2 else "black"
+            ax.text(place, row, text, color=colour, ha="center", va="center", fontsize=8)
+    rows = [shortened(name, _NAME) for name in names] or ["(no test)"]
+    plot._name_rows(ax, rows, np.arange(len(rows)))
+
+
+def _draw_scores(ax: Axes, entries: list[Report]) -> None:
+    """The running monitor's score after each period that it saw, over the periods' names."""
+    places = np.arange(len(entries))
+    was_seen = [bool(entry["rows"] and not entry["failures"]) for entry in entries]
+    scores = np.where(was_seen, [max(entry["score"], 0.1) for entry in entries], np.nan)
+    ax.plot(places, scores, ".-", color=plot._BLUE, linewidth=0.8, label="running monitor")
+    ax.axhline(1, color="black", linestyle=":", label="it finds a change")
+    ax.set(yscale="log", ylabel="score", ylim=(0.08, 2 * np.nanmax(scores, initial=5)))
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.minorticks_off()
+    shown = places[:: math.ceil(len(places) / 24)]
+    texts = [shortened(Path(label(entries[i])).name, _NAME) for i in shown]
+    ax.set_xticks(shown, texts, rotation=40, ha="right", **plot._AS_TEXT)
+
+
 def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
     """The figure with warnings written under it, for a picture that is saved with no report."""
-    texts, (across, height) = list(dict.fromkeys(texts)), figure.get_size_inches()
+    texts = list(dict.fromkeys(texts))
+    across, height = figure.get_size_inches()
     more = [f"{len(texts) - _WARNINGS} more are in the report."] if len(texts) > _WARNINGS else []
     if lines := [s for text in texts[:_WARNINGS] + more for s in _wrapped(text, int(14 * across))]:
         added = 0.15 * len(lines) + 0.15
@@ -160,12 +186,15 @@ def with_warnings(figure: Figure, texts: Sequence[str]) -> Figure:
 
 def save_figure(figure: Figure, path: str) -> None:
     """Save in any installed font that has the letters. A word that none has is shown as codes."""
-    fonts, texts = import_extra("matplotlib.font_manager", "plot"), _texts_of(figure)
-    lacking, families = set("".join(text.get_text() for text in texts)) - {"\n"}, list[str]()
+    fonts = import_extra("matplotlib.font_manager", "plot")
+    texts = _texts_of(figure)
+    lacking = set("".join(text.get_text() for text in texts)) - {"\n"}  # letters with no font yet
+    families = []
     for font in sorted(fonts.fontManager.ttflist, key=lambda font: font.name != "DejaVu Sans"):
         usable = lacking and font.weight == 400 and "Last Resort" not in font.name
         if usable and (known := lacking & {*map(chr, fonts.get_font(font.fname).get_charmap())}):
-            lacking, families = lacking - known, [*families, font.name]
+            lacking -= known
+            families.append(font.name)
 
     def spelled(text: str) -> str:
         runs = ("".join(run) for _, run in itertools.groupby(text, lacking.__contains__))
@@ -173,7 +202,8 @@ def save_figure(figure: Figure, path: str) -> None:
         return "".join(codes(r[0], r[-1]).replace("'", "") if r[0] in lacking else r for r in runs)
 
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
-        if lacking & set("".join(names := [text.get_text() for text in axis.get_ticklabels()])):
+        names = [text.get_text() for text in axis.get_ticklabels()]
+        if lacking & set("".join(names)):
             axis.set_ticklabels([shortened(spelled(name), _NAME) for name in names])
     for text in texts:
         text.set(text=spelled(text.get_text()), fontfamily=families or "sans-serif")
@@ -182,13 +212,14 @@ def save_figure(figure: Figure, path: str) -> None:
 
 def address(figure: Figure) -> str:
     """A picture to put within a page. Its text stays text, which the browser has fonts for."""
-    _texts_of(figure)
+    _texts_of(figure)  # so that none is read as a formula
+    picture = io.BytesIO()
     with (
         import_extra("matplotlib", "plot").rc_context({"svg.fonttype": "none"}),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
+        figure.savefig(picture, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 
@@ -202,9 +233,8 @@ def _texts_of(figure: Figure) -> list[Artist]:
 
 def _wrapped(text: str, limit: int) -> list[str]:
     text = printable(text)
-    return textwrap.wrap(
-        text, max(10, limit * len(text) // max(1, display_width(text))), max_lines=3
-    )
+    letters = max(10, limit * len(text) // max(1, display_width(text)))  # some take two cells
+    return textwrap.wrap(text, letters, max_lines=3)
 
 
 def _histograms(ax: Axes, samples: list[Numbers]) -> list[Artist]:
@@ -254,6 +284,5 @@ def _as_percent(share: float, _: object) -> str:
 
 
 def _figure(across: float, down: float) -> Figure:
-    return import_extra("matplotlib.figure", "plot").Figure(
-        (across, down), 110, layout="constrained"
-    )
+    figures = import_extra("matplotlib.figure", "plot")
+    return figures.Figure((across, down), dpi=110, layout="constrained")

@@ -9,8 +9,10 @@ from jmmd._cli.changes import Both
 from jmmd._hypothesis.columns import closest_pairs, regression
 from jmmd._tables.encode import EncodedTables
 
-_ROWS, _PAIRS, _TOLD = 16384, 300, 3  # of each sample; that are looked at; that are named
-_BINS = 3, 8, 24
+_ROWS = 16384  # of each sample, that are looked at
+_PAIRS = 300  # of columns, that are looked at
+_MOST_RELATIONS = 3  # relations that are reported
+_BINS = 3, 8, 24  # a column is cut into each of these numbers of bins
 _CLEAR = 4.0  # standard errors
 
 
@@ -19,7 +21,9 @@ def changed(tables: EncodedTables, rows: Both, weights: Both, least: float) -> l
     rng = np.random.default_rng(0)
     drawn = [rng.permutation(np.flatnonzero(counted))[:_ROWS] for counted in weights]
     pooled, weight = (np.r_[v[0][drawn[0]], v[1][drawn[1]]] for v in (rows, weights))
-    in_y, half = np.arange(len(pooled)) >= len(drawn[0]), np.arange(len(pooled)) % 2
+    in_y = np.arange(len(pooled)) >= len(drawn[0])
+    half = np.arange(len(pooled)) % 2
+    # The weights of y add up to 1 and those of x to -1, so a cell's sum is the share it gained.
     weight = weight / np.where(in_y, weight[in_y].sum(), -weight[~in_y].sum())
 
     def gap(cells: np.ndarray) -> float:
@@ -36,11 +40,11 @@ def changed(tables: EncodedTables, rows: Both, weights: Both, least: float) -> l
         beyond = max(map(gap, cells)) - alone[members].sum()
         if beyond > max(least, _CLEAR * np.linalg.norm(weight) / 2):
             excess.setdefault(frozenset(members), beyond)
-    told: list[frozenset[int]] = []
+    reported: list[frozenset[int]] = []
     for group in sorted(excess, key=lambda group: -excess[group]):
-        if not any(group <= other or other <= group for other in told):
-            told.append(group)
-    return [[names[i] for i in sorted(group)] for group in told[:_TOLD]]
+        if not any(group <= other or other <= group for other in reported):
+            reported.append(group)
+    return [[names[i] for i in sorted(group)] for group in reported[:_MOST_RELATIONS]]
 
 
 def _candidates(

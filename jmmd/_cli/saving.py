@@ -19,7 +19,7 @@ from jmmd._tables.files import typed_cells
 from jmmd._text import printable
 
 _SUFFIXES = {"plot": (".png", ".svg", ".pdf"), "rows": (".csv",), "report": (".html", ".htm")}
-_OPENINGS = {
+_OPENINGS = {  # how the files that we write begin, so that no other is replaced
     "rows": "sample,row,score",
     "report": '<!doctype html><meta name="generator" content="jmmd">',
 }
@@ -30,9 +30,9 @@ _FORMULA_WITHIN = re.compile(r'([;\t\r\n|])(?=[\s"]*[=+\-@])')
 
 def check_targets(arguments: Namespace) -> None:
     """Fail before the long work."""
-    given = [getattr(arguments, name, None) for name in ("a", "b", "reference", "state")]
-    given += [*getattr(arguments, "candidates", ()), *(getattr(arguments, "files", None) or ())]
-    inputs = [Path(name) for name in given if name]
+    names = [getattr(arguments, name, None) for name in ("a", "b", "reference", "state")]
+    names += [*getattr(arguments, "candidates", ()), *(getattr(arguments, "files", None) or ())]
+    inputs = [Path(name) for name in names if name]
     for flag, suffixes in _SUFFIXES.items():
         if (name := getattr(arguments, flag, None)) is None:
             continue
@@ -60,14 +60,16 @@ def save_rows(arguments: Namespace, sources: list[Source], scores: Sequence[np.n
     typical = np.concatenate([-scores[0], scores[1]])
     order = np.argsort(-typical, kind="stable")[:_MOST_ROWS]
     order = order[(typical[order] > 0) & (typical[order] >= typical.max() / 2)]
-    sides = (order >= len(scores[0])) * 1
+    sides = (order >= len(scores[0])).astype(int)
     places = order - sides * len(scores[0])
     cells = [_cells_of(arguments, source, places[sides == i]) for i, source in enumerate(sources)]
     names = {fold(name): name for source in sources[::-1] for name in source.table}
-    header = _OPENINGS["rows"].split(",")
-    for key, name in names.items():  # one of those three, such as "score", gets a mark
+    our_names = _OPENINGS["rows"].split(",")
+    header = list(our_names)
+    for key, name in names.items():  # a column named like one of ours gains underscores
         marks = ("_" * count for count in itertools.count(1))
-        header.append(name + next(m for m in marks if key + m not in names) * (key in header[:3]))
+        free_mark = next(mark for mark in marks if key + mark not in names)
+        header.append(name + free_mark if key in our_names else name)
     with open(arguments.rows, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_cell, header))
@@ -81,8 +83,9 @@ def _cells_of(
     arguments: Namespace, source: Source, places: np.ndarray
 ) -> dict[int, dict[str, object]]:
     """The cells of these places in a sample, by folded name. Text is read again, as typed."""
-    if not len(places := np.sort(places)):
+    if not len(places):
         return {}
+    places = np.sort(places)
     table = {name: values[places] for name, values in source.table.items()}
     typed = typed_cells(source.path, source.rows[places] - 1, **reading_options(arguments)) or {}
     if len(typed) == len(table):  # which also serves columns that were numbered anew

@@ -37,13 +37,8 @@ def with_progress(label: str, work: Callable[[], T]) -> T:
     try:
         while not futures.wait([outcome], timeout=0.25).done:
             if shown:
-                seconds = time.monotonic() - start
-                print(
-                    f"\r{printable(label):.68} ({seconds:.0f} s)",
-                    end="",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                line = f"\r{printable(label):.68} ({time.monotonic() - start:.0f} s)"
+                print(line, end="", file=sys.stderr, flush=True)
     finally:
         if shown:
             print(CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -1,7 +1,24 @@
-"""A report in words. The report is what `--json` prints, and all else is made from it."""
+"""A report in words. The report is the dict that `--json` prints, and all else is made from it.
+
+The report of a test has these keys, whose defaults are in `compare.UNTESTED`:
+
+    pvalue, alpha, permutations, tolerance: the test's figures, or None where there was none.
+    drift: whether the samples differ beyond the tolerance, or a check failed.
+    changed_share, auc: a lower bound on the share of rows that changed, and the scores' AUC.
+    changed: the names of the columns that changed or that failed a check.
+    columns: for each changed column its `name`, its `share` and its `changes`, as `Change`s.
+    relations: lists of columns that changed together.
+    feature_pvalues: each column's adjusted p-value, or None unless two samples were tested.
+    failures: the checks that failed, each as a dict of the fields of a `Failure`.
+    tested, left_out, given: by column, how it was tested, why it was not, or how allowed for.
+    rows, rows_left_out, cautions, notes: counts of rows, and sentences for the user.
+    samples, pairs: of more than two samples, their labels and each pair, the farthest first.
+
+A monitor's *entry* is such a report on one file or period, with the keys that `job.Job` lists.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jmmd._cli.inputs import Compared, Source
@@ -10,8 +27,9 @@ from jmmd._tables.encode import EncodedTables
 from jmmd._text import counted, display_width, listed, percent, printable
 
 Report = dict[str, Any]
-Told = dict[str, tuple[str, str]]  # by column: the share of rows that changed, and what happened
-_SHOWN = 20  # of the pairs, of the failures and of the unchanged columns, in a list
+Finding = tuple[str, str]  # of a column, in words: the share of rows that changed, and how
+_SHOWN = 20  # of the pairs and of the failures, in a list
+_SHOWN_COLUMNS = 100  # of those that did not change
 _SHARES = "Columns, and in at least what share of the rows they changed:"
 _PADDED = 28  # the width up to which a terminal's cells are lined up
 
@@ -59,44 +77,48 @@ def show(report: Report, section: Section, as_json: bool) -> None:
         say(*section.lines())
 
 
-def reading(sources: list[Source], given: Compared | None, notes: list[str]) -> Report:
+def reading(sources: list[Source], compared: Compared | None, notes: list[str]) -> Report:
     """How the tables were read."""
     report = {"rows": [len(source.rows) for source in sources], "notes": notes}
-    return report | (uses(given.tables) if given else {})
+    return report | (uses(compared.tables) if compared else {})
 
 
 def uses(tables: EncodedTables) -> Report:
     """How each column is tested, or why it is not."""
-    numbers = {c for name, c in zip(tables.names, tables.columns, strict=True) if name == c}
-    lists = {column for column, parts in (tables._parts or {}).items() if parts.keys() != {""}}
-    kinds = {
-        c: "items" if c in lists else "numbers" if c in numbers else "categories"
-        for c in tables.columns
+    numbers = {
+        column for name, column in zip(tables.names, tables.columns, strict=True) if name == column
     }
+    lists = {column for column, parts in (tables._parts or {}).items() if parts.keys() != {""}}
+    kinds = {column: "numbers" if column in numbers else "categories" for column in tables.columns}
+    kinds |= {column: "items" for column in kinds if column in lists}
     return {"tested": kinds, "left_out": tables.left_out}
 
 
-def account(report: Report, title: str = "Columns:", told: Told | None = None) -> list[Listing]:
-    """Every column, and the notes. `told` has a share and a text for the columns that changed."""
-    tested, left_out, told = report["tested"], report["left_out"], told or {}
-    quiet = [name for name in tested if name not in told]
-    rows = [[share, name, text] for name, (share, text) in told.items()]
-    rows += [["", name, f"tested as {tested[name]}"] for name in quiet[: 5 * _SHOWN]]
-    if len(quiet) > 5 * _SHOWN:
+def account(
+    report: Report, title: str = "Columns:", findings: Mapping[str, Finding] = {}
+) -> list[Listing]:
+    """A listing of every column, those with `findings` first, and one of the notes."""
+    tested = report["tested"]
+    quiet = [name for name in tested if name not in findings]
+    rows = [[share, name, text] for name, (share, text) in findings.items()]
+    rows += [["", name, f"tested as {tested[name]}"] for name in quiet[:_SHOWN_COLUMNS]]
+    if len(quiet) > _SHOWN_COLUMNS:
         rows.append(["", "...", "--json lists every tested column"])
-    rows += [["", k, f"not tested: {why}"] for k, why in left_out.items() if k not in tested | told]
+    for name, why in report["left_out"].items():
+        if name not in tested and name not in findings:
+            rows.append(["", name, f"not tested: {why}"])
     notes = Listing("Notes:", [[note] for note in report["notes"]])
     return [listing for listing in (Listing(title, rows), notes) if listing.rows]
 
 
-def sizes(given: Compared) -> str:
+def sizes(compared: Compared) -> str:
     """A sentence on how many rows and columns were compared."""
-    rows, labels = [len(sample.points) for sample in given.samples], given.labels
+    rows, labels = [len(sample.points) for sample in compared.samples], compared.labels
     what = f"{rows[0]:,} rows of {labels[0]} with {rows[1]:,} of {labels[1]}"
     if len(rows) > 2:
         span = " to ".join(f"{size:,}" for size in sorted({min(rows), max(rows)}))
         what = f"{len(rows)} samples of {span} rows"
-    return f"Compared {what}, in {len(set(given.tables.columns))} column(s)."
+    return f"Compared {what}, in {len(set(compared.tables.columns))} column(s)."
 
 
 def of_test(report: Report, compared: list[str]) -> Section:
@@ -111,6 +133,28 @@ def of_test(report: Report, compared: list[str]) -> Section:
     title = _SHARES if any(column["share"] for column in report["columns"]) else "Columns:"
     listings = [*_pairs(report), *_relations(report), *account(report, title, _changes(report))]
     return Section(sentences, report["cautions"], listings, _failures(report))
+
+
+def of_tuning(report: Report, compared: str, standardized: bool) -> Section:
+    """The section for `jmmd tune`, whose report has `relevance` if each column has a sigma."""
+    unit = "standard deviations" if standardized else "the columns' own units"
+    listings = account(report)
+    if "relevance" in report:
+        sigma = f"{'by column':<10} learned on 60% of the rows"
+        shares = [(f"{share:4.0%}", name) for name, share in report["relevance"].items()]
+        listings.insert(0, Listing("Columns by their share of the learned distance:", shares))
+    else:
+        sigma = f"{report['sigma']:<10.4g} learned on half of the rows"
+    unconverged = "no         sigma is the best that the steps reached"
+    no_signal = "no         sigma may be fitted to noise"
+    lines = [
+        f"sigma         {sigma}, in {unit}",
+        f"mmd2          {report['mmd2']:<10.4g} unbiased, on the other rows",
+        f"pvalue        {report['pvalue']:<10.4g} exact, from all rows and 999 permutations",
+        f"converged     {'yes' if report['converged'] else unconverged}",
+        f"found signal  {'yes' if report['found_signal'] else no_signal}",
+    ]
+    return Section([*lines, compared], report["cautions"], listings)
 
 
 def of_file(entry: Report) -> Section:
@@ -131,11 +175,13 @@ def of_file(entry: Report) -> Section:
 def of_job(report: Report, entries: list[Report]) -> Section:
     """The alarm, and in which of these files each column changed."""
     alarm = f"DRIFT since {report['began_in']}. The alarm stays until --reset."
-    told = {}
+    findings = {}
     for name in dict.fromkeys(name for entry in entries for name in entry["changed"]):
         files = listed((label(entry) for entry in entries if name in entry["changed"]), 3)
-        told[name] = "", _untested(report, name) + f"changed in {files}"
-    return Section([alarm if report["alarm"] else "No alarm."], (), account(report, told=told))
+        findings[name] = "", _untested(report, name) + f"changed in {files}"
+    return Section(
+        [alarm if report["alarm"] else "No alarm."], (), account(report, findings=findings)
+    )
 
 
 def label(entry: Report) -> str:
@@ -164,7 +210,8 @@ def headline(report: Report) -> list[str]:
     smallest = pvalue * (report["permutations"] + 1) < 1.5
     floor = ", the smallest these permutations can give" if smallest else ""
     sentence = f"{verdict}: p = {pvalue:.3g}{floor} (level {alpha:g})."
-    lines, where = [sentence] if differs(report) else [*lines, sentence], ""
+    lines = [sentence] if differs(report) else [*lines, sentence]
+    where = ""
     if "pairs" in report:
         where = " from {} to {} (the farthest pair)".format(*report["pairs"][0]["samples"])
     if share > 0:
@@ -196,20 +243,19 @@ def _failures(report: Report) -> list[str]:
     return texts[:_SHOWN] + more
 
 
-def _changes(report: Report) -> Told:
-    pvalues, told = report["feature_pvalues"], {}
+def _changes(report: Report) -> dict[str, Finding]:
+    pvalues, findings = report["feature_pvalues"], {}
     for column in report["columns"]:
         name, share = column["name"], column["share"]
         text = "; ".join(change["text"] for change in column["changes"]) or "its values are alike"
         text += f" (p = {pvalues[name]:.3g})" if pvalues and not share else ""
-        told[name] = f"{percent(share, down=True) if share else '-':>4}", text
+        findings[name] = f"{percent(share, down=True) if share else '-':>4}", text
     for failure in (failure for failure in report["failures"] if failure["column"] is not None):
         name, failed = failure["column"], f"failed the check for {failure['check']}"
-        share, text = told.get(
-            name, ("", ("not in both tables" if failure["check"] == "schema" else ""))
-        )
-        told[name] = share, f"{text}; {failed}" if text else _untested(report, name) + failed
-    return told
+        otherwise = "not in both tables" if failure["check"] == "schema" else ""
+        share, text = findings.get(name, ("", otherwise))
+        findings[name] = share, f"{text}; {failed}" if text else _untested(report, name) + failed
+    return findings
 
 
 def _untested(report: Report, name: str) -> str:

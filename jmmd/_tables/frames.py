@@ -156,6 +156,12 @@ def natural_order(name: str) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
 
 
+def column_named(table: Table, wanted: str) -> str:
+    """The table's own spelling of a name that the user gave. It is an error if there is none."""
+    names = by_folded_name(table)
+    return names[select_names(names, wanted).pop()]
+
+
 def select_names(names: Mapping[str, str], wanted: Iterable[str] | None) -> set[str]:
     """The keys of `by_folded_name`'s result that `wanted` refers to."""
     wanted = [wanted] if isinstance(wanted, str) else [] if wanted is None else list(wanted)
