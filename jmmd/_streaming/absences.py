@@ -44,15 +44,17 @@ def rare_classes(reference: Sample, ranks: Ranks, ranked: Array, false_alarm_row
     ordered, (columns, length) = ranks.ordered, ranks.ordered.shape
     starts = xp.concatenate([xp.ones((columns, 1), bool), ordered[:, 1:] != ordered[:, :-1]], 1)
     starts = starts & xp.isfinite(ordered)
-    distinct, counts = starts.sum(axis=1, keepdims=True), ranks.ends - xp.arange(length)
+    distinct = starts.sum(axis=1, keepdims=True)
+    counts = ranks.ends - xp.arange(length)  # of a value, at the place where it starts
     wanted = starts & (distinct > 2) & (distinct <= _VALUES) & (counts <= _RARE * ranked)
     priority = xp.where(wanted, _VALUES - distinct + counts / ranked, -1).ravel()
     places = top(priority, _VALUES)
     classes = Classes(
-        xp.concatenate([xp.arange(columns), places // length]).astype(np.int32),
-        xp.concatenate([ordered[:, ranked // 2], ordered.ravel()[places]]),
-        xp.arange(columns + _VALUES) >= columns,
-        *[None] * 2,  # type: ignore[arg-type]
+        column=xp.concatenate([xp.arange(columns), places // length]).astype(np.int32),
+        value=xp.concatenate([ordered[:, ranked // 2], ordered.ravel()[places]]),
+        equal=xp.arange(columns + _VALUES) >= columns,
+        gain=None,  # type: ignore[arg-type]  # these two follow from the classes' shares
+        threshold=None,  # type: ignore[arg-type]
     )
     seen = xp.sum(classes.holds(reference.points), axis=0, where=reference.mask[:, None])
     # Two standard errors down, since the class may have been common in the reference by luck.

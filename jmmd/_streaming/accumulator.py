@@ -56,7 +56,7 @@ from jmmd._types import AnyArray, Flag, Real, SomeKernel
 Summary = Any  # `FeatureMoments` or `KeptRows`: an accumulator has one kind for both samples
 
 _TAME = 1e-6, 1e7  # lengths whose fourth powers float32 can add up
-_FEW_ROWS = 64  # say too little of how a stream lies
+_FEW_ROWS = 64  # a smaller batch cannot show that float32 is safe, so it is taken in float64
 
 
 class Accumulator(Frozen):
@@ -101,12 +101,11 @@ class Accumulator(Frozen):
         self.capacity = None if capacity is None else check_count(capacity, "capacity", 2)
         empty: Summary
         if kernel._has_features():
-            (width,) = jax.eval_shape(
-                lambda probe: _features(kernel, probe).origin, self._probe
-            ).shape
+            origin = jax.eval_shape(lambda probe: _features(kernel, probe).origin, self._probe)
+            (width,) = origin.shape
             check_fits(16.0 * width**2, f"Moments of {width} features", "Use fewer")
-            zeros = (host_zeros(*[width] * axes) for axes in (2, 1, 0))
-            empty = FeatureMoments.of(host_zeros(), host_zeros(width), Powers._make(zeros))
+            powers = Powers(host_zeros(width, width), host_zeros(width), host_zeros())
+            empty = FeatureMoments.of(host_zeros(), host_zeros(width), powers)
         elif self.capacity is None:
             raise ValueError(
                 f"{type(kernel).__name__} needs every row, so give capacity=the most rows a side. "
@@ -122,15 +121,15 @@ class Accumulator(Frozen):
         self, x: SampleLike = None, y: SampleLike = None, *, engine: Engine | None = None
     ) -> Self:
         """The accumulator with more rows of x, y or both. A traced batch may be all masked."""
-        given = {name: batch for name, batch in (("x", x), ("y", y)) if batch is not None}
-        if not given:
+        batches = {name: batch for name, batch in (("x", x), ("y", y)) if batch is not None}
+        if not batches:
             raise ValueError("update got no rows. Give x, y or both.")
-        total, columns = for_xp(self), self._columns
-        for name, batch in given.items():
+        state, columns = for_xp(self), self._columns
+        for name, batch in batches.items():
             sample = checked_batch(name, batch, self._probe.shape[1:])
             columns = agreed_names(name, sample._columns, columns)
-            total = total._with(name, sample, engine)
-        return with_names(total, columns)
+            state = state._with(name, sample, engine)
+        return with_names(state, columns)
 
     @jax_settings()
     def merge(self, other: Self) -> Self:
@@ -140,7 +139,7 @@ class Accumulator(Frozen):
         columns = agreed_names("The other accumulator", other._columns, self._columns)
         ours, theirs = for_xp(self), for_xp(other)
         kernels = (
-            jax.tree.leaves(cast(total.kernel, self._probe.dtype)) for total in (ours, theirs)
+            jax.tree.leaves(cast(state.kernel, self._probe.dtype)) for state in (ours, theirs)
         )
         same = xp.all(xp.array([xp.all(a == b) for a, b in zip(*kernels, strict=True)]))
         if not may_be(same):
@@ -149,12 +148,11 @@ class Accumulator(Frozen):
             )
         with ours._in_float64(True) as widen:
             ours, theirs = widen(ours), widen(theirs)
-            place = choose(
-                ours._started, (ours._origin, ours._probe), (theirs._origin, theirs._probe)
-            )
-            step = xp.sum(theirs._origin - place[0], axis=0)
-            step *= xp.where(same, 1, np.nan).astype(step.dtype)
-            ours = ours._replace(_origin=place[0], _probe=place[1])
+            frames = (ours._origin, ours._probe), (theirs._origin, theirs._probe)
+            origin, probe = choose(ours._started, *frames)
+            step = xp.sum(theirs._origin - origin, axis=0)
+            step *= xp.where(same, 1, np.nan).astype(step.dtype)  # traced kernels may yet differ
+            ours = ours._replace(_origin=origin, _probe=probe)
             ours = ours._framed_for(theirs._probe + step, theirs._started)
             sides = theirs._sides_in(ours, step)
             merged = for_xp(ours._joined("x", sides[0])._joined("y", sides[1]))
@@ -163,25 +161,22 @@ class Accumulator(Frozen):
     @jax_settings()
     def estimate(self, *, engine: Engine | None = None) -> Estimate:
         """The unbiased MMD² of all rows so far, and its standard error."""
-        total = for_xp(self)
-        sides = total._x, total._y
-        fewest = xp.minimum(total._x.size, total._y.size)
+        state = for_xp(self)
+        sides = state._x, state._y
+        fewest = xp.minimum(state._x.size, state._y.size)
         if not may_be(fewest >= 2):
             raise ValueError(f"One sample has {fewest:.0f} row(s) so far, but needs at least 2.")
-        usable = xp.all(
-            xp.array([(s.size >= 2) & (s.size <= (total._room or np.inf)) for s in sides])
-        )
-        if isinstance(total._x, KeptRows):
+        room = state._room or np.inf
+        usable = xp.all(xp.array([(side.size >= 2) & (side.size <= room) for side in sides]))
+        if isinstance(state._x, KeptRows):
             usable &= xp.all(xp.array([xp.isfinite(side.rows).all() for side in sides]))
-            samples = (
+            x, y = (
                 Sample(xp.nan_to_num(s.rows), mask=xp.arange(len(s.rows)) < s.count) for s in sides
             )
-            estimate = mmd2_with_stderr(
-                next(samples), next(samples), total._kernel, engine=_for_kept(engine)
-            )
+            estimate = mmd2_with_stderr(x, y, state._kernel, engine=_for_kept(engine))
         else:
-            wide = total._held_in(np.float64)
-            estimate = cast(estimate_from(wide._x, wide._y), total._probe.dtype)
+            wide = state._held_in(np.float64)
+            estimate = cast(estimate_from(wide._x, wide._y), state._probe.dtype)
         return jax.tree.map(lambda value: jnp.where(usable, value, np.nan), estimate)
 
     @property
@@ -207,20 +202,20 @@ class Accumulator(Frozen):
         """Turns float64 on for concrete work with built-in kernels, and gives the way into it."""
         if wanted and keeps_digits() and not self.kernel._any_shape():
             with jax.enable_x64(True):
-                yield lambda total: total._held_in(np.float64)
+                yield lambda state: state._held_in(np.float64)
         else:
-            yield lambda total: total
+            yield lambda state: state
 
     def _held_in(self, dtype: DTypeLike) -> Self:
         if not keeps_digits():
             return self
-        total = self._replace(_origin=self._origin.astype(dtype), _probe=self._probe.astype(dtype))
+        state = self._replace(_origin=self._origin.astype(dtype), _probe=self._probe.astype(dtype))
         if isinstance(self._x, KeptRows):
-            return total
-        return total._replace(_x=self._x.held_in(dtype), _y=self._y.held_in(dtype))
+            return state
+        return state._replace(_x=self._x.held_in(dtype), _y=self._y.held_in(dtype))
 
     def _framed_for(self, probe: Array, real: Flag) -> Self:
-        """The state with this probe in each column where it is far nearer to 0 than ours.
+        """The state with this probe, if it is `real`, in the columns where it is far nearer to 0.
 
         Ours may have come from rows that hold a code, such as -99999999.
         """
@@ -241,27 +236,25 @@ class Accumulator(Frozen):
         return [side.turned(turn, shift) for side in (self._x, self._y)]
 
     def _with(self, name: str, batch: Sample, engine: Engine | None) -> Self:
-        total, dtype = self, self._probe.dtype
+        state, dtype = self, self._probe.dtype
         if self.kernel._any_shape() and changes_integers(batch.points):
             raise ValueError(
                 f"{name} holds integers that float32 would change. Give a stream their embeddings."
             )
         if not may_be(self._started):
             origin = origin_for(batch)
-            total = (
-                self if self.kernel._shifted(origin[0]) is None else self._replace(_origin=origin)
-            )
-        rows = from_origin(batch, total._origin)
-        with total._in_float64(total._needs_float64(batch, rows)) as widen:
-            total = widen(total)
-            call = Call({name: rounded(rows, total._probe.dtype)}, [total._kernel], kept=True)
+            if self.kernel._shifted(origin[0]) is not None:
+                state = self._replace(_origin=origin)
+        rows = from_origin(batch, state._origin)
+        with state._in_float64(state._needs_float64(batch, rows)) as widen:
+            state = widen(state)
+            call = Call({name: rounded(rows, state._probe.dtype)}, [state._kernel], kept=True)
             size, probe = for_xp(call.run(_probe, engine, checks_input=True))
-            total = total._framed_for(probe, size > 0)
-            side = call.run(
-                _summary, engine, total._probe, checks_input=isinstance(total._x, KeptRows)
-            )
-            total = total._joined(name, for_xp(side))
-        return choose(size > 0, total, self) if is_traced(size) else total._held_in(dtype)
+            state = state._framed_for(probe, size > 0)
+            keeps_rows = isinstance(state._x, KeptRows)
+            side = call.run(_summary, engine, state._probe, checks_input=keeps_rows)
+            state = state._joined(name, for_xp(side))
+        return choose(size > 0, state, self) if is_traced(size) else state._held_in(dtype)
 
     def _needs_float64(self, batch: Sample, rows: Sample) -> bool:
         """Whether float32 might lose digits of these rows, among themselves or beside the probe."""
@@ -293,7 +286,7 @@ def _features(kernel: Kernel, probe: Array) -> Features:
 
 
 def _for_kept(engine: Engine | None) -> Engine:
-    """`update` has given every device all the rows, which types may not show."""
+    """The engine for kept rows, of which every device has all, though types may not show it."""
     engine = engine_or_default(engine)
     if not takes_shards(engine):
         return engine
@@ -306,7 +299,7 @@ def _probe(engine: Engine, batch: Sample, _: Kernel) -> tuple[Array, Array]:
 
 
 def _summary(engine: Engine, probe: Array, batch: Sample, kernel: Kernel) -> Summary:
-    """Kept rows are checked when they are all there."""
+    """What is kept of a batch: its moments, or its rows, which `estimate` checks all together."""
     rows = xp.asarray(count(engine, batch), np.int32)
     if not kernel._has_features():
         return KeptRows(rows, take(engine, [batch], np.arange(room_in(engine, batch))).points)

@@ -33,6 +33,7 @@ _BANDWIDTHS = np.array([1.0, 0.5, 0.25])  # in units of the root of the number o
 _FREQUENCIES = 32  # for each bandwidth
 # How a column's wealth is first shared among its features, in the order of `_of_columns`.
 _COLUMN_SHARES = np.array([0.36, 0.22, 0.06, 0.05, 0.07, 0.03, 0.03, 0.04, 0.04, 0.05, 0.05])
+_POOLED = 2  # the first of those features, the score and its square, are also summed over columns
 # How all wealth is first shared among columns, couples of columns and blends of many features.
 _SHARES = 0.55, 0.17, 0.28
 # This share is paid out over time, so that a difference that starts late still finds wealth.
@@ -63,11 +64,11 @@ class Bettors(Frozen):
         draws = draws * jax.random.normal(_random.typed(key), shape, dtype)
         features, bettors = _blends(columns).shape[1], len(_shares(columns))
         return cls(
-            draws.reshape(columns, -1),
-            xp.zeros((_RANKED_AMONG, columns, 2), dtype),
-            xp.zeros(features, dtype),
-            xp.ones(features + len(_blends(columns)) + 2, dtype),
-            xp.full((len(_STAKES), bettors), np.log(1 - _RESERVE), dtype),
+            frequencies=draws.reshape(columns, -1),
+            latest=xp.zeros((_RANKED_AMONG, columns, 2), dtype),
+            mean=xp.zeros(features, dtype),
+            square=xp.ones(features + len(_blends(columns)) + _POOLED, dtype),
+            log_wealth=xp.full((len(_STAKES), bettors), np.log(1 - _RESERVE), dtype),
         )
 
     def played(self, pairs: Array, rounds: Array, paused: Array) -> tuple[Self, Array, Array]:
@@ -95,7 +96,8 @@ class Bettors(Frozen):
         by_column = by_feature[:, : columns * len(_COLUMN_SHARES)].reshape(ROUND, -1, columns)
         by_column = logsumexp(by_column + np.log(_COLUMN_SHARES, dtype=dtype)[:, None], axis=1)
 
-        paid_out, rate = reserve / (_RESERVE_HALVED + age + 1), 1 / jnp.minimum(age + 2, _MEMORY)
+        paid_out = reserve / (_RESERVE_HALVED + age + 1)
+        rate = 1 / jnp.minimum(age + 2, _MEMORY)
         after = self._replace(
             latest=jnp.concatenate([unpaired(pairs), self.latest])[:_RANKED_AMONG],
             mean=self.mean + rate * (gaps.mean(axis=0)[: len(self.mean)] - self.mean),
@@ -120,12 +122,12 @@ class Bettors(Frozen):
         size = jnp.sqrt(self.square[: len(self.mean)])
         directions = _blends(columns) * quotient(self.mean, size)
         directions = quotient(directions, jnp.linalg.norm(directions, axis=1, keepdims=True))
-        together = (singles[:, 0, :2] - singles[:, 1, :2]).sum(axis=2) / columns**0.5
+        together = (singles[:, 0, :_POOLED] - singles[:, 1, :_POOLED]).sum(axis=2) / columns**0.5
         return jnp.concatenate([gaps, quotient(gaps, size) @ directions.T, together], axis=1)
 
 
 def difference(cells: Array, others: Array) -> Array:
-    """A cell with no second float may have been rounded, so it ties with what rounds to it."""
+    """`cells - others`, where a cell with no second float ties with all that round to it."""
     both_exact = (cells[..., 1] != 0) & (others[..., 1] != 0)
     return cells[..., 0] - others[..., 0] + both_exact * (cells[..., 1] - others[..., 1])
 
@@ -143,7 +145,7 @@ def cell_ranks(pairs: Array, among: Array, count: Array | int) -> tuple[Array, A
 
 
 def _of_columns(pairs: Array, among: Array, count: Array) -> Array:
-    """`(ROUND, 2, features, columns)`."""
+    """`(ROUND, 2, features, columns)`: the features of each cell, ranked `among` earlier rows."""
     rank, ties = cell_ranks(pairs, among, count)
     score = ndtri(rank)
     features = [
@@ -180,7 +182,7 @@ def _shares(columns: int) -> np.ndarray:
     kinds = (
         np.repeat(_COLUMN_SHARES, columns),
         np.ones(neighbouring_columns(columns).size),
-        np.ones(len(_blends(columns)) + 2),
+        np.ones(len(_blends(columns)) + _POOLED),
     )
     shares = np.concatenate([s * kind / kind.sum() for s, kind in zip(_SHARES, kinds, strict=True)])
     return shares / shares.sum()

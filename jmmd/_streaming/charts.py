@@ -16,7 +16,9 @@ KINDS = 4  # features of a column: its normal score, the size of that, two cosin
 RUN = 32  # rows whose running means are one small matmul
 _CLIP = 3.0  # standard deviations, so that no single row raises an alarm
 _LEAST_SPREAD = 0.05  # of a feature before it is standardised
-_STEPS, _CHUNK, _STREAMS = 2048, 16, 128  # of a simulated stream; that share a maximum; run at once
+_STEPS = 2048  # rows of a simulated stream
+_CHUNK = 16  # steps, of which only the largest statistics are kept
+_STREAMS = 128  # that are simulated at once, in one round
 _TAIL = 0.02  # of the chunks, to which an exponential tail is fitted
 _EVENTS = 40  # simulated alarms that are enough to go by
 _MOST_ROUNDS = 16
@@ -39,14 +41,15 @@ def standard(features: Array, weights: Array) -> Standard:
     """The standardisation for features of rows that have these weights."""
     centre = weights @ features
     scale = xp.maximum(xp.sqrt(weights @ (features - centre) ** 2), _LEAST_SPREAD)
-    return Standard(
-        centre, scale, weights @ Standard(centre, scale, xp.zeros_like(centre))(features)
-    )
+    uncorrected = Standard(centre, scale, offset=xp.zeros_like(centre))
+    return Standard(centre, scale, offset=weights @ uncorrected(features))
 
 
 def rates_for(rows: int) -> np.ndarray:
-    """The slowest forgets in about a quarter of the reference's rows. At 1/2, one odd row would
-    raise an alarm, and the reference holds too few of those to say how often."""
+    """The rates of the running means. The slowest forgets in about a quarter of so many `rows`.
+
+    The fastest is 1/4: at 1/2 one odd row would raise an alarm, and too few are seen to calibrate.
+    """
     return 0.5 ** np.arange(2, min(rows.bit_length() - 2, 11))
 
 
@@ -98,28 +101,27 @@ def calibrated(
     peaks = _simulated(columns, _random.split(key, rounds), features, size, rates)
     peaks = peaks.reshape(-1, _STEPS // _CHUNK, *peaks.shape[-2:])
     flat = peaks.reshape(-1, *peaks.shape[-2:])
-    start = xp.quantile(flat, 1 - _TAIL, axis=0).astype(flat.dtype)
-    excess = quotient(xp.maximum(flat - start, 0).sum(axis=0), (flat > start).sum(axis=0))
+    tail_start = xp.quantile(flat, 1 - _TAIL, axis=0).astype(flat.dtype)
+    excess = quotient(xp.maximum(flat - tail_start, 0).sum(axis=0), (flat > tail_start).sum(axis=0))
     # With few distinct values the tail is steps, and may be empty.
-    excess = xp.maximum(excess, 0.05 * start + 1e-3 * rates[:, None]).astype(flat.dtype)
-    start = start - _FAVOUR * excess * (np.arange(start.shape[1]) == 0)
+    excess = xp.maximum(excess, 0.05 * tail_start + 1e-3 * rates[:, None]).astype(flat.dtype)
+    tail_start = tail_start - _FAVOUR * excess * (np.arange(tail_start.shape[1]) == 0)
     highest = jax.lax.cummax if isinstance(peaks, jax.Array) else np.maximum.accumulate
-    so_far = highest(((peaks - start) / excess).max(axis=(2, 3)), axis=1)
+    so_far = highest(((peaks - tail_start) / excess).max(axis=(2, 3)), axis=1)
 
-    def mean_run(level: Array) -> Array:
-        """Rows at risk over alarms."""
+    def log_mean_run(level: Array) -> Array:
+        """The log of the mean run to an alarm at each level: rows at risk, over alarms."""
         alarms = xp.sum(so_far[:, -1] > level[:, None], axis=1)
         quiet = xp.searchsorted(xp.sort(so_far.ravel()), level, "right")
         return xp.log(_CHUNK * (quiet + alarms / 2) / xp.maximum(alarms, 0.5))
 
     top = xp.sort(so_far[:, -1])[-_EVENTS // 2]
     levels = top - xp.arange(64, dtype=top.dtype)[::-1] / 4
-    runs = mean_run(levels)
-    slope = xp.clip((runs[-1] - runs[-9]) / (levels[-1] - levels[-9]), 0.7, 2)
-    level = (
-        xp.interp(np.log(target), runs, levels) + xp.maximum(np.log(target) - runs[-1], 0) / slope
-    )
-    high = xp.maximum(start + level * excess, 1e-3 * rates[:, None])
+    log_runs = log_mean_run(levels)
+    slope = xp.clip((log_runs[-1] - log_runs[-9]) / (levels[-1] - levels[-9]), 0.7, 2)
+    beyond = xp.maximum(np.log(target) - log_runs[-1], 0) / slope  # past the simulated levels
+    level = xp.interp(np.log(target), log_runs, levels) + beyond
+    high = xp.maximum(tail_start + level * excess, 1e-3 * rates[:, None])
     return xp.minimum(xp.median(flat, axis=0), high / 2), high.astype(flat.dtype)
 
 
@@ -133,19 +135,16 @@ def _simulated(columns: int, keys: Array, features: Array, size: Array, rates: A
         share = ((jnp.arange(len(features)) < size) / size).astype(features.dtype)
         weights = jax.vmap(lambda drawn: jnp.zeros_like(share).at[drawn].add(share))(resamples.T)
         centre = weights @ features
-        scale = jnp.maximum(
-            jnp.sqrt(jnp.maximum(weights @ features**2 - centre**2, 0)), _LEAST_SPREAD
-        )
+        variance = jnp.maximum(weights @ features**2 - centre**2, 0)
+        scale = jnp.maximum(jnp.sqrt(variance), _LEAST_SPREAD)
         ours = standard(features, share)
-        theirs = Standard(
-            centre,
-            scale,
-            weights @ ours(features) + ours.offset - (centre - ours.centre) / ours.scale,
-        )
+        offset = weights @ ours(features) + ours.offset - (centre - ours.centre) / ours.scale
+        theirs = Standard(centre, scale, offset)  # one for each stream
 
         def step(carry: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
-            means = carry[0] + rates[:, None] * (theirs(features[rows])[:, None] - carry[0])
-            return (means, jnp.maximum(carry[1], statistics(means, columns))), None
+            means, peaks = carry
+            means = means + rates[:, None] * (theirs(features[rows])[:, None] - means)
+            return (means, jnp.maximum(peaks, statistics(means, columns))), None
 
         def chunk(means: Array, rows: Array) -> tuple[Array, Array]:
             return jax.lax.scan(step, (means, jnp.zeros_like(statistics(means, columns))), rows)[0]

@@ -22,7 +22,7 @@ _SERIES_SHARES = np.array([[0.8], [0.2]])  # of the cells, and of their distance
 _SERIES_SUSPECTED, _SERIES_SHOWN = math.log(2), math.log(1e5)  # e-values
 _SERIES_FLOOR = math.log(1e-3)  # so that dependence that starts late is still found
 _DRIFT_RATE = 1 / 8  # of the recent mean, for each round
-_DRIFT_ODDS = 100  # against seeing one by chance, at least
+_DRIFT_ODDS = 100  # the least odds against seeing a drift by chance
 _LEAST_VARIANCE = 0.003  # of a rank, so that a rare value does not pass for a drift
 
 
@@ -50,11 +50,11 @@ class Doubts(Frozen):
         dtype, no = default_float(), xp.zeros((), bool)
         wealth = xp.zeros((len(_SERIES_STAKES), 2, columns), dtype)
         rows, levels = xp.zeros((2 * ROUND, columns, 2), dtype), xp.zeros((4, 2, columns), dtype)
-        return cls(wealth, no, rows, levels, no)
+        return cls(log_wealth=wealth, is_series=no, first_rows=rows, levels=levels, drifts=no)
 
     @property
     def suspects_series(self) -> Array:
-        """Betting then waits: on a series it would often win before the series was shown."""
+        """Whether bets should pause: on a series they would often win before it was shown."""
         return _log_evalue(self.log_wealth) > _SERIES_SUSPECTED
 
     def after(self, pairs: Array, rounds: Array) -> Self:

@@ -42,9 +42,9 @@ from jmmd._streaming.batches import (
 )
 from jmmd._types import MaybeNone, PyTree, SomeKernel
 
-_RUNS = 50, 10**7  # that can be asked for
+_SHORTEST_RUN, _LONGEST_RUN = 50, 10**7  # the limits on `false_alarm_rows`
 _REFERENCE_ROWS = 16384  # that are used, at most
-_WAVES = 64
+_WAVES = 64  # random features of the RBF kernel
 _HISTORY = 1024  # rows among which the start of a change is sought, and that are taken at once
 _LAST = 2**31 - 1  # the row at which counting stops
 _ALONE = 100  # rows from which a batch that follows an alarm is scored on its own
@@ -77,15 +77,17 @@ class Sensor(Frozen):
     ranks: tuple[Array, Array, Array]  # the fields of `Ranks`, which `save` takes as a tuple
     waves: RandomFeatures
     standard: tuple[Array, Array, Array]  # the fields of `charts.Standard`
-    rates: Array
-    low: Array
-    high: Array
-    classes: tuple[Array, ...] | MaybeNone = (
-        None  # the fields of `Classes`; a state of format 2 may have none
-    )
+    rates: Array  # of the running means
+    low: Array  # for each rate and statistic, the value that scores 0
+    high: Array  # and the value that scores 1, past which there is an alarm
+    classes: tuple[Array, ...] | MaybeNone = None  # the fields of `Classes`; old files may lack it
+
+    @property
+    def columns(self) -> int:
+        return len(Ranks(*self.ranks).ordered)
 
     def scores(self, means: Array) -> Array:
-        return (charts.statistics(means, len(self.ranks[0])) - self.low) / (self.high - self.low)
+        return (charts.statistics(means, self.columns) - self.low) / (self.high - self.low)
 
 
 class Watch(Frozen):
@@ -188,34 +190,37 @@ def started(
     sharers: int = 1,
     engine: Engine | None = None,
 ) -> tuple[Monitor, Sample]:
-    """One of so many `sharers` of the rate of false alarms, and its checked reference."""
-    runs = check_count(false_alarm_rows, "false_alarm_rows", _RUNS[0])
-    if runs > _RUNS[1]:
+    """A new monitor, and its checked reference. It gets 1 / `sharers` of the false alarms."""
+    runs = check_count(false_alarm_rows, "false_alarm_rows", _SHORTEST_RUN)
+    if runs > _LONGEST_RUN:
         raise ValueError(
-            f"false_alarm_rows can be at most {_RUNS[1]:,}. Monitor a sample of the rows."
+            f"false_alarm_rows can be at most {_LONGEST_RUN:,}. Monitor a sample of the rows."
         )
-    fewest, remedy = math.ceil(100 * math.log10(runs)), "Give it more, or lower false_alarm_rows."
-    (given,) = validate({"reference": reference}, min_rows=fewest, remedy=remedy, designs=())
-    check_columns(given.points.shape[1], "a network's embedding")
-    sample = checked_batch("reference", given, given.points.shape[1:])
+    fewest = math.ceil(100 * math.log10(runs))
+    remedy = "Give it more, or lower false_alarm_rows."
+    (validated,) = validate({"reference": reference}, min_rows=fewest, remedy=remedy, designs=())
+    check_columns(validated.points.shape[1], "a network's embedding")
+    sample = checked_batch("reference", validated, validated.points.shape[1:])
     origin = origin_for(sample)
     rows = from_origin(sample, origin)
     if loses_digits(sample.points) and not is_traced(sample.mask):
         check_not_blurred([rows], "a monitor keeps its reference in float32")
     call = Call({"reference": rounded(rows, origin.dtype)}, kept=True)
     size = min(call.rows[0], _REFERENCE_ROWS)
-    fields = call.run(
+    ranks, waves, *other_fields = call.run(
         _fitted, engine, check_key(key), size=size, runs=sharers * runs, fewest=fewest
     )
-    sensor = Sensor(fields[0], RandomFeatures(*fields[1]), *fields[2:])
-    return Monitor(sensor, _fresh(sensor), origin, given._columns), sample
+    sensor = Sensor(ranks, RandomFeatures(*waves), *other_fields)
+    return Monitor(sensor, _fresh(sensor), origin, validated._columns), sample
 
 
 def _fitted(
     engine: Engine, key: Array, reference: Sample, size: int, runs: int, fewest: int
 ) -> tuple[PyTree, ...]:
+    """The fields of a `Sensor`, in order, from `size` rows of the reference."""
     row_key, wave_key, stream_key = _random.split(key, 3)
-    rows, columns = subsample(engine, row_key, [reference], size), reference.points.shape[1]
+    columns = reference.points.shape[1]
+    rows = subsample(engine, row_key, [reference], size)
     head = jax.tree.map(lambda values: values[:RANK_ROWS], rows)
     ranks, count = ranks_among(sorted_columns(head), head.mask.sum()), rows.mask.sum()
     kernel = RBF(columns**0.5)
@@ -237,7 +242,7 @@ def _fitted(
 
 def _raw_features(ranks: Ranks, waves: Kernel, rows: Array) -> Array:
     """Each column's `charts.KINDS` of feature, and random features of all the normal scores."""
-    cells = ranks(rows)[0]
+    cells, _ = ranks(rows)  # the last axis has the normal score, its square, and then cosines
     scores = cells[..., 0]
     joint = waves._features(Frame(xp.zeros_like(scores[:1])))(scores) * (_WAVES / 2) ** 0.5
     return xp.concatenate([scores, abs(scores), cells[..., 3], cells[..., 4], joint], axis=1)
@@ -245,12 +250,10 @@ def _raw_features(ranks: Ranks, waves: Kernel, rows: Array) -> Array:
 
 def _fresh(sensor: Sensor) -> Watch:
     """The watch that has seen no rows."""
-    width, dtype = sensor.standard[0].shape[-1], sensor.low.dtype
-    means, no_rows = (
-        host_zeros(len(sensor.rates), width).astype(dtype),
-        host_zeros().astype(np.int32),
-    )
-    absences = sensor.classes and np.zeros(sensor.classes[0].shape[-1], dtype)
+    width, dtype = charts.Standard(*sensor.standard).centre.shape[-1], sensor.low.dtype
+    means = host_zeros(len(sensor.rates), width).astype(dtype)
+    no_rows = host_zeros().astype(np.int32)
+    absences = sensor.classes and np.zeros(Classes(*sensor.classes).column.shape[-1], dtype)
     return Watch(
         rows=no_rows,
         means=means,
@@ -267,10 +270,11 @@ def _fresh(sensor: Sensor) -> Watch:
 @jax.jit
 @jax_settings()
 def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, MonitorInfo]:
+    """`Monitor.update` of a padded batch, which is taken in chunks with its real rows first."""
     sound = jnp.all(jnp.isfinite(batch.points) | ~batch.mask[:, None])
     kept = batch.mask & sound
     count, alarmed = kept.sum(), watch.alarm_row >= 0
-    # Otherwise the change that raised the alarm would be found again in whatever came next.
+    # A long batch after an alarm starts afresh, or the old change would be found again in it.
     means, absences, peak = jax.tree.map(
         lambda value, afresh: jnp.where(alarmed & (count >= _ALONE), afresh, value),
         (watch.means, watch.absences, watch.peak),
@@ -285,11 +289,12 @@ def _watched(sensor: Sensor, watch: Watch, batch: Sample) -> tuple[Watch, Monito
     watch, scores = jax.lax.scan(lambda w, chunk: _taken(sensor, w, *chunk), watch, (rows, counts))
     is_new = (watch.alarm_row >= 0) & (watch.change_row < 0)
     start = jax.lax.cond(is_new, lambda: _start(sensor, watch), lambda: watch.change_row)
-    columns = len(sensor.ranks[0])
+    columns = sensor.columns
     errors = watch.at_peak[:, : charts.KINDS * columns] * jnp.sqrt(2 / sensor.rates - 1)[:, None]
     by_column = abs(errors).reshape(-1, columns).max(axis=0)
     if sensor.classes:
-        by_column = by_column.at[sensor.classes[0]].max(jnp.sqrt(2 * watch.absences_at_peak))
+        of_classes = jnp.sqrt(2 * watch.absences_at_peak)  # as standard errors
+        by_column = by_column.at[Classes(*sensor.classes).column].max(of_classes)
     score = jnp.where(sound, scores.max(), np.nan)
     info = MonitorInfo(watch.alarm_row >= 0, watch.alarm_row, start, score, by_column)
     return watch._replace(change_row=start), info
@@ -301,51 +306,61 @@ def _taken(sensor: Sensor, watch: Watch, rows: Array, count: Array) -> tuple[Wat
     features = charts.Standard(*sensor.standard)(raw).astype(sensor.low.dtype)
     means = charts.running(features, sensor.rates, watch.means)
     absences: Array | MaybeNone = None
-    places, scores = jnp.arange(len(rows), dtype=np.int32), sensor.scores(means).max(axis=(1, 2))
+    places = jnp.arange(len(rows), dtype=np.int32)
+    scores = sensor.scores(means).max(axis=(1, 2))
     if sensor.classes:
         classes = Classes(*sensor.classes)
         absences = classes.running(rows, watch.absences)
         scores = jnp.maximum(scores, absences.max(axis=1) / classes.threshold)
     scores = (places < count) * jnp.maximum(scores, 0)
-    quiet, first, best = watch.alarm_row < 0, (scores > 1).argmax(), scores.argmax()
-    raised, numbers = quiet & (scores[first] > 1), watch.rows + places.clip(max=_LAST - watch.rows)
+    first, best = (scores > 1).argmax(), scores.argmax()
+    quiet = watch.alarm_row < 0
+    raised = quiet & (scores[first] > 1)
+    numbers = watch.rows + places.clip(max=_LAST - watch.rows)  # of these rows in the stream
     change_row = watch.change_row
-    if sensor.classes:  # as long ago as the sum takes to climb, which may be before the history
-        absent = absences[first].argmax()
-        climb = (absences[first, absent] / classes.gain[absent]).astype(np.int32)
-        vanished = raised & (absences[first, absent] > classes.threshold)
-        change_row = jnp.where(vanished, jnp.maximum(numbers[first] + 1 - climb, 0), change_row)
+    if sensor.classes:
+        vanished, since = _absent_since(classes, absences[first], numbers[first])
+        change_row = jnp.where(raised & vanished, since, change_row)
 
     def picked(flag: Array, place: Array, otherwise: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen = at((means, absences), place)
         return jax.tree.map(lambda new, old: jnp.where(flag, new, old), chosen, otherwise)
 
-    last = picked(count > 0, count - 1, (watch.means, watch.absences))
-    at_peak = picked(scores[best] > watch.peak, best, (watch.at_peak, watch.absences_at_peak))
+    last_means, last_absences = picked(count > 0, count - 1, (watch.means, watch.absences))
+    earlier_peak = watch.at_peak, watch.absences_at_peak
+    at_peak, absences_at_peak = picked(scores[best] > watch.peak, best, earlier_peak)
     stored = quiet & (places < jnp.where(raised, first + 1, count))
-    slots = jnp.where(stored, numbers % _HISTORY, _HISTORY)
+    slots = jnp.where(stored, numbers % _HISTORY, _HISTORY)  # a slot past the end is dropped
     return Watch(
-        watch.rows + jnp.minimum(count, _LAST - watch.rows),
-        last[0],
-        jnp.maximum(scores[best], watch.peak),
-        at_peak[0],
-        watch.history.at[slots].set(features, mode="drop"),
-        jnp.where(raised, numbers[first], watch.alarm_row),
-        change_row,
-        last[1],
-        at_peak[1],
+        rows=watch.rows + jnp.minimum(count, _LAST - watch.rows),
+        means=last_means,
+        peak=jnp.maximum(scores[best], watch.peak),
+        at_peak=at_peak,
+        history=watch.history.at[slots].set(features, mode="drop"),
+        alarm_row=jnp.where(raised, numbers[first], watch.alarm_row),
+        change_row=change_row,
+        absences=last_absences,
+        absences_at_peak=absences_at_peak,
     ), scores[best]
+
+
+def _absent_since(classes: Classes, sums: Array, row: Array) -> tuple[Array, Array]:
+    """Whether a class has vanished by this row, and the row at which its sum began to climb."""
+    absent = sums.argmax()
+    climb = (sums[absent] / classes.gain[absent]).astype(np.int32)
+    return sums[absent] > classes.threshold, jnp.maximum(row + 1 - climb, 0)
 
 
 def _start(sensor: Sensor, watch: Watch) -> Array:
     """The row since which features have moved most clearly in the way that raised the alarm."""
-    back, columns = jnp.arange(_HISTORY, dtype=np.int32), len(sensor.ranks[0])
+    back, columns = jnp.arange(_HISTORY, dtype=np.int32), sensor.columns
     recent = watch.history[(watch.alarm_row - back) % _HISTORY]
     means = (sensor.rates[:, None] * (1 - sensor.rates[:, None]) ** back) @ recent
     scores = sensor.scores(means)
     rate, statistic = jnp.unravel_index(scores.argmax(), scores.shape)
     mean, groups = means[rate], charts.groups_of(columns, recent.shape[1])
     largest = jnp.arange(len(mean)) == abs(mean[: charts.KINDS * columns]).argmax()
+    # For each of `charts.statistics`, the direction in which the features moved.
     ways = jnp.vstack([groups * mean, groups[1] * (groups[1] @ mean), largest * mean])
     gains = jnp.cumsum(recent @ ways[statistic]) / jnp.sqrt(back + 1)
     return watch.alarm_row - back[gains.argmax()]

@@ -10,8 +10,8 @@ from jmmd._arrays import add_by, each, xp
 from jmmd._numerics import choose, mid_ranks, quotient
 from jmmd._pytree import Frozen, default_float
 
-_ROOM = 1024  # rows
-_TREND_ODDS = 20  # against seeing one by chance, at least
+_ROOM = 1024  # rows that can wait
+_TREND_ODDS = 20  # the least odds against seeing a trend by chance
 _LAST = 2**31 - 1  # at which counting stops
 
 

@@ -82,8 +82,8 @@ class SequentialTest(Frozen):
     _queues: tuple[Queue, Queue]
     _open_round: Array  # the pairs of the round that is not yet whole
     _open_pairs: Array  # how many those are
-    _passed_over: Array  # whether the last batch was
-    _refused: Array
+    _passed_over: Array  # whether the last batch was traced and bad
+    _refused: Array  # whether the streams have proved unfit for this test
     _columns: Names = dataclasses.field(default=None, metadata=STATIC)
 
     @jax_settings()
@@ -123,7 +123,8 @@ class SequentialTest(Frozen):
         sides = list(zip(self._queues, batches, strict=True))
         arrived = xp.stack([kept.sum(dtype=np.int32) for _, kept in batches])
         ready = arrived + xp.stack([queue.waiting for queue in self._queues])
-        count, most = ready.min(), max(len(kept) for _, kept in batches)
+        count = ready.min()  # of the pairs that can be made
+        most = max(len(kept) for _, kept in batches)
         rows, queues = zip(*(q.served(*batch, count, most) for q, batch in sides), strict=True)
         test = self._played(xp.stack(rows, axis=1), count)
 
@@ -151,19 +152,20 @@ class SequentialTest(Frozen):
 
         The open round is played again from its start, so the cuts between batches leave no trace.
         """
-        rounds, total = -(-(len(pairs) + ROUND - 1) // ROUND), self._open_pairs + count
+        rounds = -(-(len(pairs) + ROUND - 1) // ROUND)  # at most, with the open round's pairs
+        size = self._open_pairs + count
         places = xp.arange((rounds + 1) * ROUND)
         sources = xp.where(places < self._open_pairs, places, places + ROUND - self._open_pairs)
         line = extended(xp.concatenate([self._open_round, pairs]), (rounds + 2) * ROUND)
-        line = choose(places < total, line[sources], line.dtype.type(0))
+        line = choose(places < size, line[sources], line.dtype.type(0))
         line = line.reshape(-1, *self._open_round.shape)
-        rounds = at_most(xp.maximum(-(-total // ROUND), 1), rounds)
-        sizes = xp.clip(total - ROUND * xp.arange(rounds), 0, ROUND).astype(np.int32)
+        rounds = at_most(xp.maximum(-(-size // ROUND), 1), rounds)
+        sizes = xp.clip(size - ROUND * xp.arange(rounds), 0, ROUND).astype(np.int32)
         game, _ = scan(_round, self._game, (line[:rounds], sizes), rounds)
         return self._replace(
             _game=for_xp(game),
-            _open_round=line[total // ROUND].copy(),
-            _open_pairs=total % ROUND,
+            _open_round=line[size // ROUND].copy(),
+            _open_pairs=size % ROUND,
         )
 
     def _check_fair(self) -> None:
@@ -215,12 +217,13 @@ def sequential_test(key: Array, *, dim: int) -> SequentialTest:
     References:
         Shekhar and Ramdas (2023), Nonparametric Two-Sample Testing by Betting.
     """
-    check_columns(dim := check_count(dim, "dim", 1), "a network's embedding")
+    dim = check_count(dim, "dim", 1)
+    check_columns(dim, "a network's embedding")
     dtype, count, no = default_float(), xp.zeros((), np.int32), xp.zeros((), bool)
     logs = xp.zeros((), dtype), xp.zeros((), dtype), xp.zeros(dim, dtype)
     game = Game(Bettors.new(check_key(key), dim), Doubts.new(dim), count, *logs)
     queues, open_round = (Queue.new(dim), Queue.new(dim)), xp.zeros((ROUND, 2, dim, 2), dtype)
-    return SequentialTest(game, queues, open_round, count, no, no)
+    return SequentialTest(game, queues, open_round, _open_pairs=count, _passed_over=no, _refused=no)
 
 
 def _cells(name: str, batch: Sample, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -237,16 +240,13 @@ def _cells(name: str, batch: Sample, dtype: DTypeLike) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _round(game: Game, given: tuple[Array, Array]) -> tuple[Game, None]:
+def _round(game: Game, this_round: tuple[Array, Array]) -> tuple[Game, None]:
     """The game after the first so many of a round's pairs. Only a whole round is learned from."""
-    pairs, size = given
+    pairs, size = this_round
     paused = game.doubts.suspects_series
     bettors, overall, by_column = game.bettors.played(pairs, game.rounds, paused)
-    learned = (
-        bettors,
-        game.doubts.after(pairs, game.rounds),
-        (game.rounds + 1).clip(0, _MOST_ROUNDS),
-    )
+    doubts = game.doubts.after(pairs, game.rounds)
+    learned = bettors, doubts, (game.rounds + 1).clip(0, _MOST_ROUNDS)
     peak = jnp.max(overall, where=jnp.arange(ROUND) < size, initial=game.log_peak)
     evidence = overall[size - 1], peak, by_column[size - 1]
     return Game(
@@ -262,10 +262,10 @@ def _result(test: SequentialTest) -> SequentialTestResult:
 
     game, unknown = test._game, test._refused | test._passed_over
     return SequentialTestResult(
-        from_log(game.log_evalue, unknown),
-        1 / from_log(game.log_peak, test._refused),
-        ROUND * game.rounds + test._open_pairs,
-        from_log(game.log_feature_evalues, unknown),
-        jnp.stack([queue.waiting for queue in test._queues]),
-        jnp.stack([queue.dropped for queue in test._queues]),
+        evalue=from_log(game.log_evalue, unknown),
+        pvalue=1 / from_log(game.log_peak, test._refused),
+        pairs=ROUND * game.rounds + test._open_pairs,
+        feature_evalues=from_log(game.log_feature_evalues, unknown),
+        waiting=jnp.stack([queue.waiting for queue in test._queues]),
+        dropped=jnp.stack([queue.dropped for queue in test._queues]),
     )

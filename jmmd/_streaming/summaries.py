@@ -96,13 +96,13 @@ class FeatureMoments(Frozen):
 
     def turned(self, turn: Callable[[Array], Array], shift: Array) -> Self:
         """The moments after a rotation of the features, and a shift."""
-        pairs = jax.tree.map(turn, (self.mean, self.third))
+        mean, third = jax.tree.map(turn, (self.mean, self.third))
         outer = tuple(turn(turn(part).T) for part in self.outer)
-        return self._replace(mean=_plus(pairs[0], shift), third=pairs[1], outer=outer)
+        return self._replace(mean=_plus(mean, shift), third=third, outer=outer)
 
 
 class KeptRows(Frozen):
-    """The first `count` rows are real. It passes their number if some did not fit.
+    """A buffer whose first `count` rows are real. A `count` past its length marks an overflow.
 
     Concrete rows keep all their digits.
     """
@@ -137,8 +137,9 @@ def feature_moments(engine: Engine, features: Features, rows: Rows, count: Array
 def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
     """`mmd2_with_stderr`'s formulas, whose features are about the mean of x."""
     gap, m, n = x.gap(y), x.size, y.size
-    (cx, *_), (cy, *_) = central = x.powers, y.powers
+    central = x.powers, y.powers  # each about its own mean. A `side` is 0 for x and 1 for y
     about = central[0], central[1].moved(gap)
+    cov_x, cov_y = central[0].outer, central[1].outer
 
     def spread(side: int, along: Array, by_norm: Real) -> Array:
         """The variance over one sample's rows of along . phi + by_norm |phi|^2."""
@@ -155,12 +156,11 @@ def estimate_from(x: FeatureMoments, y: FeatureMoments) -> Estimate:
         square = (xp.sum(outer**2) - fourth / size) / distinct
         by_row = spread(side, mean / distinct, -1 / (size - 1))
         noise = 2 * unexplained(value, square, by_row, by_row) / size / (size - 1)
-        return Block(value, square, noise, None, None)
+        return Block(value, square, noise, first=None, second=None)
 
     # Between the samples the mean is 0, and the rows' effects leave the product of the covariances.
-    across = Block(
-        xp.zeros_like(m), xp.sum(cx * about[1].outer), xp.sum(cx * cy) / m / n, None, None
-    )
+    square, noise = xp.sum(cov_x * about[1].outer), xp.sum(cov_x * cov_y) / m / n
+    across = Block(xp.zeros_like(m), square, noise, first=None, second=None)
     blocks = within(0, m), within(1, n), across
     spreads = (
         spread(0, -gap, -1 / (m - 1)) / (m - 1),
