@@ -52,32 +52,32 @@ def witness(
     """
     samples = _validate({"x": x, "y": y})
     kept = [slice(None) if s.mask is None else np.asarray(s.mask) for s in samples]
-    rows = [np.asarray(s.points, float)[k] for s, k in zip(samples, kept, strict=True)]
-    d = rows[0].shape[1]
-    if d > 2:
-        raise ValueError(f"The witness can be drawn in 1 or 2 dimensions, not {d}; pick columns.")
-    names = _texts(names, d, "feature")
+    rows = [np.asarray(s.points, float)[where] for s, where in zip(samples, kept, strict=True)]
+    dim = rows[0].shape[1]
+    if dim > 2:
+        raise ValueError(f"The witness can be drawn in 1 or 2 dimensions, not {dim}; pick columns.")
+    names = _texts(names, dim, "feature")
     low, high = np.quantile(np.concatenate(rows), [0.005, 0.995], axis=0)
     margin = np.where(high > low, 0.1 * (high - low), 1)
-    ticks = np.linspace(low - margin, high + margin, 400 if d == 1 else 150).T
+    ticks = np.linspace(low - margin, high + margin, 400 if dim == 1 else 150).T
     grid = np.stack(np.meshgrid(*ticks), axis=-1)
-    values = np.asarray(jmmd.witness(x, y, kernel, grid.reshape(-1, d))).reshape(grid.shape[:-1])
+    values = np.asarray(jmmd.witness(x, y, kernel, grid.reshape(-1, dim))).reshape(grid.shape[:-1])
     size = np.abs(values).max() or 1.0
     ax = _axes(ax)
-    if d == 1:
+    if dim == 1:
         bins = np.linspace(ticks[0, 0], ticks[0, -1], 41)
-        heights = [np.histogram(r, bins)[0] / len(r) for r in rows]
-        scale = size / max(h.max() for h in heights)
+        heights = [np.histogram(side, bins)[0] / len(side) for side in rows]
+        scale = size / max(height.max() for height in heights)
         marks = [
-            ax.stairs(sign * scale * h, bins, fill=True, color=colour, alpha=0.3)
-            for sign, h, colour in zip((1, -1), heights, (_BLUE, _RED), strict=True)
+            ax.stairs(sign * scale * height, bins, fill=True, color=colour, alpha=0.3)
+            for sign, height, colour in zip((1, -1), heights, (_BLUE, _RED), strict=True)
         ]
         ax.plot(ticks[0], values, color="black")
         ax.set_ylabel("witness (line), over the two histograms")
     else:
         filled = ax.contourf(*ticks, values, np.linspace(-size, size, 22), cmap="RdBu", alpha=0.7)
         ax.figure.colorbar(filled, ax=ax, label="witness", ticks=[-size, 0, size], format="%.2g")
-        marks = [ax.scatter(*r.T, s=4, c=c) for r, c in zip(rows, (_BLUE, _RED), strict=True)]  # type: ignore[misc]
+        marks = [ax.scatter(*side.T, s=4, c=c) for side, c in zip(rows, (_BLUE, _RED), strict=True)]  # type: ignore[misc]
         ax.set_ylim(ticks[1, 0], ticks[1, -1])
         ax.set_ylabel(names[1], **_AS_TEXT)
     ax.set_xlim(ticks[0, 0], ticks[0, -1])
@@ -195,7 +195,7 @@ def evidence(
     marks += [ax.plot(pairs, columns[:, column], linewidth=1)[0] for column in order]
     ax.axhline(1 / alpha, color="black", linestyle=":")
     ax.set(yscale="log", xlabel="pairs of rows", ylabel=f"e-value (dotted: rejects at {alpha:g})")
-    return _legend(ax, marks, ["whole rows", *(texts[column] for column in order)], "upper left")
+    return _legend(ax, marks, ["whole rows", *(texts[i] for i in order)], loc="upper left")
 
 
 def ranking(
@@ -261,12 +261,12 @@ def _texts(names: Sequence[str] | None, count: int, noun: str) -> list[str]:
 
 
 def _name_samples(ax: "Axes", marks: Sequence[_Mark], labels: Sequence[str]) -> "Axes":
-    return _legend(ax, marks, _texts(labels, 2, "sample"), "upper right")
+    return _legend(ax, marks, _texts(labels, 2, "sample"), loc="upper right")
 
 
-def _legend(ax: "Axes", marks: Sequence[_Mark], labels: Sequence[str], corner: Any) -> "Axes":
+def _legend(ax: "Axes", marks: Sequence[_Mark], labels: Sequence[str], **options: Any) -> "Axes":
     """The labels are set afterwards, since matplotlib would hide one that starts with "_"."""
-    legend = ax.legend(marks, ["mark"] * len(marks), loc=corner)
+    legend = ax.legend(marks, ["mark"] * len(marks), **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **_AS_TEXT)
     return ax

@@ -218,13 +218,12 @@ def read_matrix(path: str, **options: Any) -> tuple[np.ndarray, list[str]]:
     }
     for name, values in columns.items():
         cells = read_cells(values)
-        columns[name] = numbers = cells.with_numbers(long_integers(cells)).numbers
-        if (bad := np.flatnonzero(~np.isfinite(numbers))).size:
-            fault = (
-                "is missing" if cells.missing[bad[0]] else f"holds {listed([str(values[bad[0]])])}"
-            )
+        columns[name] = cells.with_numbers(long_integers(cells)).numbers
+        if (bad := np.flatnonzero(~np.isfinite(columns[name]))).size:
+            row = bad[0]
+            fault = "is missing" if cells.missing[row] else f"holds {listed([str(values[row])])}"
             raise ValueError(
-                f"Cannot read {str(path)!r}. Row {bad[0] + 1} of column {name!r} {fault}, and "
+                f"Cannot read {str(path)!r}. Row {row + 1} of column {name!r} {fault}, and "
                 "every cell must be a finite number. Remove that row or column."
             )
     return np.column_stack([*columns.values()]), list(columns)

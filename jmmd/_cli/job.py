@@ -183,12 +183,12 @@ def _first_changed(newest_first: list[Report], changed_rows: int) -> Report:
 
 
 def _shares(
-    options: Namespace, reference: np.ndarray, recent: np.ndarray, newest: int
+    options: Namespace, reference: np.ndarray, recent: np.ndarray, newest_size: int
 ) -> Iterator[tuple[float, int]]:
     """A bound on the share that changed in each window that is longer than the newest file."""
     key, confidence = jax.random.key(options.seed), 1 - options.alpha / len(_WINDOWS)
     reference = np.random.default_rng(0).permutation(reference)[: 2 * _WINDOWS[-1]]
     for size in {min(window, len(recent)) for window in _WINDOWS}:
-        if size > max(newest, 4):
+        if size > max(newest_size, 4):
             x, y = digits.at_one_precision(reference, recent[-size:])[0]
             yield float(jmmd.effect_size(key, x, y, confidence=confidence).changed_share), size

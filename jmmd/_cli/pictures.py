@@ -58,9 +58,7 @@ def of_columns(
     if columns:
         short = [Path(text).name for text in labels]
         names = [shortened(text, 20) for text in (labels if short[0] == short[1] else short)]
-        legend = figure.legend(marks, "xy", loc="outside lower center", ncols=2, frameon=False)
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(name)  # which, unlike a label, may start with "_"
+        plot._legend(figure, marks, names, loc="outside lower center", ncols=2, frameon=False)
     if title:
         figure.suptitle(
             "\n".join(s for text in title for s in _wrapped(text, max(45 * across, 75)))

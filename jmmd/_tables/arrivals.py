@@ -7,13 +7,13 @@ from itertools import permutations
 import numpy as np
 
 from jmmd._tables.columns import read_cells
-from jmmd._tables.frames import Table, by_folded_name, row_count, select_names
+from jmmd._tables.frames import Table, by_folded_name, column_named, row_count
 from jmmd._tables.readings import Reading
 from jmmd._text import listed
 
 _TELLING = 20  # distinct rows, which no other table starts or ends with by chance
 _DISTINCT = 0.99  # of the rows: then chance alone shares about a fiftieth
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, as in Fibonacci hashing
 
 
 def fingerprints(table: Table, keys: Collection[str]) -> np.ndarray:
@@ -28,7 +28,8 @@ def row_hashes(columns: Iterable[np.ndarray]) -> np.ndarray:
     for cells in map(read_cells, columns):
         words = (word.encode(errors="replace") for word in cells.words)
         by_word = [int.from_bytes(hashlib.sha256(word).digest()[:7]) for word in words]
-        texts, numbers = np.uint64(cells.spread(by_word, 1)), (cells.numbers + 0.0).view(np.uint64)
+        texts = np.uint64(cells.spread(by_word, 1))
+        numbers = (cells.numbers + 0.0).view(np.uint64)  # adding 0 turns -0.0 into 0.0
         hashes = hashes + np.where(np.isnan(cells.numbers), texts, numbers)
         hashes = (hashes ^ hashes >> np.uint64(32)) * _MIXER
     return hashes
@@ -55,25 +56,26 @@ def new_rows(
     other table is new as a whole: the rows that were mended in it are no random sample.
     """
     places = np.arange(len(rows))
-    readings = [places]
+    candidates = [places]
     for other, old in earlier.items():
         for had, rest in (np.split(places, [len(old)]), np.split(places, [-len(old)])[::-1]):
             if np.array_equal(rows[had], old) and (other == path or len(set(old)) >= _TELLING):
-                readings.append(rest)
+                candidates.append(rest)
         if other == path and all(len(np.unique(v)) >= _DISTINCT * len(v) for v in (old, rows)):
-            count = (known := np.isin(rows, old)).sum()
+            known = np.isin(rows, old)
+            count = known.sum()
             moved_on = any(
                 np.array_equal(a[:count], b[-count:]) for a, b in permutations([rows, old])
             )
             if count >= _TELLING and (moved_on or (was_sound and np.isin(old, rows).all())):
-                readings.append(places[~known])
-    return min(readings, key=len)
+                candidates.append(places[~known])
+    return min(candidates, key=len)
 
 
 def periods_of(table: Table, column: str, every: str) -> np.ndarray:
     """For each row the first day of its day, week or month, in UTC. NaT where it is blank."""
-    names = by_folded_name(table)
-    values = table[name := names[select_names(names, column).pop()]]
+    name = column_named(table, column)
+    values = table[name]
     cells = Reading(dates=True).later(name, values, ())
     if (bad := np.flatnonzero(~cells.missing & ~np.isfinite(cells.numbers))).size:
         raise ValueError(

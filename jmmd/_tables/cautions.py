@@ -21,21 +21,23 @@ _ROWS, _FEW_ROWS = 20_000, 200  # of each table, drawn at random
 _PLAIN = 0.05  # the share of the rows that must have gained a word
 
 
-def glimpse(values: np.ndarray, use: Recipe | str) -> np.ndarray:
+def glimpse(values: np.ndarray, recipe: Recipe | str) -> np.ndarray:
     """A random choice of as many of a column's cells as the cautions need."""
-    size = _FEW_ROWS if _is_plain(use, values) else _ROWS
+    size = _FEW_ROWS if _is_plain(recipe, values) else _ROWS
     return values[np.random.default_rng(0).choice(len(values), min(size, len(values)), False)]
 
 
-def _is_plain(use: Recipe | str, values: np.ndarray) -> bool:
-    return isinstance(use, Recipe) and use.span is not None and is_numeric(values.dtype)
+def _is_plain(recipe: Recipe | str, values: np.ndarray) -> bool:
+    return isinstance(recipe, Recipe) and recipe.span is not None and is_numeric(values.dtype)
 
 
 def cautions_about(
-    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
+    name: str, recipe: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> Iterator[str]:
-    """The cautions for a column, from a glimpse of each table's cells and from their `use`."""
-    if use in (DATES, IDENTIFIERS, ROW_NUMBERS) or (_is_plain(use, a) and _is_plain(use, b)):
+    """A column's cautions, from a `glimpse` of each table and its recipe or reason for none."""
+    if recipe in (DATES, IDENTIFIERS, ROW_NUMBERS) or (
+        _is_plain(recipe, a) and _is_plain(recipe, b)
+    ):
         return
     cells, reading = read_pooled(name, a, b, dated=False)
     if reading.step is not None and is_numeric(a.dtype) != is_numeric(b.dtype):
@@ -43,22 +45,20 @@ def cautions_about(
         if 0 < 50 * min(tops) < max(tops):
             yield f"{name!r} holds durations in one table only. Write the other's in seconds."
     signs = [listed(signs_in(values)) for values in (a, b)]
-    numeric = use == CONSTANT or (isinstance(use, Recipe) and use.span)
+    numeric = recipe == CONSTANT or (isinstance(recipe, Recipe) and recipe.span)
     if numeric and signs[0] != signs[1] and (all(signs) or "%" in "".join(signs)):
         yield (
             f"{name!r} is marked with {signs[0] or 'no sign'} in {labels[0]} and with "
             f"{signs[1] or 'none'} in {labels[1]}. Signs are passed over, so 15% is read as 15: "
             "write both in one unit."
         )
-    if use in (CONSTANT, EMPTY):
+    if recipe in (CONSTANT, EMPTY):
         if np.ptp(cells.as_text().codes):
             yield f"{name!r} changed, but had no feature: it was constant in {labels[0]}."
-    elif isinstance(use, str):
-        gained = risen(
-            _words(name, cells, len(a), labels), Allowances(labels, CAUTION_LEVEL, _PLAIN)
-        )
-        yield from (failure.text for failure in gained[:1])
-    elif reading.dates and not use.reading.dates and cells.words:
+    elif isinstance(recipe, str):
+        rules = Allowances(labels, CAUTION_LEVEL, tolerance=_PLAIN)
+        yield from (f.text for f in risen(_words(name, cells, len(a), labels), rules)[:1])
+    elif reading.dates and not recipe.reading.dates and cells.words:
         yield f"{name!r} holds dates in {labels[1]} and not in {labels[0]}. Write both alike."
     elif cells.words and not reading.dates:
         text = cells.as_text()
@@ -73,7 +73,7 @@ def cautions_about(
 
 
 def _words(name: str, cells: Cells, size: int, labels: TableNames) -> Iterator[Rate]:
-    """The cells that hold each common word or opening pair of digits. `size` are the first's."""
+    """A rate for each common word or opening pair of digits. The first table has `size` cells."""
     holders, counts = collections.defaultdict(list), cells.counts
     for code, text in enumerate(cells.words):
         for word in set(re.findall(r"[^\W\d_]+|^\d\d", text)):

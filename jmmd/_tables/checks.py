@@ -20,11 +20,11 @@ from jmmd._text import listed
 
 RESENT, COPIES, RELABELLED = "resent", "copies", "relabelled copies"
 _USUAL = 0.8  # of a column's identifiers, whose form is then the column's
-_SWING = 2.5  # of equal rows, of a commonest label and of the blanks that a test sees anyway
+_SWING = 2.5  # the `Rate.swing` of copies, of a commonest label and of blanks that a test sees
 _BEYOND_CHANCE = 1.5  # times the equal rows that shuffled columns have
 _LONGER = 10  # times a table's rows, among which the reference's equal ones are counted
 _MANY = 0.1  # of a file's rows
-_COPIES_COUNTED = 3  # of one row. A row that comes far more often is a default, and no copy
+_MOST_COPIES = 3  # of one row. A row that comes far more often is a default, and no copy
 
 
 def failures(
@@ -33,14 +33,15 @@ def failures(
     """What is broken in `table`. Its columns are looked at if their folded names are in `keys`."""
     if not row_count(table):
         return [Failure("no rows", None, f"{rules.labels[1]} has no rows.")]
-    names = [by_folded_name(reference), by_folded_name(table)]
+    names = by_folded_name(reference), by_folded_name(table)
     failed = [
         Failure("schema", name, f"{name!r} is in {rules.labels[i]} and not in {rules.labels[j]}.")
         for i, j in ((0, 1), (1, 0))
         for key, name in names[i].items()
         if key in keys and key not in names[j]
     ]
-    a, b, rates = Table(), Table(), list[Rate]()
+    a, b = Table(), Table()  # the parts of the shared columns
+    rates: list[Rate] = []
     for key, name in (item for item in names[0].items() if item[0] in names[1]):
         for ending, pair in paired_parts(name, reference[name], table[names[1][key]]):
             a[name + ending], b[name + ending] = pair
@@ -53,7 +54,7 @@ def failures(
 
 
 def _is_resent(a: Table, b: Table) -> bool:
-    """One column that differs, as the first mostly does, spares hashing the others."""
+    """Whether both have the same rows. Mostly the first column differs, which spares the rest."""
     for name in a:
         if not np.array_equal(np.sort(row_hashes([a[name]])), np.sort(row_hashes([b[name]]))):
             return False
@@ -99,24 +100,22 @@ def cell_rates(
     first, later = (kind.reading.later(name, v, kind.words, exact=False) for v in (a, b))
     blanks = rate("blanks", "is blank", first.missing, later.missing)
     yield blanks if kind.reason else blanks._replace(swing=_SWING)
+    unread = first.codes >= 0, later.codes >= 0  # the cells that are still text
     if kind.reason == DATES:
-        yield rate("unreadable values", "is no date", first.codes >= 0, later.codes >= 0)
+        yield rate("unreadable values", "is no date", *unread)
         far = times.far_days(first.numbers, later.numbers)
         yield rate("far dates", "has a date far from the rest", *far)
     elif kind.numeric:
         unit = f" in {kind.reading.unit!r}" if kind.reading.unit else ""
-        yield rate(
-            "unreadable values", f"is not a number{unit}", first.codes >= 0, later.codes >= 0
-        )
+        yield rate("unreadable values", f"is not a number{unit}", *unread)
     if kind.reason not in (None, DATES):
         first, later = first.as_text(), later.as_text()
         if kind.reason == IDENTIFIERS and not kind.numeric and (odd := _odd_forms(first, later)):
             yield rate("unreadable values", "has an unusual form", *odd)
         before, after = _commonest(first), _commonest(later)
         if after.sum() > 2 * max(1, before.sum()):
-            yield rate("repeated values", "has one and the same value", before, after)._replace(
-                swing=_SWING
-            )
+            repeated = rate("repeated values", "has one and the same value", before, after)
+            yield repeated._replace(swing=_SWING)
 
 
 def _odd_forms(*columns: Cells) -> list[np.ndarray]:
@@ -129,7 +128,7 @@ def _odd_forms(*columns: Cells) -> list[np.ndarray]:
     distinct, counts = np.unique(forms[0][forms[0] != ""], return_counts=True)
     if not counts.size or counts.max() < _USUAL * counts.sum():
         return []
-    return [~np.isin(each, ["", distinct[counts.argmax()]]) for each in forms]
+    return [~np.isin(column, ["", distinct[counts.argmax()]]) for column in forms]
 
 
 def _commonest(cells: Cells) -> np.ndarray:
@@ -140,10 +139,10 @@ def _commonest(cells: Cells) -> np.ndarray:
 
 def copied_columns(reference: Table, check: str) -> list[str]:
     """The columns in which rows must be equal to be `COPIES`, or to be `RELABELLED` ones."""
+    if check == COPIES:
+        return list(reference)
     labels = IDENTIFIERS, ROW_NUMBERS
-    return [
-        k for k, v in reference.items() if check == COPIES or kind_of(k, v).reason not in labels
-    ]
+    return [name for name, cells in reference.items() if kind_of(name, cells).reason not in labels]
 
 
 def _copies(a: Table, b: Table, labels: TableNames) -> Iterator[Rate]:
@@ -152,17 +151,21 @@ def _copies(a: Table, b: Table, labels: TableNames) -> Iterator[Rate]:
     More rows have more equals by chance. So a far longer reference is taken in stretches, and a
     shorter one counts for less, unless every row of `b` comes twice.
     """
-    rng, stretch = np.random.default_rng(0), np.arange(row_count(a)) // (_LONGER * row_count(b))
+    rng = np.random.default_rng(0)
+    stretch = np.arange(row_count(a)) // (_LONGER * row_count(b))
     for check, but in ((RELABELLED, ", but for their identifiers,"), (COPIES, "")):
         if not (names := copied_columns(a, check)):
             continue
-        if not (copies := earlier_copies(rows := row_hashes(b[k] for k in names))).any():
+        rows = row_hashes(b[name] for name in names)
+        copies = earlier_copies(rows)
+        if not copies.any():
             return  # with more columns there are none either
-        chance = earlier_copies(row_hashes(rng.permutation(b[k]) for k in names)) * (len(names) > 1)
-        usual = earlier_copies(row_hashes(a[k] for k in names) + stretch.astype(np.uint64))
-        before, after, chance = ((n > 0) & (n <= _COPIES_COUNTED) for n in (usual, copies, chance))
+        shuffled = earlier_copies(row_hashes(rng.permutation(b[name]) for name in names))
+        shuffled *= len(names) > 1  # shuffling a lone column keeps all its copies
+        usual = earlier_copies(row_hashes(a[name] for name in names) + stretch.astype(np.uint64))
+        before, after, chance = ((n > 0) & (n <= _MOST_COPIES) for n in (usual, copies, shuffled))
         if after.sum() > _BEYOND_CHANCE * chance.sum():
             text = f"There are copies of other rows{but} {shares_of(usual > 0, copies > 0, labels)}"
             counts = np.unique(rows, return_counts=True)[1]
             worth = min(1, np.sum(usual == 0) / len(counts)) ** 1.5 if any(counts % 2) else 1
-            yield Rate(Failure(check, None, text), before, after, _SWING, worth)
+            yield Rate(Failure(check, None, text), before, after, swing=_SWING, worth=worth)

@@ -116,11 +116,7 @@ def read_cells(*parts: np.ndarray) -> Cells:
     for part in parts:
         if part.dtype.kind == "m":
             part = part / np.timedelta64(1, "s")
-        long = (
-            part.dtype.kind in "iu"
-            and max(-int(part.min(initial=0)), int(part.max(initial=0))) >= EXACT
-        )
-        if is_numeric(part.dtype) and part.ndim == 1 and not long:
+        if is_numeric(part.dtype) and part.ndim == 1 and not _has_long_integers(part):
             numbers.append(part.astype(np.float64))
             codes.append(np.full(len(part), -1))
         else:
@@ -135,6 +131,11 @@ def read_cells(*parts: np.ndarray) -> Cells:
     values = ((w, to_number(w)) for w in cells.words)
     exact = ((w, v) for w, v in values if not (abs(v) >= EXACT and LONG_INTEGER.fullmatch(w)))
     return cells.with_numbers({w: v for w, v in exact if not math.isnan(v)})
+
+
+def _has_long_integers(values: np.ndarray) -> bool:
+    is_integer = values.dtype.kind in "iu"
+    return is_integer and max(-int(values.min(initial=0)), int(values.max(initial=0))) >= EXACT
 
 
 def as_typed(cells: Cells, a: np.ndarray, b: np.ndarray) -> dict[str, str]:
@@ -181,7 +182,9 @@ def signs_in(*parts: np.ndarray) -> list[str]:
 def quantities(cells: Cells, always: bool = False) -> dict[str, dict[str, float]]:
     """The values of words like "39.1 mm" or "USD 12" by their unit, if there are many such."""
     matches = [match for word in cells.words if (match := QUANTITY.fullmatch(word))]
+    if not always and len(matches) <= max(5, len(cells.words) // 2):
+        return {}
     by_unit: dict[str, dict[str, float]] = {}
-    for match in matches if always or len(matches) > max(5, len(cells.words) // 2) else ():
+    for match in matches:  # its groups are a currency before, the amount, and a unit after
         by_unit.setdefault(match[1] or match[3], {})[match[0]] = float(match[2].replace(",", ""))
     return by_unit

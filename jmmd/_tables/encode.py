@@ -21,6 +21,7 @@ from jmmd._tables.frames import (
     as_columns,
     by_folded_name,
     natural_order,
+    row_count,
     select_names,
     stacked_cells,
 )
@@ -36,8 +37,8 @@ IGNORED, UNASKED = "ignored on request", "not among the columns asked for"
 class Part(NamedTuple):
     """A plain column, or one item of a column of lists or records."""
 
-    use: Recipe | str  # or the reason that it gives no feature
-    seen: np.ndarray  # some of its cells
+    use: Recipe | str  # its recipe, or the reason that it gives no feature
+    seen: np.ndarray  # some of its cells, to which a later table's are compared
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -137,7 +138,7 @@ def encode_quietly(
     labels: TableNames = ("the first table", "the second table"),
     checked: bool = False,
 ) -> EncodedTables:
-    """`encode_tables` without warnings, or cautions that would repeat it if they were `checked`."""
+    """`encode_tables` without warnings. Tables that were `checked` get no caution from a check."""
     first, second = as_columns(a, "the first table"), as_columns(b, "the second table")
     names_a, names_b = by_folded_name(first), by_folded_name(second)
     names = names_b | names_a
@@ -147,7 +148,7 @@ def encode_quietly(
             f"The tables have no column in common: the first has {listed(first)} and the second "
             f"{listed(second)}. Columns match by name, so check both headers."
         )
-    features: list[tuple[str, str, np.ndarray]] = []
+    features: list[tuple[str, str, np.ndarray]] = []  # each one's name, column and values
     left_out, notes, cautions = {}, [], list[str]()
     parts: dict[str, dict[str, Part]] = {}
     for key in sorted(names, key=natural_order):
@@ -161,54 +162,60 @@ def encode_quietly(
             if key in asked:
                 raise ValueError(f"Column {name!r} is {left_out[name]}. Ask only for shared ones.")
         else:
-            by_ending, reasons = parts.setdefault(name, {}), {}
+            parts[name] = {}
             for ending, pair in paired_parts(name, first[name], second[names_b[key]]):
                 part = name + ending
-                fit = fit_recipe(part, *pair, key in asked)
-                use = fit if isinstance(fit, str) else fit.recipe
-                x, y = (glimpse(values, use) for values in pair)
-                cautions += cautions_about(part, use, x, y, labels)
-                cautions += [] if checked else _broken(part, use, *pair, labels)
-                by_ending[ending] = Part(use, stacked_cells(x, y))
-                if isinstance(fit, str):
-                    reasons[part] = fit
-                    continue
-                named = zip(fit.recipe.endings, fit.features, strict=True)
-                features += [(part + end, name, values) for end, values in named]
-                notes += [f"Column {part!r} {note}." for note in fit.notes]
-            left_out |= {k: why for k, why in reasons.items() if why not in (CONSTANT, EMPTY)}
-            if len(reasons) == len(by_ending) and name not in left_out:
-                left_out[name] = max(reasons.values(), key=lambda why: why != EMPTY)
+                fit = fit_recipe(part, *pair, asked=key in asked)
+                recipe = fit if isinstance(fit, str) else fit.recipe
+                x, y = (glimpse(values, recipe) for values in pair)
+                cautions += cautions_about(part, recipe, x, y, labels)
+                cautions += [] if checked else _broken(part, recipe, *pair, labels)
+                parts[name][ending] = Part(recipe, stacked_cells(x, y))
+                if not isinstance(fit, str):
+                    named = zip(fit.recipe.endings, fit.features, strict=True)
+                    features += [(part + end, name, values) for end, values in named]
+                    notes += [f"Column {part!r} {note}." for note in fit.notes]
+            _add_reasons(left_out, name, parts[name])
     if not features:
-        told = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:8])
+        reasons = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:8])
         raise ValueError(
-            f"No column is left to compare ({told}). To use IDs, text or dates, name them in "
+            f"No column is left to compare ({reasons}). To use IDs, text or dates, name them in "
             "`columns` (--columns)."
         )
     feature_names, sources, values = zip(*features, strict=True)
-    size = len(next(iter(first.values())))
-    x, y = np.split(np.array(values, dtype=np.float64).T, [size])
-    account = left_out, tuple(notes), tuple(cautions)
-    return EncodedTables(x, y, feature_names, sources, *account, parts)
+    x, y = np.split(np.array(values, dtype=np.float64).T, [row_count(first)])
+    return EncodedTables(
+        x, y, feature_names, sources, left_out, tuple(notes), tuple(cautions), _parts=parts
+    )
+
+
+def _add_reasons(left_out: dict[str, str], name: str, parts: dict[str, Part]) -> None:
+    """Say why parts of a column are left out. A constant or empty one counts only if all are."""
+    reasons = {name + end: part.use for end, part in parts.items() if isinstance(part.use, str)}
+    left_out |= {part: why for part, why in reasons.items() if why not in (CONSTANT, EMPTY)}
+    if len(reasons) == len(parts) and name not in left_out:
+        left_out[name] = max(reasons.values(), key=lambda why: why != EMPTY)  # EMPTY comes last
 
 
 def encode_later(tables: EncodedTables, frame: DataFrame) -> tuple[np.ndarray, list[str]]:
     """A later table's features, and cautions."""
     if tables._parts is None:
         raise ValueError("These tables hold no encoding. Make them again with encode_tables.")
-    table, features = as_columns(frame, "the later table"), []
+    table = as_columns(frame, "the later table")
+    features, cautions = list[np.ndarray](), list[str]()
     names = later_names(tables, table)
     known = {fold(name) for name in (*tables._parts, *tables.left_out)}
-    new, cautions = [name for key, name in names.items() if key not in known], list[str]()
-    blank = np.full(len(next(iter(table.values()))), np.nan)
+    new = [name for key, name in names.items() if key not in known]
+    blank = np.full(row_count(table), np.nan)
+    labels = "the earlier tables", "the later table"
     for name, parts in (item for item in tables._parts.items() if fold(item[0]) in names):
         cells = items_of(name, table[names[fold(name)]])
         new += [name + ending for ending in cells if ending and ending not in parts]
-        for ending, (use, seen) in parts.items():
-            values, labels = cells.get(ending, blank), ("the earlier tables", "the later table")
-            features += [] if isinstance(use, str) else use.later(name + ending, values)
-            cautions += cautions_about(name + ending, use, seen, glimpse(values, use), labels)
-            cautions += _broken(name + ending, use, seen, values, labels)
+        for ending, (recipe, seen) in parts.items():
+            values = cells.get(ending, blank)
+            features += [] if isinstance(recipe, str) else recipe.later(name + ending, values)
+            cautions += cautions_about(name + ending, recipe, seen, glimpse(values, recipe), labels)
+            cautions += _broken(name + ending, recipe, seen, values, labels)
     if new:
         cautions.append(f"{listed(new, 5)} changed, but had no feature: it was absent.")
     return np.array(features, dtype=np.float64).T, cautions
@@ -226,10 +233,10 @@ def later_names(tables: EncodedTables, table: Table) -> dict[str, str]:
 
 
 def _broken(
-    name: str, use: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
+    name: str, recipe: Recipe | str, a: np.ndarray, b: np.ndarray, labels: TableNames
 ) -> list[str]:
     """What the plain checks find in a column that is left out."""
-    rates = cell_rates(name, "", a, b, labels) if isinstance(use, str) else ()
+    rates = cell_rates(name, "", a, b, labels) if isinstance(recipe, str) else ()
     return [failure.text for failure in risen(rates, Allowances(labels, CAUTION_LEVEL))]
 
 

@@ -24,7 +24,7 @@ from jmmd._tables.parquet import read_parquet, read_parts
 from jmmd._tables.workbooks import sheet_as_csv
 
 _HEAD_LINES = 200  # the layout is judged on these
-_CHUNK_CELLS, _CELL_LENGTH = 2**16, 2**27
+_CHUNK_CELLS, _CELL_LENGTH = 2**16, 2**27  # cells that are typed at once; letters in one cell
 _PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson")
 _UNREAD = (
     ".xls .ods .numbers .json .zip .npz .tar .7z .bz2 .xz .zst .arrow .feather .pkl .pickle .pt"
@@ -94,7 +94,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[str, IO[bytes]]]:
             copy.seek(0)
             yield suffix, copy
         else:
-            check_size(size=os.stat(path).st_size * (suffix != ".npy"))
+            check_size(size=0 if suffix == ".npy" else os.stat(path).st_size)
             yield suffix, file
 
 
@@ -162,14 +162,23 @@ def _read_text(
     delimiter = delimiter or layout.find_delimiter(head)
     names, start, sample = layout.find_header(layout.split_rows(head, delimiter), header, skip)
     by_folded_name(filter(None, names))
-    decimal, width, chunks = decimal or layout.find_decimal(sample), len(names), []
+    decimal = decimal or layout.find_decimal(sample)
     body = itertools.chain(head[start:], lines)
     records = layout.records(body, delimiter, (skip or 0) + start, strict=True)
-    records = (record for record in records if record[1] != [""] or width == 1)
+    records = ((line, row) for line, row in records if row != [""] or len(names) == 1)
     if as_typed is not None:
         kept = [row for i, (_, row) in enumerate(records) if i in as_typed]
         return {name: np.array([row[i] for row in kept], object) for i, name in enumerate(names)}
-    while chunk := dict(itertools.islice(records, size := _CHUNK_CELLS // width + 100)):
+    return _table_of(records, names, decimal)
+
+
+def _table_of(
+    records: Iterator[tuple[int, list[str]]], names: list[str], decimal: str | None
+) -> Table:
+    """Typed columns from rows of text, each with its line. Empty ones with no name are dropped."""
+    width, chunks = len(names), []
+    size = _CHUNK_CELLS // width + 100
+    while chunk := dict(itertools.islice(records, size)):
         for line, row in chunk.items():
             if len(row) != width:
                 raise ValueError(layout.ragged(line + 1, len(row) > width, width))
@@ -178,7 +187,8 @@ def _read_text(
     table, unnamed = {}, (f"unnamed {i}" for i in itertools.count(1))
     for name, pieces in zip(names, zip(*chunks, strict=True), strict=True):
         values = np.concatenate(pieces)
-        is_total = re.fullmatch("(grand )?totals?:?|sum:?", fold(str(last := values[-1])))
+        last = values[-1]
+        is_total = re.fullmatch("(grand )?totals?:?|sum:?", fold(str(last)))
         if is_total and (values == last).sum() == 1:
             raise ValueError(f"Its last row, marked {last!r}, seems to hold totals. Delete it.")
         if name or not read_cells(values).missing.all():
@@ -190,7 +200,7 @@ def _typed(cells: Sequence[str], decimal: str | None) -> np.ndarray:
     """Floats if every cell is missing or a number that they hold, and otherwise text."""
     cells = layout.respelled(cells, decimal) if decimal else cells
     blanked = ("nan" if cell.strip().lower() in BLANK_WORDS else cell for cell in cells)
-    for spelled in (cells, blanked) if "_" not in "".join(cells) else ():
+    for spelled in (cells, blanked) if "_" not in "".join(cells) else ():  # Python reads 1_0 as 10
         with contextlib.suppress(ValueError):
             numbers = np.fromiter(map(float, spelled), float, len(cells))
             long = (cells[i] for i in np.flatnonzero(abs(numbers) >= EXACT).tolist())

@@ -35,14 +35,11 @@ def as_columns(table: DataFrame, which: str = "the table") -> Table:
                 "table (collect a lazy one first), or a dict of columns."
             )
         periods = _periods(table) if frame.implementation.is_pyarrow() else {}
-        pairs = [
-            (
-                str(name),
-                periods[name] if name in periods else _cells(frame.get_column(name), narwhals),
-            )
-            for name in frame.columns
-        ]
-    by_folded_name(name for name, _ in pairs)
+        pairs = []
+        for name in frame.columns:
+            values = periods[name] if name in periods else _cells(frame.get_column(name), narwhals)
+            pairs.append((str(name), values))
+    by_folded_name(name for name, _ in pairs)  # which refuses names that clash
     columns = {name: as_cells(values) for name, values in pairs}
     for name, values in columns.items():
         if not values.ndim or len(values) != len(columns[pairs[0][0]]):
@@ -117,9 +114,8 @@ def _periods(table: DataFrame) -> dict[str, np.ndarray]:
         unit = frequency.lstrip("0123456789").partition("-")[0]
         counts = np.asarray(column.fill_null(np.iinfo(np.int64).min))  # which is NaT
         dates = counts.astype(f"M8[{_PERIODS.get(unit, unit)}]").astype("M8[us]")
-        by_name[field.name] = dates - np.timedelta64(
-            10 * (unit == "W"), "D"
-        )  # week 1 is of 1970-01-01
+        days_late = 10 if unit == "W" else 0  # week 1 of pandas starts on the Monday before 1970
+        by_name[field.name] = dates - np.timedelta64(days_late, "D")
     return by_name
 
 

@@ -16,7 +16,7 @@ CONSTANT, EMPTY, MANY_VALUES = "the same in every row", "no values", "too many d
 
 _FEW_GROUPS = 20
 _VALUES_PER_REPEAT = 5  # labels have this many distinct values for each row that one of them has
-_UNIX_UNITS = 1, 1e3, 1e6, 1e9  # to a second
+_UNIX_UNITS = 1, 1e3, 1e6, 1e9  # how many of each make a second
 _UNIX_SPAN = 1e9, 2e9  # 2001 to 2033: so short that no column which doubled can lie within it
 
 _THING = (

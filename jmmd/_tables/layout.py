@@ -123,17 +123,7 @@ def find_header(
     """The columns' names, the line where the data starts, and the first rows of data."""
     width = _usual_width(rows)
     check_size(rows=len(rows), columns=width)
-    starts = list(rows)
-    if skip is None and header is not False:
-        # Titles fill few cells. They are passed over only if a header follows them.
-        used = sum(map(any, zip(*(row for row in rows.values() if len(row) == width), strict=True)))
-        full = [
-            i
-            for i, row in rows.items()
-            if sum(map(bool, row)) > max(1, used // 2) or (len(row) == width == 2 and row[1])
-        ]
-        if full and not any(map(_is_number, rows[full[0]])):
-            starts = starts[starts.index(full[0]) :]
+    starts = _below_titles(rows, width) if skip is None and header is not False else list(rows)
     first = rows[starts[0]]
     below = [rows[i] for i in starts[1:] if len(rows[i]) == width]
     if len(first) != width:
@@ -163,6 +153,15 @@ def find_header(
             f"--skip {starts[0]}."
         )
     return first, starts[1], below
+
+
+def _below_titles(rows: dict[int, list[str]], width: int) -> list[int]:
+    """The rows' lines without those of titles, which fill few cells and come before a header."""
+    used = sum(map(any, zip(*(row for row in rows.values() if len(row) == width), strict=True)))
+    for place, row in enumerate(rows.values()):
+        if sum(map(bool, row)) > max(1, used // 2) or (len(row) == width == 2 and row[1]):
+            return list(rows) if any(map(_is_number, row)) else list(rows)[place:]
+    return list(rows)
 
 
 def _recurs(cells: list[str]) -> bool:
@@ -196,16 +195,16 @@ def _is_header(first: list[str], columns: list[list[str]], numeric: list[int]) -
 
 def find_decimal(rows: list[list[str]]) -> str | None:
     """The decimal mark, or None if the numbers need no respelling."""
-    readings: dict[tuple[bool, bool], str] = {}
+    examples: dict[tuple[bool, bool], str] = {}  # by whether a point fits, and whether a comma does
     for column in zip(*rows[: max(20, 50_000 // len(rows[0]))] if rows else (), strict=True):
         if sum(map(_is_number, column)) > sum(map(is_text, column)):
             for word in map(fold, column):
-                reading = is_spelled(word, "."), is_spelled(word, ",")
+                fits = is_spelled(word, "."), is_spelled(word, ",")
                 # Prefer an example that needs respelling.
-                if any(reading) and (reading not in readings or math.isnan(to_number(word))):
-                    readings[reading] = word
-    odd = [word for word in readings.values() if math.isnan(to_number(word))]
-    point, comma = (True, False) in readings, (False, True) in readings
+                if any(fits) and (fits not in examples or math.isnan(to_number(word))):
+                    examples[fits] = word
+    odd = [word for word in examples.values() if math.isnan(to_number(word))]
+    point, comma = (True, False) in examples, (False, True) in examples
     if not odd:
         return None
     if point != comma:
@@ -213,7 +212,7 @@ def find_decimal(rows: list[list[str]]) -> str | None:
     if not point and "," not in odd[0]:
         return "."
     raise ValueError(
-        f"Its decimal mark is unclear, with numbers like {listed(readings.values())}. Pass "
+        f"Its decimal mark is unclear, with numbers like {listed(examples.values())}. Pass "
         "--decimal . or --decimal ,"
     )
 

@@ -15,7 +15,7 @@ from jmmd._tables.frames import Table, as_cells, natural_order
 from jmmd._tables.layout import MAX_CELLS, MAX_COLUMNS, is_text
 
 _DEPTH, _TEXTS = 4, 8  # levels of nesting, and texts of one list, that are taken apart
-_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,]+)")
+_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,]+)")  # in either kind of quotes, or bare
 _WRITTEN = re.compile(r"\[.*\]|\{.*\}|\((?=.*,[ )]).*\)", re.DOTALL)  # (1.5) is a debit, no tuple
 _NESTED = list, tuple, np.ndarray, dict
 
@@ -75,7 +75,7 @@ def _parsed(text: object) -> object:
     plain = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)  # as in [np.float64(0.5)]
     items = _ITEM.findall(plain[1:-1])
     if text[0] != "{" and not any(bare != "None" and is_text(bare) for *_, bare in items):
-        return [None if item[2] == "None" else "".join(item) for item in items]
+        return [None if bare == "None" else "".join(quoted) + bare for *quoted, bare in items]
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(plain)
     return text

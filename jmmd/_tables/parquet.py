@@ -30,7 +30,8 @@ def read_parquet(file: IO[bytes]) -> Table:
 def read_parts(folder: Path) -> Table:
     """A table from a folder, as Spark writes one. Folders such as `year=2024` give columns."""
     _refuse_logs(folder)
-    arrow, paths, frames, rows = import_extra("pyarrow", "tables"), parts_in(folder), [], 0
+    arrow, paths = import_extra("pyarrow", "tables"), parts_in(folder)
+    frames, rows = [], 0
     check_size(size=sum(path.stat().st_size for path in paths), rows=len(paths))
     for path in sorted(paths, key=lambda path: natural_order(str(path))):
         with open(path, "rb") as file:
@@ -73,7 +74,8 @@ def _arrow_table(
     """Arrow's table, and Parquet's own schema. The limit on size counts `earlier_rows` too."""
     arrow, parquet = import_extra("pyarrow", "tables"), import_extra("pyarrow.parquet", "tables")
     # Arrow's threads would hold a Python file past the interpreter's end, and abort the process.
-    shutil.copyfileobj(file, copy := arrow.BufferOutputStream())
+    copy = arrow.BufferOutputStream()
+    shutil.copyfileobj(file, copy)
     with complaining(complaint):
         source = parquet.ParquetFile(
             copy.getvalue(),
@@ -91,5 +93,5 @@ def _with_intervals(table: Table, schema: ParquetSchema) -> Table:
     for column in schema:
         if column.converted_type == "INTERVAL" and column.path in table:
             counts = (np.frombuffer(c, "<u4") if c else [np.nan] * 3 for c in table[column.path])
-            table[column.path] = np.array([*counts]) @ [2592e6, 864e5, 1] / 1000
+            table[column.path] = np.array([*counts]) @ [30 * 864e5, 864e5, 1] / 1000
     return table

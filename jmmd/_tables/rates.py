@@ -49,7 +49,7 @@ def risen(rates: Iterable[Rate], rules: Allowances) -> list[Failure]:
         for rate in candidates
         if rate.after.sum() > 1
         and _pvalue(rate, rules.tolerance, rules.leeway) <= level
-        and (not rules.units or _pvalue(_by_unit(rate, rules.units), 0, 1) <= level)
+        and (not rules.units or _pvalue(_by_unit(rate, rules.units), 0, leeway=1) <= level)
     ]
 
 
@@ -76,6 +76,7 @@ def _pvalue(rate: Rate, tolerance: float, leeway: float) -> float:
     hits = round(allowed * leeway) + observed
     sound = round((rows - allowed) * rate.worth) + size - observed
     counts = np.arange(max(0, size - sound), min(size, hits) + 1, dtype=float)
+    # Each count's chance over that of the count before it.
     ratios = (hits - counts + 1) * (size - counts + 1) / (counts * (sound - size + counts)).clip(1)
     logs = np.cumsum(np.log(ratios))
     chances = np.exp(logs - logs.max())

@@ -15,10 +15,10 @@ class Reading(NamedTuple):
     """How a column's cells are spelled, so that later cells are read in the same way."""
 
     dates: bool = False
-    unit: str | None = None
-    step: int | None = None  # of `in_seconds`
-    precision: np.dtype = np.dtype(float)
-    values: np.ndarray = np.zeros(0)
+    unit: str | None = None  # that is written beside the numbers, such as "mm"
+    step: int | None = None  # the seconds in the last place of "8:15", from `times.in_seconds`
+    precision: np.dtype = np.dtype(float)  # the narrowest float that the numbers were stored in
+    values: np.ndarray = np.zeros(0)  # the distinct numbers in order, if they are few
 
     def later(
         self, name: str, values: np.ndarray, words: Collection[str], exact: bool = True
@@ -30,9 +30,8 @@ class Reading(NamedTuple):
         if self.dates and values.dtype.kind == "M":
             return read_cells(times.typed_days(values))
         cells = read_cells(values)
-        cells = cells.with_numbers(
-            {w: v for w, v in long_integers(cells).items() if w not in words}
-        )
+        unknown = {word: value for word, value in long_integers(cells).items() if word not in words}
+        cells = cells.with_numbers(unknown)
         if self.dates:
             return times.to_days(name, cells, exact)
         if self.unit:
@@ -52,25 +51,35 @@ def read_pooled(
     if a.dtype.kind == b.dtype.kind == "M":  # spares writing out every timestamp as text
         return read_cells(times.typed_days(a, b)), Reading(dates=True)
     cells = read_cells(a, b)
-    if len(set((long := long_integers(cells)).values())) == len(long):  # floats can tell them apart
+    long = long_integers(cells)
+    if len(set(long.values())) == len(long):  # floats can tell them apart
         cells = cells.with_numbers(long)
     if times.holds_dates(cells):
         return times.to_days(name, cells, exact) if dated else cells, Reading(dates=True)
     cells, step = times.in_seconds(cells)
-    unit = next(iter(units)) if len(units := quantities(cells)) == 1 else None
+    units = quantities(cells)
+    unit = next(iter(units)) if len(units) == 1 else None
     cells = with_one_truth(cells.with_numbers(units[unit] if unit else {}))
-    numbers = _rounded(cells.numbers, precision := _precision(a, b))
+    precision = _precision(a, b)
+    numbers, values = _with_one_spelling(cells.numbers, precision)
+    few = values if len(values) <= _FEW_VALUES else np.zeros(0)
+    reading = Reading(unit=unit, step=step, precision=precision, values=few)
+    return Cells(numbers, cells.codes, cells.words), reading
+
+
+def _with_one_spelling(numbers: np.ndarray, precision: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers, made equal where only their storage differs, and their distinct values."""
+    numbers = _rounded(numbers, precision)
     values = np.unique(numbers[np.isfinite(numbers)])
-    if (twinned := np.diff(values / 2) <= _slack(values[1:], values) / 2).any():
+    twinned = np.diff(values / 2) <= _slack(values[1:], values) / 2  # halves cannot overflow
+    if twinned.any():
         numbers = _snapped(numbers, values, np.append(twinned, False))
         values = np.unique(numbers[np.isfinite(numbers)])
-    if 0 < (widened := _is_widened(values)).sum() < len(values):
+    widened = _is_widened(values)
+    if 0 < widened.sum() < len(values):
         numbers = _matched(numbers, values[widened], precision)
         values = np.unique(numbers[np.isfinite(numbers)])
-    reading = Reading(
-        False, unit, step, precision, values[: _FEW_VALUES * (len(values) <= _FEW_VALUES)].copy()
-    )
-    return Cells(numbers, cells.codes, cells.words), reading
+    return numbers, values
 
 
 def long_integers(cells: Cells) -> dict[str, float]:
@@ -102,22 +111,19 @@ def _matched(numbers: np.ndarray, known: np.ndarray, precision: np.dtype) -> np.
     if not known.size:
         return numbers
     narrow = precision.itemsize < 8
-    keys, stored_as = (
-        _rounded(v, precision if narrow else np.dtype("f4")) for v in (known, numbers)
-    )
+    storage = precision if narrow else np.dtype("f4")
+    keys, stored_as = _rounded(known, storage), _rounded(numbers, storage)
     places = keys.searchsorted(stored_as).clip(max=len(keys) - 1)
     stored = narrow | _is_widened(numbers) | _is_widened(known)[places]
-    return np.where(
-        (keys[places] == stored_as) & stored & ~np.isin(numbers, known), known[places], numbers
-    )
+    same = (keys[places] == stored_as) & stored & ~np.isin(numbers, known)
+    return np.where(same, known[places], numbers)
 
 
 def _slack(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
     """What writing 15 digits or 10 decimals can lose, if the sorted `known` lie far wider apart."""
     wide = np.quantile(np.diff(known / 2), 0.9) if known.size > 1 else 1.0
-    return (
-        (1e-14 * abs(numbers)).clip(1e-10, 1e-6).clip(max=1e-6 * abs(numbers)).clip(max=1e-4 * wide)
-    )
+    lost = (1e-14 * abs(numbers)).clip(1e-10, 1e-6)
+    return lost.clip(max=1e-6 * abs(numbers)).clip(max=1e-4 * wide)
 
 
 def _snapped(

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +17,15 @@ MAX_LEVELS = 20
 _JUDGED = 5000  # the first cells of a table, which say what its column holds
 VALUE, MISSING, INFINITE = "", " is missing", " is infinite"  # the endings of features' names
 TEXT, RARE, LEVEL = " is not a number", " is a rare value", "="
-# These tell apart the words that share TEXT or RARE, if they fill this share of the cells.
-MARKS, _MARKED = (" (rank of its text)", " (hash 1 of its text)", " (hash 2 of its text)"), 0.02
+# Marks are features that tell apart the words which share the indicator TEXT or RARE.
+MARKS = " (rank of its text)", " (hash 1 of its text)", " (hash 2 of its text)"
+_MARKED = 0.02  # the share of the cells that such words must fill to get marks
 
 # What stands for a kind of cell that has no feature of its own. Among numbers it is so many
 # ranges beyond the known ones, and elsewhere it is this value of the column's first indicator.
 _BEYOND = {MISSING: -1, TEXT: -2, INFINITE: 3}
 _NEW_BLANK, _NEW_VALUE = -1.0, 0.5
+_NO_CODE = -2  # which no cell has, since -1 is that of a number or a blank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Recipe:
     typed: dict[str, str] = dataclasses.field(default_factory=dict)  # each word as first written
 
     def later(self, name: str, values: np.ndarray) -> list[np.ndarray]:
-        """One for each ending. Cells of a kind that has none get a value that no others have."""
-        cells = self.reading.later(name, values, known := set(self.words))
+        """Later cells' features. A kind of cell that has none gets a value that no others have."""
+        known = set(self.words)
+        cells = self.reading.later(name, values, known)
         if self.span is None:
             cells = cells.as_text()
         else:
@@ -48,6 +52,7 @@ class Recipe:
         if MARKS[0] not in self.endings:
             by_ending[TEXT] = np.where(new, _NEW_VALUE, by_ending[TEXT])
         features = [by_ending[ending] for ending in self.endings]
+        has_unnamed_level = any(LEVEL + word not in self.endings for word in known)
         if self.span is not None and VALUE in self.endings:
             low, _, high = self.span
             for kind in (kind for kind in _BEYOND if kind not in self.endings):
@@ -57,10 +62,8 @@ class Recipe:
         elif self.span is not None:
             new = ~np.any(features, axis=0) & (cells.numbers != self.span[1])
             features[0] = np.where(new, _NEW_VALUE, features[0])
-        elif {RARE, *MARKS}.isdisjoint(self.endings) and any(
-            LEVEL + w not in self.endings for w in known
-        ):
-            features[0] = np.where(new, _NEW_VALUE, features[0])  # as 0 stands for a level
+        elif {RARE, *MARKS}.isdisjoint(self.endings) and has_unnamed_level:
+            features[0] = np.where(new, _NEW_VALUE, features[0])  # as 0 stands for that level
         if MISSING not in self.endings and VALUE not in self.endings:
             features[0] = np.where(cells.missing, _NEW_BLANK, features[0])
         return features
@@ -69,7 +72,7 @@ class Recipe:
         """The recipe's features by their endings, and one for every kind of cell."""
         codes = {LEVEL + word: code for code, word in enumerate(cells.words)}
         levels = (ending for ending in self.endings if ending.startswith(LEVEL))
-        by_ending = {ending: cells.codes == codes.get(ending, -2) for ending in levels}
+        by_ending = {ending: cells.codes == codes.get(ending, _NO_CODE) for ending in levels}
         shared = (cells.codes >= 0) & ~np.any([*by_ending.values()], axis=0)
         by_ending |= {MISSING: cells.missing, TEXT: shared, RARE: shared}
         if self.span is not None:
@@ -84,10 +87,8 @@ class Recipe:
     def _marks(self, word: str) -> list[float]:
         rank = (bisect.bisect_left(self.words, word) + bisect.bisect(self.words, word) + 1) / 2
         digest = hashlib.sha256(word.encode(errors="replace")).digest()
-        return [
-            rank / len(self.words),
-            *(int.from_bytes(digest[i : i + 3]) / 2**24 for i in (0, 3)),
-        ]
+        hashes = (int.from_bytes(digest[i : i + 3]) / 2**24 for i in (0, 3))
+        return [rank / len(self.words), *hashes]
 
 
 class Kind(NamedTuple):
@@ -123,52 +124,64 @@ def fit_recipe(name: str, a: np.ndarray, b: np.ndarray, asked: bool) -> Fitted |
         return EMPTY
     if reading.dates and not asked:
         return DATES
-    notes = ["holds dates, used as days since 1970"] if reading.dates else []
-    if reading.unit:
-        notes.append(f"has numbers in {reading.unit!r}, which were read without it")
-    if reading.step is not None:
-        unit = "seconds" if reading.step else "their smallest unit"
-        notes.append(f"holds durations or times of day, counted in {unit}")
     _refuse_grouped_digits(name, cells)
-    if not (numeric := holds_numbers(cells)):
+    numeric = holds_numbers(cells)
+    if not numeric:
         cells = cells.as_text()
     if not asked and (reason := why_identifying(name, cells, numeric)):
         return reason
-    if numeric and (signs := signs_in(a, b)):
-        notes.append(f"has numbers marked with {listed(signs)}, which were read without the marks")
     typed = as_typed(cells, a, b)
-    endings, more = (_numbers if numeric else _categories)(cells, list(typed.values()))
+    endings, notes = (_numeric_endings if numeric else _category_endings)(
+        cells, list(typed.values())
+    )
+    notes = [*_reading_notes(reading, signs_in(a, b) if numeric else []), *notes]
     if numeric and reading.values.tolist() == [0, 1]:  # such as True and False
         typed = as_typed(cells.as_text(), a, b)
-    counts = cells.counts[[LEVEL + word not in endings for word in cells.words]]
-    marked = (
-        {TEXT, RARE} & {*endings} and len(counts) > 1 and counts.sum() >= _MARKED * len(cells.codes)
-    )
     if missing := cells.missing.sum():
         endings.append(MISSING)
         filled = " and filled with the median" if numeric else ""
-        more.append(f"has {counted(missing, 'missing cell')}, marked by a feature{filled}")
-    endings += MARKS if marked else ()
-    recipe = Recipe(reading, tuple(endings), _span(cells) if numeric else None, cells.words, {})
+        notes.append(f"has {counted(missing, 'missing cell')}, marked by a feature{filled}")
+    endings += MARKS if _needs_marks(cells, endings) else ()
+    span = _span(cells) if numeric else None
+    recipe = Recipe(reading, tuple(endings), span, cells.words, spellings={})
     by_ending = recipe.features(cells)
-    if not (kept := tuple(e for e in endings if by_ending[e].min() < by_ending[e].max())):
+    kept = tuple(ending for ending in endings if by_ending[ending].min() < by_ending[ending].max())
+    if not kept:
         return "hardly any value repeats" if len(cells.words) > 1 else CONSTANT
     named = (w for w in cells.words if LEVEL + w in kept or (not numeric and len(typed) <= 2))
     spellings = {LEVEL + word: typed[word] for word in named}
     recipe = dataclasses.replace(recipe, endings=kept, spellings=spellings, typed=typed)
-    return Fitted(recipe, [by_ending[ending] for ending in kept], notes + more)
+    return Fitted(recipe, [by_ending[ending] for ending in kept], notes)
+
+
+def _reading_notes(reading: Reading, signs: list[str]) -> Iterator[str]:
+    if reading.dates:
+        yield "holds dates, used as days since 1970"
+    if reading.unit:
+        yield f"has numbers in {reading.unit!r}, which were read without it"
+    if reading.step is not None:
+        unit = "seconds" if reading.step else "their smallest unit"
+        yield f"holds durations or times of day, counted in {unit}"
+    if signs:
+        yield f"has numbers marked with {listed(signs)}, which were read without the marks"
+
+
+def _needs_marks(cells: Cells, endings: list[str]) -> bool:
+    counts = cells.counts[[LEVEL + word not in endings for word in cells.words]]
+    is_shared = (TEXT in endings or RARE in endings) and len(counts) > 1
+    return is_shared and counts.sum() >= _MARKED * len(cells.codes)
 
 
 def _span(cells: Cells) -> tuple[float, float, float]:
     known = cells.numbers[np.isfinite(cells.numbers)]
     low, middle, high = (known.min(), np.median(known), known.max()) if known.size else (0, 0, 0)
     # The two infinities take the ends, which must differ.
-    margin = max(1.0, abs(middle) / 2) * (low == high)
+    margin = max(1.0, abs(middle) / 2) if low == high else 0.0
     return float(low - margin), float(middle), float(high + margin)
 
 
-def _numbers(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
-    """The endings of the features, and notes."""
+def _numeric_endings(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
+    """The endings of a numeric column's features, and notes. `typed` has its words as written."""
     endings, notes = [VALUE], []
     if infinite := np.isinf(cells.numbers).sum():
         endings.append(INFINITE)
@@ -185,7 +198,7 @@ def _numbers(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
     return endings, notes
 
 
-def _categories(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
+def _category_endings(cells: Cells, typed: list[str]) -> tuple[list[str], list[str]]:
     counts = cells.counts
     kept, rare = np.arange(len(counts)), []
     note = f"holds categories ({listed(typed, 5)})"

@@ -28,7 +28,8 @@ _CLOCK = re.compile(
 )
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _DAY = datetime.timedelta(days=1)
-_ZEROS = -1, 0, -25569, -25568, -25567  # the days of Unix time 0 and of a spreadsheet's day 0
+_SHEET_DAYS = 25569  # from a spreadsheet's day 0 to 1970
+_ZEROS = -1, 0, -_SHEET_DAYS, 1 - _SHEET_DAYS, 2 - _SHEET_DAYS  # the days that a 0 can be read as
 _SPREADS, _NEAR = 4, 5 * 365  # a far date is so many interquartile ranges away, and so many days
 _MOVING_ON = 30 * 365, 50 * 365  # the days by which a whole table may go back, and ahead
 
@@ -45,7 +46,9 @@ def in_seconds(cells: Cells, step: int | None = None) -> tuple[Cells, int | None
     if not durations:
         return cells, step
     long = [seconds for seconds, is_short in durations.values() if not is_short]
-    shown = 0 if not long else 1 if any(seconds % 60 for seconds in long) else 60
+    shown = 0  # the step that these cells show
+    if long:
+        shown = 1 if any(seconds % 60 for seconds in long) else 60
     step = shown if step is None else step
     values = {
         word: float(seconds * (step or 1) if is_short else seconds / (1 if step else shown))
@@ -55,7 +58,7 @@ def in_seconds(cells: Cells, step: int | None = None) -> tuple[Cells, int | None
 
 
 def _duration(word: str) -> tuple[Decimal, bool] | None:
-    """Its seconds, and whether it has only two places."""
+    """The seconds that a word spells and whether it is short, as "8:15" is. Otherwise None."""
     if match := _PERIOD.fullmatch(word):
         counts = zip(match.groups("0")[1:], (86400, 3600, 60, 1), strict=True)
         return sum(Decimal(n) * unit for n, unit in counts) * Decimal(match[1] + "1"), False
@@ -66,13 +69,14 @@ def _duration(word: str) -> tuple[Decimal, bool] | None:
     if half:
         places = [places[0] % 12 + 12 * (half == "p"), *places[1:], Decimal(0)][:3]
     seconds = sum(place * 60**i for i, place in enumerate(reversed(places)))
-    total = Decimal(days or 0) * 86400 + (-seconds if clock[:1] == "-" else seconds)
-    return total, len(places) == 2 and not days
+    in_all = Decimal(days or 0) * 86400 + (-seconds if clock[:1] == "-" else seconds)
+    return in_all, len(places) == 2 and not days
 
 
 def holds_dates(cells: Cells) -> bool:
     """Whether most cells are dates: text, numbers like 20240131, or counts beside such."""
-    filled, compact = max(1, (~cells.missing).sum()), _is_compact(cells.numbers).sum()
+    filled = max(1, (~cells.missing).sum())
+    compact = _is_compact(cells.numbers).sum()
     dates = cells.counts[[DATE.fullmatch(word) is not None for word in cells.words]].sum()
     if 50 * dates >= filled:
         dates += compact + np.isfinite(_counted_days(cells.numbers)).sum()
@@ -84,14 +88,14 @@ def _is_compact(numbers: np.ndarray) -> np.ndarray:
     fits = (numbers > 1900_00_00) & (numbers < 2100_00_00_00_00_00)
     full = numbers[fits] * np.select([numbers[fits] < 1e8, numbers[fits] < 1e12], [1e6, 100], 1)
     month, day, hour, minute, second = (full // 100**i % 100 for i in range(4, -1, -1))
-    dated = (abs(full - 2e13) < 1e12) & (abs(month - 6.5) < 6) & (abs(day - 16) < 16)
+    dated = (abs(full - 2e13) < 1e12) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
     fits[fits] = dated & (hour < 24) & (minute < 60) & (second < 60) & (numbers[fits] % 1 == 0)
     return fits
 
 
 def _counted_days(numbers: np.ndarray) -> np.ndarray:
     """Days since 1970 from a spreadsheet's days, or from Unix time in any unit. Otherwise NaN."""
-    days = np.where((numbers > 1e4) & (numbers < 8e4), numbers - 25569, np.nan)
+    days = np.where((numbers > 1e4) & (numbers < 8e4), numbers - _SHEET_DAYS, np.nan)
     for unit in (1.0, 1e3, 1e6, 1e9):
         inside = (numbers > 1e8 * unit) & (numbers < 5e9 * unit)
         days[inside] = numbers[inside] / (86400 * unit)
@@ -109,12 +113,8 @@ def to_days(name: str, cells: Cells, exact: bool) -> Cells:
     rest = Cells(np.where(np.isnan(counted), cells.numbers, np.nan), cells.codes, cells.words)
     text = rest.as_text()
     day_first = np.array([_days(word, "%d %m") for word in text.words])
-    month_first = np.array(
-        [
-            day if word[:4].isdigit() else _days(word, "%m %d")
-            for word, day in zip(text.words, day_first, strict=True)
-        ]
-    )
+    both = zip(text.words, day_first, strict=True)
+    month_first = np.array([day if w[:4].isdigit() else _days(w, "%m %d") for w, day in both])
     unread = np.isnan(day_first).sum() - np.isnan(month_first).sum()
     differ = np.flatnonzero(np.abs(day_first - month_first) > 0)
     if exact and unread == 0 and differ.size:

@@ -20,14 +20,17 @@ def lasting_features(reference: EncodedTables) -> list[str]:
     """The features to watch: all but levels that are commonest by luck, and so rarer later."""
     totals = dict(zip(reference.names, reference.x.sum(0) + reference.y.sum(0), strict=True))
     names = []
-    for column, part, (use, _) in _parts(reference):
-        name, endings = column + part, ([MOVED] if use in (CONSTANT, EMPTY) else [])
-        if isinstance(use, Recipe):
-            endings = list(use.endings)
+    for column, part, (recipe, _) in _parts(reference):
+        name = column + part
+        endings = [MOVED] if recipe in (CONSTANT, EMPTY) else []
+        if isinstance(recipe, Recipe):
+            endings = list(recipe.endings)
             counts = {e: totals[name + e] for e in endings if e.startswith(LEVEL)}
-            if len(use.words) > MAX_LEVELS and counts:
+            if len(recipe.words) > MAX_LEVELS and counts:  # keep those 3 standard errors clear
                 cut = min(counts.values()) if len(counts) == MAX_LEVELS - 1 else 1
-                endings = [e for e in _endings(use) if counts.get(e, np.inf) > cut + 3 * cut**0.5]
+                endings = [
+                    e for e in _endings(recipe) if counts.get(e, np.inf) > cut + 3 * cut**0.5
+                ]
         names += [name + ending for ending in endings]
     return names
 
@@ -36,27 +39,28 @@ def source_columns(reference: EncodedTables) -> dict[str, str]:
     """The column of each feature that this reference can give."""
     return {
         column + part + ending: column
-        for column, part, (use, _) in _parts(reference)
-        for ending in (_endings(use) if isinstance(use, Recipe) else [MOVED])
+        for column, part, (recipe, _) in _parts(reference)
+        for ending in (_endings(recipe) if isinstance(recipe, Recipe) else [MOVED])
     }
 
 
 def watched_features(reference: EncodedTables, names: Sequence[str], table: Table) -> np.ndarray:
-    """A constant column that this table lacks, or that is now ignored, has not moved."""
+    """The table in these features. A constant column that is gone or ignored has not moved."""
     spelled, wanted = later_names(reference, table), set(names)
     blank = np.full(row_count(table), np.nan)
     keys = spelled.keys() & map(fold, reference._parts or ())
     cells = {key: items_of(spelled[key], table[spelled[key]]) for key in keys}
     by_name = {name: np.zeros(len(blank)) for name in names if name.endswith(MOVED)}
-    for column, part, (use, seen) in _parts(reference):
+    for column, part, (recipe, seen) in _parts(reference):
         if fold(column) not in cells:
             continue
         name, values = column + part, cells[fold(column)].get(part, blank)
         if name + MOVED in wanted:
             codes = read_pooled(name, seen[:1], values, dated=False)[0].as_text().codes
             by_name[name + MOVED] = codes[1:] != codes[0]
-        elif isinstance(use, Recipe) and (kept := [e for e in _endings(use) if name + e in wanted]):
-            features = dataclasses.replace(use, endings=tuple(kept)).later(name, values)
+        elif isinstance(recipe, Recipe):
+            kept = tuple(ending for ending in _endings(recipe) if name + ending in wanted)
+            features = dataclasses.replace(recipe, endings=kept).later(name, values) if kept else []
             by_name |= dict(zip((name + ending for ending in kept), features, strict=True))
     return np.array([by_name[name] for name in names], float).T
 

@@ -24,7 +24,8 @@ class SheetWarning(UserWarning):
 def sheet_as_csv(file: IO[bytes], wanted: str | None) -> IO[str]:
     """The `wanted` sheet, or else the one that holds the table, as delimited text."""
     rows, text = _chosen(_sheets(file), wanted), io.StringIO(newline=None)
-    check_size(rows=len(rows), columns=(width := max(map(len, rows), default=0)))
+    width = max(map(len, rows), default=0)
+    check_size(rows=len(rows), columns=width)
     # With four decimals a typed 1.234 stays that, whatever mark the numbers kept as text have.
     rows = [[f"{c:.4f}" if type(c) is float and c == round(c, 3) else c for c in r] for r in rows]
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] if row else [] for row in rows)
