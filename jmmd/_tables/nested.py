@@ -34,6 +34,8 @@ def items_of(name: str, values: np.ndarray) -> Table:
             parts[ending][row] = item
             if len(parts) > min(MAX_COLUMNS, MAX_CELLS // len(values)):
                 raise ValueError(f"Column {name!r} has too many items in its cells. Ignore it.")
+    if not parts:  # every cell is a record with no fields
+        return {"": np.full(len(values), np.nan)}
     return {ending: as_cells(cells) for ending, cells in parts.items()}
 
 

@@ -93,6 +93,25 @@ def test_an_edge_across_two_columns_holds_the_level_and_hides_no_misfit():
     assert few(KEY, *mixed_gammas(np.random.default_rng(0), 2.2)).reject()
 
 
+def mixed_lognormals(rng, columns, sigma):
+    logs = sigma * rng.normal(size=(400, columns))
+    turn = np.linalg.qr(np.random.default_rng(5).normal(size=(columns, columns)))[0]
+    return np.exp(logs) @ turn, -(1 + logs / sigma**2) / np.exp(logs) @ turn
+
+
+def test_rows_that_crowd_against_a_slanted_edge_are_refused_and_a_narrow_mode_is_not():
+    x, scores = mixed_lognormals(np.random.default_rng(0), 4, 2.0)
+    with pytest.raises(ValueError, match="crowd against a steep edge"):
+        few(KEY, x, scores)
+    assert np.isnan(jax.jit(few)(KEY, x, scores).pvalue)
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(50, 2)) * np.where(rng.random((50, 1)) < 0.7, 0.05, 1)
+        squares = np.sum(x**2, axis=1, keepdims=True)
+        narrow, wide = 0.7 * 400 * np.exp(-200 * squares), 0.3 * np.exp(-squares / 2)
+        assert 0 < few(KEY, x, -x * (400 * narrow + wide) / (narrow + wide)).pvalue <= 1
+
+
 def test_rows_that_are_cut_off_or_clipped_are_no_steep_edge():
     for x in (abs(X), np.maximum(X, -0.5), np.tanh(X)):
         assert few(KEY, x, -x).reject()

@@ -214,3 +214,11 @@ def test_arrays_are_not_tables():
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(ImportError, match=r"pip install .*narwhals.*\.\[tables\]"):
         import_extra("not_installed", "tables")
+
+
+@pytest.mark.parametrize("record", [{}, "{}", {"inner": {}}])
+def test_a_column_of_empty_records_has_no_values(record):
+    a, b = {"size": [1.5, 2.5], "extra": [record] * 2}, {"size": [3.5, 1.0], "extra": [record] * 2}
+    tables = encode_tables(a, b)
+    assert tables.names == ("size",) and tables.left_out == {"extra": "no values"}
+    assert tables.encode(b).tolist() == [[3.5], [1.0]]
