@@ -134,6 +134,12 @@ def levels(draws: int) -> None:
         rotation = np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
         return np.exp(logs) @ rotation, -(1 + logs / sigma**2) / np.exp(logs) @ rotation
 
+    def mixed(columns: int, sigma: float, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
+        logs, mixing = sigma * rng.normal(size=(200, columns)), rng.normal(size=(columns, columns))
+        return np.exp(logs) @ mixing, -(1 + logs / sigma**2) / np.exp(logs) @ np.linalg.inv(
+            mixing
+        ).T
+
     def log_gamma(rng: Generator) -> tuple[np.ndarray, np.ndarray]:
         x = np.log(rng.gamma(1.02, size=200)) + np.log(rng.random(200)) / 0.02
         return x, 0.02 - np.exp(x)
@@ -155,6 +161,8 @@ def levels(draws: int) -> None:
         "lognormal with sigma = 2": lognormal,
         "the same, turned by 45°": functools.partial(lognormal, turn=np.pi / 4),
         "the same, with sigma = 1": functools.partial(lognormal, turn=np.pi / 4, sigma=1),
+        "four with sigma = 2, mixed at random": functools.partial(mixed, 4, 2.0),
+        "four with sigma = 1, mixed at random": functools.partial(mixed, 4, 1.0),
         "Dirichlet(2, 2, 2)": dirichlet,
         "the same, on 50 rows": functools.partial(dirichlet, rows=50),
         "log of Gamma(0.02)": log_gamma,
@@ -163,8 +171,18 @@ def levels(draws: int) -> None:
         "raw AR(0.3) chain of 300": functools.partial(chain, 0.3, 300),
         "raw AR(0.15) chain of 500": functools.partial(chain, 0.15, 500),
     }
-    rows = ([name, f"{share(fit_pvalue, draw, draws):.3f}"] for name, draw in problems.items())
-    common.table(["Exact draws", "Rejected"], rows)
+
+    def pvalue(draw: Callable[..., tuple[np.ndarray, np.ndarray]], seed: int) -> float:
+        try:
+            return float(fit_pvalue(jax.random.key(seed), *draw(np.random.default_rng(seed))))
+        except ValueError:
+            return np.nan
+
+    def row(name: str) -> list[str]:
+        pvalues = np.array([pvalue(problems[name], seed) for seed in range(draws)], np.float32)
+        return [name, f"{np.mean(pvalues <= 0.05):.3f}", f"{np.isnan(pvalues).mean():.3f}"]
+
+    common.table(["Exact draws", "Rejected", "Refused"], map(row, problems))
 
 
 def exact(_: int) -> None:
