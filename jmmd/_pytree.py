@@ -86,7 +86,7 @@ class Frozen(metaclass=_Sealing):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A value in a tree that must not be traced, such as a size among a `Partial`'s arguments."""
+    """A value in a tree that must not be traced, such as a size or an activation function."""
 
     value: Any
 

@@ -1,7 +1,6 @@
 """Making samples fit for a core, and checking the values that only a program can see."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -75,7 +74,7 @@ def usable(engine: Engine, args: PyTree) -> Flag:
     if not tracing():
         return True
     samples, kernels = samples_in(args), kernels_in(args)
-    checks = [kernel._valid() for kernel in kernels]
+    checks: list[Flag] = [kernel._valid() for kernel in kernels]
     # A kernel with no such length gives the constant `np.inf` itself, which is never traced.
     widths = [length for kernel in kernels if (length := kernel._bandwidth()) is not np.inf]
     for sample in samples if widths else ():
@@ -87,7 +86,7 @@ def usable(engine: Engine, args: PyTree) -> Flag:
     return all_hold([total(engine, ~finite[None]) == 0, *checks])
 
 
-def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Real) -> Array:
+def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Real) -> Flag:
     """Whether the rows that lie so far out that they round by over `reach` are few."""
     origin = frame_of(engine, samples[0]).origin
     limit = reach / np.finfo(origin.dtype).eps
@@ -96,7 +95,7 @@ def _mostly_within(engine: Engine, samples: Sequence[Sample], reach: Real) -> Ar
         far, kept = (abs(sample.points - origin) > limit).any(axis=1), kept_rows(sample)
         return total(engine, far & kept) <= 1 + _FAR_SHARE * total(engine, kept)
 
-    return functools.reduce(operator.and_, map(few_are_far, samples))
+    return all_hold(map(few_are_far, samples))
 
 
 def map_samples(change: Callable[[list[Sample]], Sequence[Sample]], tree: PyTree) -> PyTree:

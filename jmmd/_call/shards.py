@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -146,7 +145,7 @@ def lie_as_said(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compared(engine: Engine, equal: AxisNames, unequal: AxisNames, sample: Sample) -> Array:
+def _compared(engine: Engine, equal: AxisNames, unequal: AxisNames, sample: Sample) -> Flag:
     """Whether the shards are all equal along some axes, and along none of the others.
 
     Constant rows are equal by nature, and pass.
@@ -169,7 +168,7 @@ def _compared(engine: Engine, equal: AxisNames, unequal: AxisNames, sample: Samp
     if unequal:
         constant = same(engine, _hashed_rows(sample.points), kept)
         checks += [constant | ~all_same(axis) for axis in unequal]
-    return functools.reduce(operator.and_, checks)
+    return all_hold(checks)
 
 
 def _hashed_rows(values: Array) -> Array:

@@ -136,10 +136,8 @@ def _described(
             shifts = _of_numbers(recipe.reading, numbers, values, by_value)
             changes = [change._replace(size=change.size * rest.min()) for change in shifts]
     rarest_first = sorted(levels, key=lambda what: levels[what].sum())
-    if len(rarest_first) == 2 and np.allclose(
-        sum(levels.values()), 1
-    ):  # the commoner says the same
-        rarest_first.pop()
+    if len(rarest_first) == 2 and np.allclose(sum(levels.values()), 1):
+        rarest_first.pop()  # the commoner says the same
     changes += [_of_shares(what, *levels[what]) for what in rarest_first]
     scarcity = sum(w @ w / w.sum() ** 2 for w in weights)  # 1/m + 1/n, for the effective sizes
     return Column(name, float(share), _worth_telling(changes, scarcity), levels, numbers)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmmd._arrays import any_in_batch, stop_gradient
-from jmmd._numerics import vary_alike
+from jmmd._numerics import added_up, vary_alike
 from jmmd._types import PyTree
 
 Points = Any  # a matrix of rows, or a list of columns
@@ -156,7 +156,7 @@ def _over_features(term: Callable[[Array], Array], scale: Array, a: Points, b: P
 
 def _fused(term: Callable[[Array], Array], columns: Sequence[Points]) -> Array:
     terms = (term(_differences(a, b) * factor) for factor, a, b in zip(*columns, strict=True))
-    return functools.reduce(jnp.add, terms)
+    return added_up(terms)
 
 
 def _scan(term: Callable[[Array], Array], columns: Sequence[Array], width: int) -> Array:

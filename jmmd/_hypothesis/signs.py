@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jmmd import _random
 from jmmd._arrays import xp
 from jmmd._designs.selection import draw_permutations, permute
-from jmmd._designs.units import count_units, kept_rows, unit_numbers
+from jmmd._designs.units import kept_rows, unit_numbers
 from jmmd._devices import Engine, gathered, local_share
 from jmmd._numerics import quotient
 from jmmd._samples.sample import Sample
@@ -23,12 +23,13 @@ def bundles_of(
 
     Without groups, about `run` consecutive rows stay together.
     """
-    kept = gathered(engine, kept_rows(sample))
     if sample.groups is None:
+        kept = gathered(engine, kept_rows(sample))
         units = kept.sum() // run
         unit = xp.minimum((xp.cumsum(kept) - 1) // run, units - 1)
     else:
-        unit, units = unit_numbers(engine, sample)[0], count_units(engine, sample)
+        unit, kept = unit_numbers(engine, sample)
+        units = xp.max(kept * (unit + 1))
     bundle = permute(draw_permutations(key), unit, units) % BUNDLES
     return local_share(engine, bundle), xp.minimum(units, BUNDLES).astype(sample.points.dtype)
 

@@ -47,10 +47,11 @@ class _Edge(NamedTuple):
 def without_slanted_edges(engine: Engine, key: Array, scored: Sample) -> Sample:
     """Rows and scores, from `side_by_side`, with weights that are all 1 if there is no edge."""
     few = subsample(engine, key, [stop_gradient(scored)], EDGE_ROWS)
-    edges, (points, scores) = _edges_of(few), xp.split(scored.points, 2, axis=1)
+    centre, spread = _centre_and_spread(few)
+    edges = _edges_of(few, spread)
+    points, scores = xp.split(scored.points, 2, axis=1)
 
     # An edge's plane is known only roughly, and misses the edge most at rows that lie far out.
-    centre, spread = _centre_and_spread(few)
     inverse = edges.normal.any() * quotient(1, _NEAR * len(spread) ** 0.5 * spread)
     offsets = xp.clip((points - centre) * inverse, -_MOST_HEIGHT, _MOST_HEIGHT)
     nearness = 1 / (1 + xp.sum(offsets**2, axis=1))
@@ -103,7 +104,7 @@ def _centre_and_spread(few: Sample) -> tuple[Array, Array]:
     return ordered[size // 2], ordered[size - 1 - size // 4] - ordered[size // 4]
 
 
-def _edges_of(few: Sample) -> _Edge:
+def _edges_of(few: Sample, spread: Array) -> _Edge:
     """A stack of edges. The wildest score that the earlier ones leave points away from the next."""
     (points, scores), size = xp.split(few.points, 2, axis=1), few.mask.sum()
 
@@ -114,7 +115,7 @@ def _edges_of(few: Sample) -> _Edge:
         distances = abs(values - in_order(values)[size // 2])
         return quotient(distances, in_order(distances)[size // 2])
 
-    in_spreads = scores * _centre_and_spread(few)[1]
+    in_spreads = scores * spread
 
     def next_edge(weights: Array, _: None) -> tuple[Array, _Edge]:
         left = weights[:, None] * quotient(in_spreads, abs(in_spreads).max())

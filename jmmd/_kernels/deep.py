@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 from jmmd._formulas.interface import check_is_kernel
 from jmmd._formulas.mapped import Mapped
 from jmmd._kernels.base import FREE, Kernel
-from jmmd._pytree import STATIC, is_typed_key
+from jmmd._pytree import STATIC, Static, is_typed_key
 from jmmd._samples.integers import Halves
 from jmmd._samples.layout import Layout
 from jmmd._types import PyTree
@@ -93,19 +93,14 @@ class _OnTrees:
         return self.apply_fn(params, self.layout.tree(rows))
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Setting:
-    """A leaf that must not be traced, such as an activation function."""
-
-    value: Hashable
+_Setting = Static  # the name that released pickles have for it
 
 
 class _Key(NamedTuple):
     """A random key, as a dropout layer holds one, in a form that NumPy and files can take."""
 
     data: Array
-    kind: _Setting
+    kind: Static
 
 
 def _hidden(tree: PyTree) -> PyTree:
@@ -120,10 +115,10 @@ def _hidden(tree: PyTree) -> PyTree:
         if leaf is not tree and _is_equinox(leaf):
             return _hidden(leaf)
         if is_typed_key(leaf):
-            return _Key(jax.random.key_data(leaf), _Setting(jax.random.key_impl(leaf)))
+            return _Key(jax.random.key_data(leaf), Static(jax.random.key_impl(leaf)))
         if isinstance(leaf, numbers.Number) and not isinstance(leaf, np.generic):
-            return _Setting(leaf) if stock or (module and isinstance(leaf, int)) else leaf
-        return leaf if hasattr(leaf, "shape") else _Setting(leaf)
+            return Static(leaf) if stock or (module and isinstance(leaf, int)) else leaf
+        return leaf if hasattr(leaf, "shape") else Static(leaf)
 
     return jax.tree.map(hide, tree, is_leaf=lambda node: node is not tree and _is_equinox(node))
 
@@ -132,11 +127,11 @@ def _shown(tree: PyTree) -> PyTree:
     """The inverse of `_hidden`."""
 
     def is_hidden(node: object) -> bool:
-        return isinstance(node, _Setting | _Key)
+        return isinstance(node, Static | _Key)
 
     def show(leaf: PyTree) -> PyTree:
         if not isinstance(leaf, _Key):
-            return leaf.value if isinstance(leaf, _Setting) else leaf
+            return leaf.value if isinstance(leaf, Static) else leaf
         if getattr(leaf.data, "dtype", None) != np.uint32:  # as in a gradient
             return leaf.data
         return jax.random.wrap_key_data(leaf.data, impl=leaf.kind.value)

@@ -176,9 +176,8 @@ def _drawn_places(key: Array, weights: Array, size: int) -> Array:
 
 def _indices(gram: Gram, candidates: Sample, means: Array, size: int, sound: Array | bool) -> Array:
     engine, quotas = gram.engine, kept_rows(candidates).astype(means.dtype)
-    if (
-        candidates.weights is not None
-    ):  # less a little, for rounding and for rows of next to no weight
+    if candidates.weights is not None:
+        # Less a little, for rounding and for rows of next to no weight.
         shares = rows_of(engine, candidates)[0].weight
         quotas *= xp.ceil(size * shares * (1 - 1e-5) - 1e-3 / count(engine, candidates))
     points, quotas, indices, diagonal, means = (

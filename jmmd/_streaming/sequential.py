@@ -27,7 +27,7 @@ from jmmd._numerics import choose
 from jmmd._pytree import STATIC, Frozen, default_float
 from jmmd._samples.buckets import extended
 from jmmd._samples.precision import to_device_precision
-from jmmd._samples.sample import Sample, SampleLike
+from jmmd._samples.sample import Sample, SampleLike, mask_of
 from jmmd._samples.validate import Names
 from jmmd._streaming.batches import agreed_names, checked_rows, in_two, with_names
 from jmmd._streaming.bets import ROUND, Bettors
@@ -228,7 +228,7 @@ def sequential_test(key: Array, *, dim: int) -> SequentialTest:
 
 def _cells(name: str, batch: Sample, dtype: DTypeLike) -> tuple[Array, Array]:
     """Each cell as two floats, which are 0 in masked rows, and the mask."""
-    kept = xp.ones(len(batch.points), bool) if batch.mask is None else xp.asarray(batch.mask)
+    kept = xp.asarray(mask_of(batch))
     if not is_addressable(batch.points):
         cells = jnp.stack([batch.points.astype(dtype), jnp.zeros_like(batch.points, dtype)])
     else:

@@ -1,7 +1,6 @@
 """What `xla` and `gpu` learn of the rows before they sum, as `native/packing.h` does on a CPU."""
 
 import functools
-import operator
 from typing import NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from jmmd._engine.ops.spec import Arrays, Side, Spec, sides_in, terms_in
 from jmmd._formulas.planning import level_of
 from jmmd._formulas.plans import counted_places, probe_ranks
 from jmmd._formulas.terms import Term
-from jmmd._numerics import choose, flattened_by_rounding, middle
+from jmmd._numerics import all_hold, choose, flattened_by_rounding, middle
 from jmmd._types import AnyArray
 
 # Pairs times columns, up to which an accelerator takes differences. They need no origin and no
@@ -101,7 +100,7 @@ def is_sound(spec: Spec, arrays: Arrays) -> Array | bool:
             for side in sides:
                 probe = [side.points[group.source][place] for place in _probe_places(spec, side)]
                 checks.append(~flattened_by_rounding(probe, least))
-    return functools.reduce(operator.and_, checks)
+    return all_hold(checks)
 
 
 def _in_range(term: Term) -> Array:
